@@ -27,7 +27,7 @@ LONG_PROMPT, LONG_PROMPTS, PAUSE_SECONDS = 8000, 8, 0.2
 @contextmanager
 def serving(artifact: str, *flags: str) -> Iterator[str]:
     """Yields the URL. The server's log goes to standard error."""
-    command = [sys.executable, "-m", "soar", "serve", artifact, "--port=0", "--no-enable-prefix-caching", *flags]
+    command = [sys.executable, "-m", "soar", "serve", artifact, "--port=0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         assert server.stderr
         try:
@@ -89,12 +89,13 @@ def main() -> None:
     parser.add_argument("--long-prompt", type=int, default=LONG_PROMPT)
     parser.add_argument("--small-step", type=int, default=512, help="the second --max-num-batched-tokens")
     given = parser.parse_intermixed_args()
-    with serving(given.artifact, *given.flags) as url:
+    flags = "--no-enable-prefix-caching", *given.flags
+    with serving(given.artifact, *flags) as url:
         print(f"{'ms':52}", *(f"{name:>9}" for name in ("p50", "p99", "max")), flush=True)
         throughput(url, given.requests)
         one_client(url)
         long_prompts(url, DEFAULT_STEP, given.long_prompt)
-    with serving(given.artifact, *given.flags, f"--max-num-batched-tokens={given.small_step}") as url:
+    with serving(given.artifact, *flags, f"--max-num-batched-tokens={given.small_step}") as url:
         long_prompts(url, given.small_step, given.long_prompt)
 
 

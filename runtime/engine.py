@@ -3,10 +3,11 @@
 import logging
 import operator
 import random
-from collections import deque
+import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from soar.runtime.backends import Backend
 from soar.runtime.detokenizer import Detokenizer
 from soar.runtime.errors import SoarError
 from soar.runtime.kv_pool import KVPool
-from soar.runtime.messages import STEPS_IN_FLIGHT, Encoder, RunWait, Wait, Work
+from soar.runtime.messages import Encoder, Place, RunWait, Wait, Work
 from soar.runtime.options import EngineOptions
 from soar.runtime.outputs import Logprob
 from soar.runtime.sampling_params import SamplingParams
@@ -23,6 +24,9 @@ from soar.runtime.sequence import Sequence
 from soar.runtime.speculation.speculator import Speculator
 from soar.runtime.state import FAILED, PAGE_TOKENS, Result
 from soar.runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from soar.runtime.grammar import Grammars
 
 logger = logging.getLogger("soar")
 
@@ -42,13 +46,15 @@ class Engine:
         self.max_length = _context_that_fits(backend, options)
         self._eos_token_ids = frozenset(eos_token_ids)
         self._seeds = random.Random(options.seed)
-        self._in_flight: deque[tuple[Work, Wait]] = deque()
+        self._grammars: Grammars | None = None
+        self._starting_grammars = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, whatever state an interruption left them in."""
         self.backend.synchronise()
-        self._in_flight.clear()
+        self._in_flight: Work | None = None  # the newest step, whose results have not been read
+        self._wait: Wait | None = None  # for those results
         layout, pool = self.backend.layout, KVPool(self.backend.pages, self.options.enable_prefix_caching)
         self.scheduler = Scheduler(pool, layout.max_seqs, layout.max_tokens)
         self._encoder = Encoder(layout, self.backend.span_tokens, self.backend.head_rows)
@@ -67,10 +73,26 @@ class Engine:
         length = min(len(prompt) + (params.max_tokens or self.max_length), self.max_length)
         stop_tokens = frozenset(chain(params.stop_token_ids or (), () if params.ignore_eos else self._eos_token_ids))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return [
+        sequences = [
             Sequence(list(prompt), params, length, stop_tokens, seed, choice, self._detokenizer(prompt, params))
             for choice in range(params.n)
         ]
+        if params.structured_outputs:
+            for sequence in sequences:
+                sequence.matcher = self.grammars().matcher(params.structured_outputs)
+        return sequences
+
+    def grammars(self) -> "Grammars":
+        """Made on first use, since indexing a large vocabulary takes about a second."""
+        from soar.runtime.grammar import Grammars
+
+        if self.tokenizer is None:
+            raise SoarError("structured_outputs needs a tokenizer, and none is loaded.")
+        if self.backend.masks is None:
+            raise SoarError("This artifact has no kernel for structured_outputs. Rebuild it: soar compile DIR -o DIR")
+        with self._starting_grammars:
+            self._grammars = self._grammars or Grammars(self.tokenizer, self.vocab_size, self._eos_token_ids)
+        return self._grammars
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:
@@ -108,18 +130,34 @@ class Engine:
 
     def step(self, run_wait: RunWait = operator.call) -> list[Sequence]:
         """Returns the sequences that gained tokens or failed. It waits for the device through `run_wait`."""
-        speculator = self.speculator
-        if batch := [] if speculator and speculator.drafts else self.scheduler.schedule():
-            if speculator:
-                batch += speculator.draft(batch, self.scheduler.pool, self._encoder, run_wait)
-            work = self._encoder.encode(batch)
-            self._in_flight.append((work, self.backend.submit(work)))
-        if len(self._in_flight) < (STEPS_IN_FLIGHT if batch else 1):
-            return []
-        work, wait = self._in_flight.popleft()
-        if speculator and speculator.drafts and not self._in_flight:
-            return list(dict.fromkeys(self._read(*speculator.settle(work, run_wait(wait)))))
-        return self._read(work, run_wait(wait))
+        earlier, wait = self._in_flight, self._wait
+        work = self._in_flight = self._start_step(run_wait)
+        if work and not work.masked:
+            self._wait = self.backend.sample(work)
+        advanced = self._end_step(earlier, run_wait(wait)) if earlier and wait else []
+        if work and work.masked:  # a mask needs the token before it, so it is made while the body runs
+            assert self._grammars and self.backend.masks is not None
+            self._grammars.fill_masks(self.backend.masks, work.masked, self._drafts)
+            self._wait = self.backend.sample(work)
+        return advanced
+
+    @property
+    def _drafts(self) -> dict[Sequence, list[int]]:
+        return self.speculator.drafts if self.speculator else {}
+
+    def _start_step(self, run_wait: RunWait) -> Work | None:
+        if self._drafts or not (batch := self.scheduler.schedule()):
+            return None
+        if self.speculator:
+            batch += self.speculator.draft(batch, self.scheduler.pool, self._encoder, run_wait)
+        work = self._encoder.encode(batch)
+        self.backend.forward(work)
+        return work
+
+    def _end_step(self, work: Work, results: np.ndarray) -> list[Sequence]:
+        if self.speculator and self._drafts and not self._in_flight:
+            return list(dict.fromkeys(self._read(*self.speculator.settle(work, results))))
+        return self._read(work, results)
 
     def _read(self, work: Work, results: np.ndarray) -> list[Sequence]:
         advanced, tokens = [], results[:, Result.TOKEN].tolist()
@@ -132,11 +170,13 @@ class Engine:
             elif token == FAILED and sequence.has_borrowed:
                 self._restart(sequence, work.draws[index + 1 :])
             elif token == FAILED:
-                logger.error("A request failed: its logits at position %d are not finite.", position)
-                self._finish(sequence, "error")
-                advanced.append(sequence)
+                advanced.append(self._fail(sequence, f"its logits at position {position} are not finite"))
             elif position < sequence.prompt_length:
                 sequence.prompt_logprobs.append(self._logprobs(sequence, results[index], params.prompt_logprobs))
+            elif not sequence.advance_matcher(token):
+                advanced.append(
+                    self._fail(sequence, f"its constraint is too complex or unsatisfiable at position {position}")
+                )
             else:
                 if params.logprobs is not None:
                     sequence.logprobs.append(self._logprobs(sequence, results[index], params.logprobs))
@@ -145,11 +185,17 @@ class Engine:
                 advanced.append(sequence)
         return advanced
 
-    def _restart(self, sequence: Sequence, unread: list[tuple[Sequence, int]]) -> None:
+    def _restart(self, sequence: Sequence, unread: list[Place]) -> None:
         """The fault may be another request's: as 0 * NaN is NaN, a bad token spoils the KV of its whole span."""
-        draws = chain(unread, *(work.draws for work, _ in self._in_flight))
+        draws = chain(unread, self._in_flight.draws if self._in_flight else ())
         sequence.void_draws = sum(owner is sequence for owner, _ in draws)
         self.scheduler.restart(sequence)
+
+    def _fail(self, sequence: Sequence, reason: str) -> Sequence:
+        sequence.failure = f"The request failed: {reason}."
+        logger.error(sequence.failure)
+        self._finish(sequence, "error")
+        return sequence
 
     def _finish(self, sequence: Sequence, reason: str) -> None:
         self.scheduler.finish(sequence, reason)

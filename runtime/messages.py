@@ -15,6 +15,7 @@ from soar.runtime.state import MAX_BANS, Setting, Span, StateLayout, Step
 
 STEPS_IN_FLIGHT = 2  # the host queues one step while the one before runs
 
+Place = tuple[Sequence, int]  # a sequence, and a position in it
 Wait = Callable[[], np.ndarray]  # for the results of a step
 RunWait = Callable[[Wait], np.ndarray]  # lets a thread say that it is idle while it waits
 
@@ -36,7 +37,8 @@ class Work:
     has_chunks: bool
     longest: int  # context
     heads: list[Head]
-    draws: list[tuple[Sequence, int]]  # for each row of the results, whose it is and at what position
+    draws: list[Place]  # for each row of the results, whose it is and at what position
+    masked: list[Place]  # those draws that a constraint limits, in the order of their masks
 
 
 class Encoder:
@@ -50,7 +52,7 @@ class Encoder:
         singles: list[tuple[int, int, int, int]] = []
         chunks: list[int] = []
         logit_rows: list[int] = []
-        draws: list[tuple[Sequence, int]] = []
+        draws: list[Place] = []
         offset = 0
         for sequence, start, stop, is_last in batch:
             if sequence.sent_pages < len(sequence.pages):
@@ -72,30 +74,34 @@ class Encoder:
         self._write("step", 0, [offset, len(singles), len(chunks) // len(Span)])
         self._write("singles", 0, list(chain.from_iterable(singles)))
         self._write("chunks", 0, chunks)
-        self._write_head(0, logit_rows, draws)
+        masks = _number_masks(draws)
+        self._write_head(0, logit_rows, draws, masks)
         longest = singles[0][Span.START] + 1 if singles else 0
-        return Work(self._turn, self._flush(), offset, bool(chunks), longest, self._heads(logit_rows, draws), draws)
+        message, heads = self._flush(), self._heads(logit_rows, draws, masks)
+        return Work(self._turn, message, offset, bool(chunks), longest, heads, draws, list(masks))
 
     def write_tokens(self, sequence: Sequence, position: int, tokens: list[int]) -> None:
         """Has the next step put tokens into a running sequence."""
         self._write("history", sequence.row, tokens, skip=position)
 
-    def _heads(self, logit_rows: list[int], draws: list[tuple[Sequence, int]]) -> list[Head]:
+    def _heads(self, logit_rows: list[int], draws: list[Place], masks: dict[Place, int]) -> list[Head]:
         heads = []
         for first in range(0, len(draws), self._head_rows):
             own = draws[first : first + self._head_rows]
             if first:
-                self._write_head(first, logit_rows, draws)
-            needed = set().union(*{sequence.stages for sequence, _ in own})
+                self._write_head(first, logit_rows, draws, masks)
+            needed = set(["mask"] if masks else []).union(*{sequence.stages for sequence, _ in own})
             stages = tuple(stage for stage in SAMPLING_STAGES if stage in needed)
             heads.append(Head(len(own), stages, self._flush() if first else None))
         return heads
 
-    def _write_head(self, first: int, logit_rows: list[int], draws: list[tuple[Sequence, int]]) -> None:
+    def _write_head(self, first: int, logit_rows: list[int], draws: list[Place], masks: dict[Place, int]) -> None:
         own = slice(first, first + self._head_rows)
         self._write("step", 0, [len(draws[own]), self._turn * self._layout.max_tokens + first], skip=Step.LOGIT_ROWS)
         self._write("logit_rows", 0, logit_rows[own])
         self._write("draws", 0, [word for sequence, position in draws[own] for word in (sequence.row, position)])
+        if masks:
+            self._write("mask_rows", 0, [masks.get(draw, -1) for draw in draws[own]])
 
     def _update(self, sequence: Sequence) -> None:
         """Sends a sequence's new pages, and all the rest if it has just been admitted."""
@@ -123,6 +129,12 @@ class Encoder:
         message[:, 1] = np.concatenate([words for _, words in self._writes])
         self._writes.clear()
         return message
+
+
+def _number_masks(draws: list[Place]) -> dict[Place, int]:
+    """The masks of one sequence are neighbours, in the order of their positions."""
+    masked = [(each, at) for each, at in draws if each.params.structured_outputs and at >= each.prompt_length]
+    return {draw: row for row, draw in enumerate(sorted(masked, key=lambda draw: draw[0].row))}
 
 
 def _take_scored(sequence: Sequence, stop: int) -> range:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-SAMPLING_STAGES = ("adjust", "filter", "draw", "logprobs")  # in the order that they run
+SAMPLING_STAGES = ("adjust", "mask", "filter", "draw", "logprobs")  # in the order that they run
 RECEIVE_BLOCK = 256  # pairs that one program of the helper `receive` takes
 PROBE_BLOCK = 8192  # words that one program of the helper `probe` reads
 FILL_BLOCK = 4096  # elements that one program of a `fill` helper takes
@@ -40,7 +40,7 @@ class Kernel:
 class Program:
     """A static list of launches that serves any number of rows up to `rows`."""
 
-    stage: str  # a body (decode, split, mixed), the head, or a stage of sampling (adjust, filter, draw, logprobs)
+    stage: str  # a body (decode, split, mixed), the head, or one of SAMPLING_STAGES
     rows: int
     launches: list[Launch]
     min_context: int = 0  # split attention pays once a sequence is this long

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from soar.runtime.errors import SoarError
 from soar.runtime.state import MAX_BIASES, MAX_LOGPROBS
+from soar.runtime.structured_outputs import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 MAX_STOP_TOKENS = 128
@@ -48,6 +49,7 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __new__(cls, **given: Any) -> Self:
@@ -66,6 +68,10 @@ class SamplingParams:
             raise SoarError("Stop strings need detokenize=True.")
         if not isinstance(self.output_kind, RequestOutputKind):
             raise SoarError(f"output_kind must be a RequestOutputKind, not {self.output_kind!r}.")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise SoarError("structured_outputs must be a StructuredOutputsParams.")
+        if self.structured_outputs and (self.min_tokens or self.ignore_eos):
+            raise SoarError("A constraint decides where its reply may end. Leave out min_tokens and ignore_eos.")
 
     def _check_numbers(self) -> None:
         check = partial(check_field, self)
@@ -98,7 +104,7 @@ class SamplingParams:
     @property
     def adjusts_logits(self) -> bool:
         penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalises or self.logit_bias or self.min_tokens)
+        return bool(penalises or self.logit_bias or self.min_tokens or self.structured_outputs)
 
 
 def check_number(

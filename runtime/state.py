@@ -91,6 +91,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
+def mask_words(vocab_size: int) -> int:
+    """A mask has a bit for each token, lowest first, which is 1 if the token may be drawn."""
+    return -(-vocab_size // 32)
+
+
 class StateLayout:
     """Where each array lies, for the limits that an engine was started with."""
 
@@ -103,6 +108,7 @@ class StateLayout:
             "chunks": (max_tokens, len(Span)),
             "logit_rows": (max_tokens,),
             "draws": (max_tokens, len(Draw)),
+            "mask_rows": (max_tokens,),  # for each row of logits, its row of the masks, or -1
             "tokens": (max_tokens,),
             "positions": (max_tokens,),
             "slots": (max_tokens,),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from soar.runtime.llm import LLM
     from soar.runtime.outputs import CompletionOutput, Logprob, RequestOutput
     from soar.runtime.sampling_params import RequestOutputKind, SamplingParams
+    from soar.runtime.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "SoarError",
+    "StructuredOutputsParams",
     "attention",
     "compile",
 ]
@@ -51,6 +53,7 @@ _HOMES = {
     "RequestOutput": "soar.runtime.outputs",
     "RequestOutputKind": "soar.runtime.sampling_params",
     "SamplingParams": "soar.runtime.sampling_params",
+    "StructuredOutputsParams": "soar.runtime.structured_outputs",
 }
 
 

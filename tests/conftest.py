@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import soar
+from soar.runtime.speculation.pacing import Pacer
 from tests.families import random_model, tiny_config
 
 
@@ -41,3 +42,10 @@ def tiny(tmp_path_factory):
         return Tiny(model, root / "model", soar.compile(root / "model", root / "artifact", target="cpu"))
 
     return build
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Drafts are as long as they may be, however they fare."""
+    monkeypatch.setattr(Pacer, "best_length", lambda self, rows, drafts: self.most_tokens)
+    monkeypatch.setattr(Pacer, "repays", lambda *_: True)

@@ -25,7 +25,7 @@ DRIVER_CALLS = 8
 
 
 class Parrot:
-    span_tokens, head_rows = 128, 256
+    span_tokens, head_rows, masks = 128, 256, None
 
     def __init__(self, artifact, options, step_seconds):
         self.layout, self.pages = options.layout(artifact.model), options.pool_pages(1, 8192, 1 << 20)
@@ -33,9 +33,11 @@ class Parrot:
         self._takes_dictation = artifact.model.vocab_size > SAY
         self._driver_call = ctypes.CDLL(None).usleep  # it releases the GIL
 
-    def submit(self, work):
+    def forward(self, work):
         for _ in range(DRIVER_CALLS):
             self._driver_call(1)
+
+    def sample(self, work):
         results = np.zeros((len(work.draws), RESULT_WORDS), np.int32)
         results[:, Result.TOKEN] = [self._draw(*draw) for draw in work.draws]
         done = self._busy_until = max(self._busy_until, time.perf_counter()) + self._step_seconds

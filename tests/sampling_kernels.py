@@ -4,13 +4,15 @@ import random
 
 import numpy as np
 
-from soar import SamplingParams
+from soar import SamplingParams, StructuredOutputsParams
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
 from soar.runtime.messages import Encoder
 from soar.runtime.scheduler import Chunk
+from soar.runtime.sequence import Sequence
 from soar.runtime.state import FAILED, Result, pages_for
 
+MASKED = {"structured_outputs": StructuredOutputsParams(json_object=True)}  # the masks are made up
 SETTINGS = [
     {"temperature": 0},
     {"temperature": 0.7},
@@ -26,6 +28,9 @@ SETTINGS = [
     {"repetition_penalty": 0.2, "frequency_penalty": -2.0, "top_k": 3, "logprobs": 2},
     {"logit_bias": {5: 100, 6: 100, 7: -100}, "min_tokens": 16, "stop_token_ids": [5]},
     {"temperature": 1e300, "top_p": 0.5},
+    {"temperature": 0, "logprobs": 1, "logit_bias": {5: 100}} | MASKED,
+    {"top_p": 0.9, "top_k": 20} | MASKED,
+    MASKED,
 ]
 
 
@@ -49,8 +54,9 @@ def compare_with_reference(llm, rows, seed):
     runner, vocab, picker = llm.engine.backend, llm.engine.vocab_size, random.Random(seed)
     batch = []
     for row in range(rows):
-        params = SamplingParams(seed=picker.getrandbits(64), n=2, **SETTINGS[(seed * rows + row) % len(SETTINGS)])
-        sequence = picker.choice(llm.engine.make_sequences(picker.choices(range(12), k=5), params))
+        params = SamplingParams(**SETTINGS[(seed * rows + row) % len(SETTINGS)])
+        stops, seeds = frozenset(params.stop_token_ids), (picker.getrandbits(64), picker.randrange(2))
+        sequence = Sequence(picker.choices(range(12), k=5), params, 21, stops, *seeds)
         sequence.tokens += picker.choices(range(12), k=picker.randrange(10))
         sequence.row, sequence.pages = row, [row] * pages_for(len(sequence.tokens))
         batch.append(Chunk(sequence, len(sequence.tokens) - 1, len(sequence.tokens), True))
@@ -62,12 +68,14 @@ def compare_with_reference(llm, rows, seed):
     state = runner.layout.arrays(words)
     runner.device.upload(runner.buffers["step"].address, words)
     runner.device.upload(runner.buffers["logits"].address, logits)
+    masks = np.random.default_rng(seed).integers(-(2**31), 2**31, (2, *runner.masks.shape), np.int32)
+    runner.masks[:] = masks[0] & masks[1]
     for stage in work.heads[0].stages:
         runner.fitting(stage, rows).run()
     runner.synchronise()
     got = runner.results(work).copy()
     with np.errstate(all="ignore"):
-        expected = engine_reference.sample(state, logits)
+        expected = engine_reference.sample(state, logits, runner.masks if work.masked else None)
 
     history = runner.device.download(Buffer(*runner.buffers["history"])).view(np.int32).reshape(state["history"].shape)
     for (sequence, position), ours, theirs in zip(work.draws, got, expected, strict=True):

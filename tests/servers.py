@@ -98,7 +98,7 @@ def byte_folder(folder, template, special=()):
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({f"<0x{i:02X}>": i for i in range(256)}, [], byte_fallback=True)
     )
-    backend.decoder = tokenizers.decoders.ByteFallback()
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback()])
     backend.add_special_tokens(list(special))
     backend.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}

@@ -46,11 +46,12 @@ class FakeBackend:
         self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
         self.queue, self.submitted = deque(), []
 
-    def submit(self, work):
+    def forward(self, work):
         assert work.turn not in [queued.turn for queued in self.queue], "its host buffers are still in use"
         self.queue.append(work)
         self.submitted.append(work)
 
+    def sample(self, work):
         def wait():
             assert self.queue.popleft() is work
             self._run(work)

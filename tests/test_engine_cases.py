@@ -42,7 +42,7 @@ def record_slots(llm, monkeypatch):
         steps.append(backend.state["slots"][: work.tokens].tolist())
         return wait
 
-    monkeypatch.setattr(backend, "submit", recording)
+    monkeypatch.setattr(backend, "forward", recording)
     return steps
 
 

@@ -29,3 +29,8 @@ def test_speculation(capsys):
     script = run("speculation.py")
     copied = capsys.readouterr().out.splitlines()[0]
     assert len(copied) > 60 and script["TEXT"].startswith("The" + copied) and script["counts"].accepted_tokens > 5
+
+
+def test_structured_outputs(capsys):
+    run("structured_outputs.py")
+    assert capsys.readouterr().out == "{'city': 'Paris', 'country': 'France'}\nRome\n"

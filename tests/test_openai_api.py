@@ -251,8 +251,7 @@ def test_unknown_keys_and_harmless_values_are_ignored(server):
     [
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no chat template that shows tools"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]}, "shows tools"),
-        ({"tool_choice": "required"}, "does not support tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "does not support response_format"),
+        ({"guided_regex": "a"}, "does not support guided_regex"),
         ({"guided_regex": "a+"}, "does not support guided_regex"),
         ({"prediction": {"type": "content", "content": "a"}}, "does not support prediction"),
         ({"chat_template": "{{ 1 }}"}, "does not support chat_template"),

@@ -57,8 +57,10 @@ class FixedLogits:
     def __init__(self, row):
         self.row, self.words = np.asarray(row, np.float32), np.zeros(self.layout.words, np.int32)
 
-    def submit(self, work):
+    def forward(self, work):
         self.words[work.message[:, 0]] = work.message[:, 1]
+
+    def sample(self, work):
         results = engine_reference.sample(self.layout.arrays(self.words), np.tile(self.row, (len(work.draws), 1)))
         return lambda: results
 

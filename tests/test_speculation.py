@@ -41,13 +41,6 @@ def speculating(proposer, max_seqs=8, max_tokens=128, **limits):
     return simulation.start(max_seqs=max_seqs, max_tokens=max_tokens, speculator=speculator, **limits)
 
 
-@pytest.fixture
-def always(monkeypatch):
-    """Drafts are as long as they may be, however they fare."""
-    monkeypatch.setattr(Pacer, "best_length", lambda self, rows, drafts: self.most_tokens)
-    monkeypatch.setattr(Pacer, "repays", lambda *_: True)
-
-
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=["few", "many"])
 @pytest.mark.parametrize("method", ["draft_model", "ngram"])
 def test_random_traffic(method, seeds, always):

@@ -241,8 +241,6 @@ def test_earlier_calls_become_content_for_a_template_that_ignores_them(content, 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"tool_choice": "required"}, "does not support tool_choice"),
-        ({"tool_choice": TOOLS[1]}, "named tool"),
         ({"tool_choice": 1}, "tool_choice"),
         ({"tools": TOOLS[0]}, "tools: .* list"),
         ({"tools": [1] * 20_000}, "tools: .* dictionary"),

@@ -1,7 +1,6 @@
 """Backends run the engine's steps. `cuda` and `interpreter` are one plan runner on two devices."""
 
 import logging
-from collections.abc import Callable
 from importlib import import_module
 from typing import Protocol
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from soar.runtime.artifact import Artifact
 from soar.runtime.errors import SoarError
-from soar.runtime.messages import Work
+from soar.runtime.messages import Wait, Work
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.state import StateLayout
@@ -23,9 +22,13 @@ class Backend(Protocol):
     pages: int  # in the KV pool
     span_tokens: int
     head_rows: int  # the most rows of logits at a time
+    masks: np.ndarray | None  # a row for each of `work.masked`; None if the artifact has no kernel for them
 
-    def submit(self, work: Work) -> Callable[[], np.ndarray]:
-        """Queues a step. The function that it returns waits for the results, one row for each of `work.draws`."""
+    def forward(self, work: Work) -> None:
+        """Queues the body of a step. Its `sample` comes before the next."""
+
+    def sample(self, work: Work) -> Wait:
+        """Queues the rest of the step, which reads `masks`. The results have a row for each of `work.draws`."""
 
     def logits(self, rows: int) -> np.ndarray:
         """The first rows of the latest head's raw logits, for checking against a reference."""

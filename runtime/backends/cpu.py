@@ -1,7 +1,5 @@
 """Runs the fused graph through the torch references, in float32."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,9 +8,9 @@ from soar.runtime import reference
 from soar.runtime.artifact import WEIGHTS, Artifact
 from soar.runtime.backends import engine_reference
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, CacheShape, Node
-from soar.runtime.messages import Work
+from soar.runtime.messages import Wait, Work
 from soar.runtime.options import EngineOptions, host_memory
-from soar.runtime.state import PAGE_TOKENS, RESULT_WORDS
+from soar.runtime.state import PAGE_TOKENS, RESULT_WORDS, mask_words
 
 
 class HostCache:
@@ -57,25 +55,30 @@ class CpuBackend:
         )
         self._body = reference.Routine(body, self.cache, keep=[source for node in head for source in node.inputs])
         self._head, self._output = reference.Routine(head), graph.output
+        self._hidden: dict[Node, Tensor] = {}
         self._logits = np.empty((0, model.vocab_size), np.float32)
+        mask_rows = max(self.layout.max_seqs, self.head_rows)
+        self.masks: np.ndarray | None = np.zeros((mask_rows, mask_words(model.vocab_size)), np.int32)
 
     @torch.inference_mode()
-    def submit(self, work: Work) -> Callable[[], np.ndarray]:
+    def forward(self, work: Work) -> None:
         self._receive(work.message)
         engine_reference.prepare(self.state)
         self.cache.spans = [
             (slice(offset, offset + count), self._context(row, start + count))
             for row, start, count, offset in engine_reference.spans(self.state)
         ]
-        values = self._body(self._weights | self._step_inputs(TOKENS, work.tokens))
+        self._hidden = self._body(self._weights | self._step_inputs(TOKENS, work.tokens))
+
+    @torch.inference_mode()
+    def sample(self, work: Work) -> Wait:
         parts = [np.empty((0, RESULT_WORDS), np.int32)]
         for head in work.heads:
             if head.message is not None:
                 self._receive(head.message)
-            self._logits = self._head(self._weights | values | self._step_inputs(LOGIT_ROWS, head.rows))[
-                self._output
-            ].numpy()
-            parts.append(engine_reference.sample(self.state, self._logits))
+            values = self._head(self._weights | self._hidden | self._step_inputs(LOGIT_ROWS, head.rows))
+            self._logits = values[self._output].numpy()
+            parts.append(engine_reference.sample(self.state, self._logits, self.masks if work.masked else None))
         return lambda: np.concatenate(parts)
 
     def _receive(self, message: np.ndarray) -> None:

@@ -41,10 +41,10 @@ def prepare(state: State) -> None:
         state["slots"][rows] = slots(state, row, positions)
 
 
-def sample(state: State, logits: np.ndarray) -> np.ndarray:
+def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
     """All the stages of sampling. Appends each drawn token to its sequence, and returns the results."""
     draws, results = state["draws"][: len(logits)].tolist(), np.zeros((len(logits), RESULT_WORDS), np.int32)
-    for (row, position), row_logits, result in zip(draws, logits, results, strict=True):
+    for (row, position), row_logits, result, mask_row in zip(draws, logits, results, state["mask_rows"], strict=False):
         settings, history = state["settings"][row], state["history"][row]
         in_prompt = position < settings[Setting.PROMPT_TOKENS]
         if not np.isfinite(row_logits).all():
@@ -52,6 +52,10 @@ def sample(state: State, logits: np.ndarray) -> np.ndarray:
             continue
         if not in_prompt:
             scores = adjust(state, row, position, row_logits) if settings[Setting.ADJUSTED] else row_logits
+            if masks is not None and mask_row >= 0:
+                scores[
+                    np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little") == 0
+                ] = -np.inf
             history[position] = draw(scores, settings, position)
         result[Result.TOKEN] = history[position]
         if (wanted := settings[Setting.PROMPT_LOGPROBS if in_prompt else Setting.LOGPROBS]) >= 0:

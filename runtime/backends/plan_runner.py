@@ -3,7 +3,7 @@
 import weakref
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from soar.runtime.artifact import Artifact
 from soar.runtime.backends.device import Action, Buffer, Device, Matrix
 from soar.runtime.backends.weights import load_weights
 from soar.runtime.errors import SoarError
-from soar.runtime.messages import STEPS_IN_FLIGHT, Work
+from soar.runtime.messages import STEPS_IN_FLIGHT, Wait, Work
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.plan import RECEIVE_BLOCK, Argument, Launch, Plan, Program
-from soar.runtime.state import PAGE_TOKENS, RESULT_WORDS
+from soar.runtime.state import PAGE_TOKENS, RESULT_WORDS, mask_words
 from soar.runtime.tensor_file import ITEM_BYTES
 
 FIRST_MAILBOX_BYTES = 1 << 20
@@ -74,6 +74,15 @@ class PlanRunner:
         self.buffers["results"] = Buffer(results.ctypes.data, results.nbytes)
         self._results = results.view(np.int32).reshape(STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS)
         self._mailboxes = [device.allocate_shared(FIRST_MAILBOX_BYTES) for _ in range(STEPS_IN_FLIGHT)]
+        self._sends: Iterator[Action] = iter(())  # of the newest step's messages
+        self.masks = self._allocate_masks() if any(each.stage == "mask" for each in self.plan.programs) else None
+
+    def _allocate_masks(self) -> np.ndarray:
+        """One set is enough, since a step's masks are made only once the step before has ended."""
+        rows, words = max(self.layout.max_seqs, self.head_rows), mask_words(self.model.vocab_size)
+        masks = self.device.allocate_shared(4 * rows * words)
+        self.buffers["masks"] = Buffer(masks.ctypes.data, masks.nbytes)
+        return masks.view(np.int32).reshape(rows, words)
 
     def _allocate_pool(self, options: EngineOptions) -> int:
         layers = self.model.page_bytes()
@@ -88,8 +97,7 @@ class PlanRunner:
 
     def _prepare(self, program: Program, eager: bool) -> None:
         smaller = self._stages[program.stage]
-        most = self.layout.max_seqs if program.stage in ("decode", "split") else self.layout.max_tokens
-        if not smaller or smaller[-1].program.rows < most:
+        if not smaller or smaller[-1].program.rows < self.layout.max_tokens:
             launches = [self.bind(launch) for launch in program.launches]
             smaller.append(Ready(program, partial(_run_all, launches) if eager else self.device.record(launches)))
 
@@ -107,13 +115,15 @@ class PlanRunner:
         rows, columns = matrix
         return Matrix(address + offset, rows or nbytes // (columns * ITEM_BYTES[self.model.dtype]), columns)
 
-    def submit(self, work: Work) -> Callable[[], np.ndarray]:
-        sends = iter(self._post(work))
-        next(sends)()
+    def forward(self, work: Work) -> None:
+        self._sends = iter(self._post(work))
+        next(self._sends)()
         self.body(work).run()
+
+    def sample(self, work: Work) -> Wait:
         for head in work.heads:
             if head.message is not None:
-                next(sends)()
+                next(self._sends)()
             for stage in ("head", *head.stages):
                 self.fitting(stage, head.rows).run()
         finished = self.device.mark()

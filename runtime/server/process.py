@@ -89,12 +89,14 @@ def _refusing(host: str, port: int) -> Iterator[None]:
 
 
 def _warm_up(llm: LLM) -> None:
-    """Runs each stage of sampling and compiles the chat template, while the engine's thread is still idle."""
+    """Runs sampling, and prepares the chat template and constraints, while the engine's thread is still idle."""
     params = SamplingParams(max_tokens=2, top_p=0.9, repetition_penalty=1.1, logprobs=1)
     llm.generate([[0] * min(8, llm.engine.max_length - 1)], params, use_tqdm=False)
     llm.engine.reset()
     with suppress(SoarError):  # a model with no template still serves completions
         llm.chat_prompt([{"role": "user", "content": "Hello"}])
+    with suppress(SoarError):  # indexing the vocabulary holds the GIL, so later it would stall every stream
+        llm.engine.grammars()
 
 
 def _tune_process() -> None:

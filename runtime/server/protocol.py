@@ -10,6 +10,7 @@ from soar.runtime.sampling_params import SamplingParams, check_number
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.options import MAX_NESTING, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from soar.runtime.state import MAX_LOGPROBS
+from soar.runtime.structured_outputs import KINDS, StructuredOutputsParams
 
 # Without fail_fast, a long list of the wrong type would make an error for each item.
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -25,8 +26,6 @@ Tools = Annotated[
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"}, {}),
-    "structured_outputs": ({},),
     "guided_json": (),
     "guided_regex": (),
     "guided_choice": (),
@@ -69,6 +68,10 @@ class Body(BaseModel):
         except ValidationError as error:
             raise _first_fault(error) from None
 
+    @property
+    def is_constrained(self) -> bool:
+        return False
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -100,13 +103,26 @@ class Generation(Body):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    response_format: dict[str, Any] = Field({}, examples=[{"type": "json_object"}])
+    structured_outputs: dict[str, Any] = Field({}, examples=[{"choice": ["yes", "no"]}])
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.structured_outputs) or self.response_format.get("type", "text") != "text"
 
     def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError(400, "prompt_logprobs cannot be streamed. Use echo with logprobs.", "prompt_logprobs")
         named = self.model_fields_set & {field.name for field in fields(SamplingParams)}
-        given = {name: getattr(self, name) for name in named} | {"stop": self._stop_strings()}
+        given = {name: getattr(self, name) for name in named}
+        given |= {"stop": self._stop_strings(), "structured_outputs": self._constraint()}
         return SamplingParams(**self._translate(defaults | given))
+
+    def _constraint(self) -> StructuredOutputsParams | None:
+        given = {key: value for key, value in self.structured_outputs.items() if value is not None}
+        if (formatted := _read_format(self.response_format)) and given.keys() & KINDS:
+            raise ApiError(400, "response_format and structured_outputs both constrain the reply.", "response_format")
+        return StructuredOutputsParams(**given, **formatted) if given or formatted else None
 
     def _stop_strings(self) -> list[str]:
         strings = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -151,24 +167,37 @@ class Templated(Body):
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     tools: Tools = []
-    tool_choice: str | dict[str, Any] = Field("auto", description="auto or none.", examples=["auto"])
+    tool_choice: str | dict[str, Any] = Field(
+        "auto", description="auto, none, required or one tool.", examples=["auto"]
+    )
 
     def model_post_init(self, context: Any) -> None:
-        if self.tool_choice not in ("auto", "none"):
-            message = 'SOAR does not support tool_choice "required" or a named tool. Send "auto" or "none".'
-            raise ApiError(400, message, "tool_choice", "unsupported_parameter")
         for index, tool in enumerate(self.tools):
             _check_tool(tool, f"tools[{index}]")
         if len(self.tool_names) < len(self.tools):
             raise ApiError(400, "Two of the tools have the same name.", "tools")
+        if self.must_call_tools and not self.callable_tools:
+            choices = '"auto", "none", "required" with some tools, or {"type": "function", "function": {"name": "..."}}'
+            raise ApiError(400, f"tool_choice must be {choices} with the name of one of the tools.", "tool_choice")
+
+    @property
+    def must_call_tools(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        """The `function` of each tool that `tool_choice` allows."""
+        functions = [tool["function"] for tool in self.tools]
+        match self.tool_choice:
+            case "auto" | "required":
+                return functions
+            case {"function": {"name": name}}:
+                return [function for function in functions if function["name"] == name]
+        return []
 
     @property
     def tool_names(self) -> set[str]:
         return {tool["function"]["name"] for tool in self.tools}
-
-    @property
-    def may_call_tools(self) -> bool:
-        return bool(self.tools) and self.tool_choice != "none"
 
     def template_options(self) -> dict[str, Any]:
         variables, opens = dict(self.chat_template_kwargs), self.add_generation_prompt
@@ -192,6 +221,10 @@ class Chat(Generation, Templated):
     top_logprobs: int = 0
     parallel_tool_calls: bool = True
 
+    @property
+    def is_constrained(self) -> bool:
+        return super().is_constrained or self.must_call_tools
+
     def _translate(self, settings: dict[str, Any]) -> dict[str, Any]:
         if check_number("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS, whole=True) and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -212,6 +245,19 @@ class Tokenize(Templated):
 
 class Detokenize(Body):
     tokens: Ids
+
+
+def _read_format(given: dict[str, Any]) -> dict[str, Any]:
+    """A `response_format`, as arguments of `StructuredOutputsParams`."""
+    match given:
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+        case {"type": "json_object"}:
+            return {"json_object": True}
+        case _ if not given or given.get("type") == "text":
+            return {}
+    example = '{"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}'
+    raise ApiError(400, f"response_format must have the type text or json_object, or be {example}.", "response_format")
 
 
 def _check_tool(tool: dict[str, Any], where: str) -> None:

@@ -69,7 +69,7 @@ class Reply(Generic[Asked]):
 
     def _checked_choice(self, choice: Choice, delta: CompletionOutput) -> dict[str, Any]:
         if delta.finish_reason == "error":
-            raise ApiError(500, "The model's logits are not finite for this request.")
+            raise ApiError(500, choice.sequence.failure or "The request failed.")
         is_first = choice.index not in self._begun
         self._begun.add(choice.index)
         written = {"index": choice.index, **self._choice(choice, delta, is_first), "finish_reason": delta.finish_reason}

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -35,6 +36,7 @@ class Routes:
         self._reading = 0  # bodies that wait for a thread, or are on one
         # Large bodies take turns on a thread of their own, so that however many come, small ones pass them.
         self._small, self._large = ThreadPoolExecutor(2, "soar-small"), ThreadPoolExecutor(1, "soar-large")
+        self._constrained = ThreadPoolExecutor(2, "soar-grammar")  # even a short constraint may be slow to compile
 
     async def health(self) -> Response:
         """200 while the engine runs, and 503 if it has failed."""
@@ -71,19 +73,16 @@ class Routes:
         return await self._read(request, Detokenize, self._detokenize)
 
     async def _read(self, request: Request, kind: type[Asked], handle: Callable[[Asked], T]) -> T:
-        """Parses and handles a body on another thread."""
-
-        def work() -> T:
-            body = kind.parse(raw)
-            self._check_name(body.model)
-            return handle(body)
-
+        """Parses and handles a body on other threads."""
+        run = asyncio.get_running_loop().run_in_executor
         raw = await _receive(request, self._options.max_body_bytes)
         self._check_room(self._reading + 1)
         self._reading += 1
         try:
             pool = self._large if len(raw) > LARGE_BODY_BYTES else self._small
-            return await asyncio.get_running_loop().run_in_executor(pool, work)
+            body = await run(pool, kind.parse, raw)
+            self._check_name(body.model)
+            return await run(self._constrained if body.is_constrained else pool, handle, body)
         finally:
             self._reading -= 1
 
@@ -96,8 +95,10 @@ class Routes:
     def _prepare_chat(self, body: Chat) -> ChatReply:
         params = body.sampling_params(self._llm.generation_defaults)
         self._check_choices(params.n)
-        request = self._make_request(self._chat_prompt(body, body.messages), params)
-        if not body.may_call_tools:
+        prompt = self._chat_prompt(body, body.messages)
+        constraint = self._tools.constraint(body, params.structured_outputs)
+        request = self._make_request(prompt, replace(params, structured_outputs=constraint))
+        if not body.callable_tools:
             return ChatReply(body, [request], self._name, self._llm.engine.tokenizer)
         self._tools.show_markers(request)
         return ToolReply(body, [request], self._name, self._llm.engine.tokenizer, self._tools.style())

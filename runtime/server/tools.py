@@ -10,8 +10,10 @@ from soar.runtime.detokenizer import Detokenizer
 from soar.runtime.errors import SoarError
 from soar.runtime.request import Request
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.protocol import Templated
+from soar.runtime.server.protocol import Chat, Templated
+from soar.runtime.server.tool_grammar import call_grammar
 from soar.runtime.server.tool_parser import STYLES, Style
+from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.runtime.tokenizer import Tokenizer
 
 PROBE = "soar_probe"
@@ -29,6 +31,7 @@ PROBE_CHAT: list[dict[str, Any]] = [
 
 class ToolSupport:
     def __init__(self, tokenizer: Tokenizer | None, parser_name: str | None) -> None:
+        self._tokenizer = tokenizer
         offer = _render(tokenizer, PROBE_CHAT[:1], PROBE_TOOLS)
         self._shows_tools = PROBE in offer
         self._shows_calls_alone = PROBE in _render(tokenizer, PROBE_CHAT, None)
@@ -64,7 +67,7 @@ class ToolSupport:
         But some models have a second template for tools, and only that one shows the calls made so far.
         """
         would_lose_calls = not self._shows_calls_alone and any(message.get("tool_calls") for message in messages)
-        if not body.may_call_tools and not would_lose_calls:
+        if not body.callable_tools and not would_lose_calls:
             return None
         if not self._shows_tools:
             remedy = "Leave out tools and tool_calls, or serve a model that was trained for them."
@@ -78,6 +81,18 @@ class ToolSupport:
             remedy = f"If it is one of {', '.join(STYLES)}, start the server with --tool-call-parser."
             raise ApiError(400, f"SOAR does not know the style of this model's tool calls. {remedy}", "tools")
         return self._style
+
+    def constraint(self, body: Chat, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
+        """What `tool_choice` makes of the constraint that a request has asked for."""
+        if not body.callable_tools or not (asked or body.must_call_tools):
+            return asked
+        answer = None if body.must_call_tools or asked is None else asked.schema
+        if answer is None and not body.must_call_tools:
+            raise ApiError(400, "Beside tools, only a JSON schema can constrain the reply.", "structured_outputs")
+        assert self._tokenizer
+        several = body.parallel_tool_calls and isinstance(body.tool_choice, str)
+        grammar = call_grammar(self.style(), self._tokenizer, body.callable_tools, several, answer)
+        return StructuredOutputsParams(grammar=grammar)
 
     def show_markers(self, request: Request) -> None:
         """Keeps the style's markers in the text of a request that has not started, though they are special tokens."""

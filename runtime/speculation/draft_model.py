@@ -69,7 +69,8 @@ class DraftModel:
         while (batch := self._schedule(shadows)) or in_flight:
             if batch:
                 work = self._encoder.encode(batch)
-                in_flight.append((work, self.backend.submit(work)))
+                self.backend.forward(work)
+                in_flight.append((work, self.backend.sample(work)))
             if len(in_flight) == STEPS_IN_FLIGHT or not batch:
                 work, wait = in_flight.popleft()
                 for (own, _), token in zip(work.draws, run_wait(wait)[:, Result.TOKEN].tolist(), strict=True):
@@ -100,6 +101,6 @@ class DraftModel:
 
 
 def _imitate(target: Sequence) -> Sequence:
-    params = replace(target.params, logprobs=None, prompt_logprobs=None)
+    params = replace(target.params, logprobs=None, prompt_logprobs=None, structured_outputs=None)
     prompt = target.tokens[: target.prompt_length]
     return Sequence(prompt, params, target.max_length, target.stop_tokens, target.seed, target.choice, row=target.row)

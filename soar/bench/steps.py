@@ -63,7 +63,8 @@ class Stepper:
 
     def run(self, batch: list[Chunk]) -> Work:
         work = self._encoder.encode(batch)
-        self.backend.submit(work)()
+        self.backend.forward(work)
+        self.backend.sample(work)()
         return work
 
 

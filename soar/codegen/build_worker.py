@@ -59,6 +59,7 @@ def main() -> None:
         except Exception as error:
             answer = {"error": f"{error}\n{error.__cause__ or ''}"}
         print(json.dumps(answer), file=answers, flush=True)
+    os._exit(0)  # in an orderly exit, Triton 3.9's bindings print pages of harmless leaks
 
 
 if __name__ == "__main__":

@@ -8,11 +8,12 @@ from soar.codegen.source import ROWS, Call, Scratch, Signature, Source, pointer_
 from soar.codegen.tiles import ceil_div, power_of_two
 from soar.runtime.backends.engine_reference import FILL_MULTIPLIERS
 from soar.runtime.plan import FILL_BLOCK, PROBE_BLOCK, RECEIVE_BLOCK, Argument
-from soar.runtime.state import VOCAB_CHUNK
+from soar.runtime.state import VOCAB_CHUNK, mask_words
 from soar.targets import Target
 
 NUMBERS = ("max_length", "max_pages")
 FLOAT_BUFFERS = ("logits", "cutoffs", "summary")
+MASK_BLOCK = 256  # words of a mask that one program applies
 
 
 def prepare(target: Target) -> Call:
@@ -24,6 +25,8 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
     chunks, block = ceil_div(vocab, VOCAB_CHUNK), min(power_of_two(vocab), 4096)
     values = {"vocab": vocab, "block": block, "max_rows": target.decode_buckets[-1]}
     values |= {"chunks": chunks, "chunks_block": power_of_two(chunks)}
+    mask_blocks = ceil_div(mask_words(vocab), MASK_BLOCK)
+    values |= {"mask_words": mask_words(vocab), "mask_block": MASK_BLOCK, "mask_blocks": mask_blocks}
     scratch = {"tally": Scratch(ROWS * vocab * 4), "summary": Scratch(ROWS * chunks * 8)}
 
     def call(template: str, names: str, programs: sympy.Expr = ROWS, warps: int = max(block // 256, 1)) -> Call:
@@ -31,6 +34,7 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
 
     return {
         "adjust": [call("adjust", "tally biases bans history max_length")],
+        "mask": [call("mask", "mask_rows masks", ROWS * mask_blocks, warps=8)],
         "filter": [call("find_cutoff", "cutoffs")],
         "draw": [
             call("summarise", "cutoffs summary", ROWS * chunks, warps=4),

@@ -13,10 +13,12 @@ from soar.runtime.sampling_params import SamplingParams
 from soar.runtime.scheduler import Chunk
 from soar.runtime.sequence import Sequence
 from soar.runtime.state import Result
+from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.verify.rig import Check, Rig, upload_state
 
 TOP_LOGPROBS = 3
-SETTINGS: dict[str, list[dict[str, Any]]] = {  # for each stage, requests that need only it and `draw`
+MASKED = {"structured_outputs": StructuredOutputsParams(json_object=True)}  # the masks are made up
+SETTINGS: dict[str, list[dict[str, Any]]] = {  # for each stage, requests that need it and as few others as may be
     "draw": [{"temperature": temperature} for temperature in (0, 0.2, 0.3, 0.5, 0.7, 1, 3, 9)],
     "logprobs": [{"temperature": 0, "logprobs": TOP_LOGPROBS}] * 2,
     "adjust": [
@@ -25,6 +27,7 @@ SETTINGS: dict[str, list[dict[str, Any]]] = {  # for each stage, requests that n
         {"temperature": 0, "frequency_penalty": 2.0},
         {"temperature": 0, "logit_bias": {0: 50.0}},
     ],
+    "mask": [{"temperature": 0} | MASKED, {"temperature": 0}, MASKED] * 2,
     "filter": [{"temperature": 9.0, "top_k": 2}, {"temperature": 2.0, "top_p": 0.1}, {"min_p": 0.5}] * 2,
 }
 SEQUENCES = max(map(len, SETTINGS.values()))
@@ -66,10 +69,12 @@ def _check_sampling(runner: PlanRunner, stage: str) -> tuple[bool, str]:
     runner.device.upload(runner.buffers["logits"].address, logits)
     runner.synchronise()
     runner.results(work).fill(-2)
+    assert runner.masks is not None
+    runner.masks[: len(settings)] = 1 << rng.integers(31, size=runner.masks[: len(settings)].shape)
     for each in work.heads[0].stages:
         runner.fitting(each, len(settings)).run()
     runner.synchronise()
-    got, wanted = runner.results(work), engine_reference.sample(state, logits)
+    got, wanted = runner.results(work), engine_reference.sample(state, logits, runner.masks if work.masked else None)
     history = runner.device.download(runner.buffers["history"]).view(np.int32)
     if not (
         np.array_equal(got[:, Result.TOKEN], wanted[:, Result.TOKEN]) and (history == state["history"].ravel()).all()

@@ -15,6 +15,7 @@ from soar import LLM, SamplingParams, pipeline
 from soar.runtime.backends import choose_backend
 from soar.runtime.state import PAGE_TOKENS
 from soar.targets import TARGETS
+from tests.constraints import byte_model, check_a_mixed_batch
 from tests.families import greedy, random_model, random_prompts, tiny_config
 from tests.gate import GATE, Sweep, failing
 from tests.sampling_kernels import compare_with_reference
@@ -136,6 +137,14 @@ def test_speculation_and_conversations_give_transformers_tokens(method, tmp_path
         prompts = [branch.append([token]).token_ids for token, branch in enumerate(branches)]
         assert [reply.token_ids for reply in branches.generate(GREEDY)] == [greedy(model, ids, 70) for ids in prompts]
     assert llm.get_draft_counts().drafts > 0 and branches[0].num_cached_tokens == 130
+
+
+@pytest.mark.parametrize("config", [None, {"method": "ngram", "prompt_lookup_min": 1}], ids=["plain", "speculating"])
+def test_constraints_give_transformers_tokens(config, always, tmp_path):
+    model, artifact = byte_model(tmp_path)
+    llm = LLM(artifact, kv_cache_tokens=2048, speculative_config=config)
+    check_a_mixed_batch(llm, model, [290, 3, 50, 52, 54, 55, 53, 1, 9])
+    assert not config or llm.get_draft_counts().accepted_tokens
 
 
 @pytest.mark.parametrize(("tool", "head_size"), [(None, 32), ("memcheck", 32), ("memcheck", 64), ("racecheck", 32)])

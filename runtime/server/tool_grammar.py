@@ -1,0 +1,46 @@
+"""A Lark grammar for tool calls, as the model was trained to write them."""
+
+import json
+import re
+from typing import Any
+
+from soar.runtime.grammar import ONE_LINE
+from soar.runtime.server.errors import ApiError
+from soar.runtime.server.tool_parser import Style
+from soar.runtime.tokenizer import Tokenizer
+
+NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+SLOT = "\0"  # json.dumps escapes it, so no tool's name holds one
+
+
+def call_grammar(
+    style: Style,
+    tokenizer: Tokenizer,
+    functions: list[dict[str, Any]],
+    several: bool,
+    answer: dict[str, Any] | str | None,
+) -> str:
+    """The reply calls one of the functions, or several, or else follows the schema `answer` if there is one."""
+    calls = []
+    for function in functions:
+        name = json.dumps(function["name"], ensure_ascii=False).replace("<", r"\u003c")  # so that it holds no marker
+        before, after = (_literal(part, style, tokenizer) for part in style.written.format(name, SLOT).split(SLOT))
+        calls.append(f"{before} {_json((function.get('parameters') or NO_PARAMETERS) | {'type': 'object'})} {after}")
+    start = r'call ("\n" call)*' if several else "call"
+    return f"start: {start}{'' if answer is None else f' | {_json(answer)}'}\ncall: {' | '.join(calls)}"
+
+
+def _literal(text: str, style: Style, tokenizer: Tokenizer) -> str:
+    """A marker that is an added token goes by its id, since llguidance never takes such a token for text."""
+    added = {token.content: token_id for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()}
+    pieces = re.split(f"({re.escape(style.opening)}|{re.escape(style.closing)})", text)
+    return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces if piece)
+
+
+def _json(schema: dict[str, Any] | str) -> str:
+    """Each schema stands apart, so that its references keep their meaning."""
+    try:
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        return f"%json {json.dumps({'x-guidance': ONE_LINE} | parsed, ensure_ascii=False)}"
+    except (TypeError, ValueError):
+        raise ApiError(400, "The schema of the reply must be a JSON object.", "structured_outputs") from None
