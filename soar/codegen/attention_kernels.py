@@ -15,6 +15,7 @@ from soar.codegen.source import (
     Signature,
     Source,
     Value,
+    at_most,
     count_of,
     descriptor_type,
     pointer_type,
@@ -58,8 +59,8 @@ def attention(fused: Fused, problem: AttentionProblem, tiles: AttentionTiles, ta
     if chunks:
         spans = sympy.ceiling(ROWS / target.span_tokens) + SPARE_SPANS
         programs = spans * values.tiles_per_span * problem.kv_heads
-        return [Call(source, sympy.Min(programs, target.sms) if tiles.specialised else programs, (*arguments, node))]
-    programs = sympy.Min(ROWS, target.decode_buckets[-1]) * problem.kv_heads * tiles.splits
+        return [Call(source, at_most(programs, target.sms) if tiles.specialised else programs, (*arguments, node))]
+    programs = at_most(ROWS, target.decode_buckets[-1]) * problem.kv_heads * tiles.splits
     if merge is None:
         return [Call(source, programs, (*arguments, node))]
     heads = ROWS * problem.kv_heads * problem.group

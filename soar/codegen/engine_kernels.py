@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import sympy
 
-from soar.codegen.source import ROWS, Call, Scratch, Signature, Source, pointer_type, render
+from soar.codegen.source import ROWS, Call, Scratch, Signature, Source, at_most, pointer_type, render
 from soar.codegen.tiles import ceil_div, power_of_two
 from soar.runtime.backends.engine_reference import FILL_MULTIPLIERS
 from soar.runtime.plan import FILL_BLOCK, PROBE_BLOCK, RECEIVE_BLOCK, Argument
@@ -18,7 +18,7 @@ MASK_BLOCK = 256  # words of a mask that one program applies
 
 def prepare(target: Target) -> Call:
     names = "step singles chunks history page_table tokens positions slots max_length max_pages"
-    return _call("prepare", names, sympy.Min(ROWS, 2 * target.sms), target, 4, span_tokens=target.span_tokens)
+    return _call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, span_tokens=target.span_tokens)
 
 
 def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:

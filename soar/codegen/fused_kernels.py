@@ -18,6 +18,7 @@ from soar.codegen.source import (
     Signature,
     Source,
     Value,
+    at_most,
     count_of,
     descriptor_type,
     pointer_type,
@@ -114,7 +115,7 @@ def _matmul_source(
     values |= {"dtype": dtype, "many_row_tiles": many_row_tiles, "col_tiles": ceil_div(n, tiles.n)}
     source = render("matmul", Signature(_name("matmul", hooks), parameters, pdl), tiles.warps, tiles.stages, **values)
     programs = sympy.ceiling(ROWS / tiles.m) * ceil_div(n, tiles.n) * tiles.split
-    return source, sympy.Min(programs, sms) if tiles.persistent else programs
+    return source, at_most(programs, sms) if tiles.persistent else programs
 
 
 def _matmul_values(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> dict[str, object]:

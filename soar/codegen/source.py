@@ -123,3 +123,9 @@ def _environment() -> jinja2.Environment:
     for record in state.RECORDS:  # a field prints as its name, which `render` then defines
         environment.globals[record.__name__] = {field.name: _field_name(field) for field in record}
     return environment
+
+
+@cache
+def at_most(size: sympy.Expr, limit: int) -> sympy.Expr:
+    """Every layer asks again, and sympy takes milliseconds to compare the two."""
+    return sympy.Min(size, limit)
