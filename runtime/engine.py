@@ -44,7 +44,7 @@ class Engine:
         self.backend, self.options, self.vocab_size, self.tokenizer = backend, options, vocab_size, tokenizer
         self.speculator = speculator
         self.max_length = _context_that_fits(backend, options)
-        self._eos_token_ids = frozenset(eos_token_ids)
+        self.eos_token_ids = frozenset(eos_token_ids)
         self._seeds = random.Random(options.seed)
         self._grammars: Grammars | None = None
         self._starting_grammars = threading.Lock()
@@ -71,15 +71,16 @@ class Engine:
         params = replace(params)  # a copy, checked again: the caller may have changed a field, or may yet
         self._check(prompt, params)
         length = min(len(prompt) + (params.max_tokens or self.max_length), self.max_length)
-        stop_tokens = frozenset(chain(params.stop_token_ids or (), () if params.ignore_eos else self._eos_token_ids))
+        stop_tokens = frozenset(chain(params.stop_token_ids or (), () if params.ignore_eos else self.eos_token_ids))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         sequences = [
             Sequence(list(prompt), params, length, stop_tokens, seed, choice, self._detokenizer(prompt, params))
             for choice in range(params.n)
         ]
         if params.structured_outputs:
+            matcher = self.grammars().matcher(params.structured_outputs)
             for sequence in sequences:
-                sequence.matcher = self.grammars().matcher(params.structured_outputs)
+                sequence.matcher = matcher.deep_copy()
         return sequences
 
     def grammars(self) -> "Grammars":
@@ -91,7 +92,7 @@ class Engine:
         if self.backend.masks is None:
             raise SoarError("This artifact has no kernel for structured_outputs. Rebuild it: soar compile DIR -o DIR")
         with self._starting_grammars:
-            self._grammars = self._grammars or Grammars(self.tokenizer, self.vocab_size, self._eos_token_ids)
+            self._grammars = self._grammars or Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
         return self._grammars
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -17,11 +16,12 @@ from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.runtime.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 100_000  # of a constraint; compiling one this long can take a second
-CACHED_GRAMMARS = 32
 REASON_CHARACTERS = 300  # llguidance quotes the whole of a faulty line
 # With no bound on white space, a model that wants to say something else fills its reply with it.
 FLEXIBLE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
 ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Sets of tokens that are allowed at one stroke. The short ones halve the time of a mask in a string with a maxLength.
+SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
 
 
 class Grammars:
@@ -30,13 +30,11 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
         self._vocabulary = _index_vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
         self._executor = LLExecutor()
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def matcher(self, constraint: StructuredOutputsParams) -> LLMatcher:
-        return self._compiled(_grammar(constraint)).deep_copy()
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        """Never from a cache: a matcher's copies share one lexer, with its lock and its limit on states."""
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, _grammar(constraint), log_level=0, limits=limits)
         if matcher.is_error():
             raise _unusable(matcher.get_error())
         matcher.compute_bitmask()
@@ -67,7 +65,7 @@ def _index_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list
         whole = json.loads(text)
         text = json.dumps(whole | {"added_tokens": [each for each in whole["added_tokens"] if each["id"] < vocab_size]})
     try:
-        return LLTokenizer(text, n_vocab=vocab_size, eos_token=eos_token_ids)
+        return LLTokenizer(text, n_vocab=vocab_size, eos_token=eos_token_ids, slices=SLICES)
     except ValueError as error:
         reason = str(error)[:REASON_CHARACTERS]
         raise SoarError(f"structured_outputs does not work with this model's tokenizer: {reason}.") from None

@@ -6,7 +6,7 @@ import os
 from collections.abc import Generator, Mapping
 from collections.abc import Sequence as Many
 from contextlib import closing
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -14,6 +14,7 @@ from soar.runtime.artifact import Artifact, is_artifact
 from soar.runtime.backends import BACKENDS, choose_backend, open_backend
 from soar.runtime.cache import compile_on_first_use
 from soar.runtime.calls import Calls
+from soar.runtime.chat_encoder import ChatEncoder
 from soar.runtime.conversation import Conversation
 from soar.runtime.engine import Engine
 from soar.runtime.errors import SoarError
@@ -152,7 +153,11 @@ class LLM:
     def chat_prompt(self, messages: Many[Message], **template_options: Any) -> dict[str, Any]:
         """A conversation as a prompt, through the model's chat template."""
         text = self._render(messages, **template_options)
-        return {"prompt": text, "prompt_token_ids": self.get_tokenizer().encode(text, add_special_tokens=False)}
+        return {"prompt": text, "prompt_token_ids": self._chat_encoder.encode(text)}
+
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.get_tokenizer(), self.engine.eos_token_ids)
 
     def _render(
         self,

@@ -127,7 +127,7 @@ def test_a_model_folder_compiles_on_first_use(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["draft_model", "ngram"])
-def test_speculation_and_conversations_give_transformers_tokens(method, tmp_path):
+def test_speculation_and_conversations_give_transformers_tokens(method, always, tmp_path):
     model, folder = saved(tiny_config("llama"), tmp_path)
     artifact = soar.compile(folder, tmp_path / "artifact")
     config = {"method": "ngram", "prompt_lookup_min": 1} if method == "ngram" else {"model": artifact}
