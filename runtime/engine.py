@@ -131,34 +131,37 @@ class Engine:
 
     def step(self, run_wait: RunWait = operator.call) -> list[Sequence]:
         """Returns the sequences that gained tokens or failed. It waits for the device through `run_wait`."""
+        advanced = self._settle_drafts(run_wait)
         earlier, wait = self._in_flight, self._wait
         work = self._in_flight = self._start_step(run_wait)
         if work and not work.masked:
             self._wait = self.backend.sample(work)
-        advanced = self._end_step(earlier, run_wait(wait)) if earlier and wait else []
+        if earlier and wait:
+            advanced = self._read(earlier, run_wait(wait))
         if work and work.masked:  # a mask needs the token before it, so it is made while the body runs
             assert self._grammars and self.backend.masks is not None
-            self._grammars.fill_masks(self.backend.masks, work.masked, self._drafts)
+            self._grammars.fill_masks(
+                self.backend.masks, work.masked, self.speculator.drafts if self.speculator else {}
+            )
             self._wait = self.backend.sample(work)
         return advanced
 
-    @property
-    def _drafts(self) -> dict[Sequence, list[int]]:
-        return self.speculator.drafts if self.speculator else {}
+    def _settle_drafts(self, run_wait: RunWait) -> list[Sequence]:
+        """No step can be queued behind one with drafts, since their fate decides where each sequence goes on."""
+        if not (self.speculator and self.speculator.drafts):
+            return []
+        work, self._in_flight = self._in_flight, None
+        assert work and self._wait
+        return list(dict.fromkeys(self._read(*self.speculator.settle(work, run_wait(self._wait)))))
 
     def _start_step(self, run_wait: RunWait) -> Work | None:
-        if self._drafts or not (batch := self.scheduler.schedule()):
+        if not (batch := self.scheduler.schedule()):
             return None
         if self.speculator:
             batch += self.speculator.draft(batch, self.scheduler.pool, self._encoder, run_wait)
         work = self._encoder.encode(batch)
         self.backend.forward(work)
         return work
-
-    def _end_step(self, work: Work, results: np.ndarray) -> list[Sequence]:
-        if self.speculator and self._drafts and not self._in_flight:
-            return list(dict.fromkeys(self._read(*self.speculator.settle(work, results))))
-        return self._read(work, results)
 
     def _read(self, work: Work, results: np.ndarray) -> list[Sequence]:
         advanced, tokens = [], results[:, Result.TOKEN].tolist()

@@ -53,7 +53,7 @@ def saved(config, folder):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_variant_matches_transformers(family, tiny, tmp_path):
     errors = sweep(tiny(family).folder, tmp_path / "artifact").errors(tiny(family).model)
-    assert len(errors) == 11 and not failing(errors, 2e-5)
+    assert len(errors) == 13 and not failing(errors, 2e-5)
 
 
 @pytest.mark.parametrize(

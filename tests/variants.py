@@ -16,10 +16,17 @@ MATMULS = {  # by the rows of the bucket
     5: MatmulTiles(16, 128, 64, stages=2, tma=True),
     20: MatmulTiles(16, 64, 16, stages=2, split=3),
     40: MatmulTiles(32, 64, 32, stages=3, tma=True, persistent=True, norm_first=True),
+    48: MatmulTiles(48, 128, 64, stages=3, flipped=True, tma=True),
+    60: MatmulTiles(48, 64, 32, stages=3, flipped=True, split=2, tma=True),
     150: MatmulTiles(64, 128, 32, stages=3, tma=True, persistent=True, halves=True),
 }
 SMALL = replace(
-    TARGETS["sm90"], sms=3, decode_buckets=(1, 2, 3, 5), mixed_buckets=(20, 40, 150), span_tokens=32, split_context=64
+    TARGETS["sm90"],
+    sms=3,
+    decode_buckets=(1, 2, 3, 5),
+    mixed_buckets=(20, 40, 48, 60, 150),
+    span_tokens=32,
+    split_context=64,
 )
 LIMITS = {"max_num_batched_tokens": 150, "max_num_seqs": 32, "kv_cache_tokens": 8192}
 

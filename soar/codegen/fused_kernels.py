@@ -24,7 +24,7 @@ from soar.codegen.source import (
     pointer_type,
     render,
 )
-from soar.codegen.tiles import MatmulTiles, RowTiles, ceil_div
+from soar.codegen.tiles import MatmulTiles, RowTiles, ceil_div, power_of_two
 from soar.runtime.graph import TOKENS
 from soar.runtime.plan import Argument
 from soar.runtime.state import Step
@@ -50,10 +50,11 @@ def matmul(fused: Fused, tiles: MatmulTiles, many_row_tiles: bool, sms: int, pdl
         source, programs = _matvec_source(hooks, tiles, pdl)
         return Call(source, programs, tuple(arguments))
     if tiles.tma and hooks.pointers[0].dtype != hooks.pointers[1].dtype:
-        tiles = replace(tiles, tma=False, persistent=False, stages=2)
+        tiles = replace(tiles, m=power_of_two(tiles.m), tma=False, persistent=False, stages=2)
     source, programs = _matmul_source(hooks, tiles, many_row_tiles, sms, pdl)
     if tiles.tma:
-        arguments[:2] = [Descriptor(node, hooks.matrix[1]) for node in operands[:2]]  # type: ignore[arg-type]
+        x, weights = (Descriptor(node, hooks.matrix[1]) for node in operands[:2])  # type: ignore[arg-type]
+        arguments[:2] = [x, weights, x] if tiles.tail else [x, weights]
     arguments.append(_count(fused))
     if tiles.split > 1:
         arguments += [Scratch(programs * tiles.m * tiles.n * 4), Argument("arrivals")]
@@ -104,15 +105,16 @@ def _matmul_source(
     n, dtype = hooks.matrix[0], hooks.pointers[1].dtype
     parameters = _parameters(hooks) | {"count_ptr": "*i32"}
     if tiles.tma:
-        descriptors = {
-            "x_desc": descriptor_type(dtype, tiles.m, tiles.k),
-            "weight_desc": descriptor_type(dtype, tiles.n, tiles.k),
-        }
+        heights = {"x_desc": tiles.m - tiles.tail, "weight_desc": tiles.n, "tail_desc": tiles.tail}
+        descriptors = {name: descriptor_type(dtype, height, tiles.k) for name, height in heights.items() if height}
         parameters = descriptors | dict(list(parameters.items())[2:])
     if tiles.split > 1:
         parameters |= {"partial_ptr": "*fp32", "arrivals_ptr": "*i32"}
     values = _matmul_values(hooks, tiles, Scope(("BLOCK_M", "HALF_N" if tiles.halves else "BLOCK_N"), "live"))
     values |= {"dtype": dtype, "many_row_tiles": many_row_tiles, "col_tiles": ceil_div(n, tiles.n)}
+    if tiles.tail:
+        assert tiles.flipped and tiles.tma and not (tiles.persistent or tiles.halves) and hooks.eps is None
+        values["tail_sections"] = _matmul_sections(hooks, tiles, Scope(("TAIL_M", "BLOCK_N"), "live", prefix="tail_"))
     source = render("matmul", Signature(_name("matmul", hooks), parameters, pdl), tiles.warps, tiles.stages, **values)
     programs = sympy.ceiling(ROWS / tiles.m) * ceil_div(n, tiles.n) * tiles.split
     return source, at_most(programs, sms) if tiles.persistent else programs
@@ -122,9 +124,6 @@ def _matmul_values(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> dict[str, 
     n, k = hooks.matrix
     loader = Printer(Scope(scope.shape, None, "k", "k < K" if k % (tiles.k * tiles.split) else None), [hooks.load])
     loaded = loader.text(hooks.load)
-    sections = [_matmul_section(section, n, tiles, scope) for section in hooks.sections]
-    # Triton forgets what an `if` defines, but would compare it with an earlier variable of the same name.
-    sections.sort(key=lambda section: not section.guard)
     return {
         "hooks": hooks,
         "tiles": tiles,
@@ -132,9 +131,15 @@ def _matmul_values(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> dict[str, 
         "K": k,
         "load_lines": loader.lines,
         "loaded": loaded if loaded.isidentifier() else f"({loaded})",
-        "sections": sections,
+        "sections": _matmul_sections(hooks, tiles, scope),
         "formulas": _formulas(hooks),
     }
+
+
+def _matmul_sections(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> list[Printed]:
+    """Triton forgets what an `if` defines, but would compare it with an earlier variable of the same name."""
+    sections = [_matmul_section(section, hooks.matrix[0], tiles, scope) for section in hooks.sections]
+    return sorted(sections, key=lambda section: not section.guard)
 
 
 def _matmul_section(section: Section, n: int, tiles: MatmulTiles, scope: Scope) -> Printed:

@@ -39,6 +39,7 @@ class Scope:
     inside: str | None = None  # the mask of columns
     pair_inside: str | None = None  # the same for `pair`
     accumulator: str = "acc"
+    prefix: str = ""  # of its variables, where a hook is printed for a second shape
 
 
 class Printer:
@@ -83,7 +84,7 @@ class Printer:
 
     def _fresh(self, role: str) -> str:
         self._taken[role] += 1
-        return role if self._taken[role] == 1 else f"{role}_{self._taken[role]}"
+        return self.scope.prefix + (role if self._taken[role] == 1 else f"{role}_{self._taken[role]}")
 
     def _named(self, expr: Expr, role: str) -> str:
         if not self.text(expr).isidentifier():

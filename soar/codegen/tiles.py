@@ -21,6 +21,11 @@ class MatmulTiles:
     halves: bool = False  # the store hooks run on half a tile at a time
     norm_first: bool = False  # a fused RMSNorm runs as a row kernel before the matmul
 
+    @property
+    def tail(self) -> int:
+        """Triton's blocks are powers of two, so 160 rows are 128 and a tail of 32. It needs `flipped` and `tma`."""
+        return self.m - (1 << self.m.bit_length() - 1)
+
 
 @dataclass(frozen=True)
 class AttentionTiles:
@@ -122,9 +127,16 @@ def _fewest_loads(rows: int, n: int, target: Target) -> MatmulTiles:
     def waves(tiles: MatmulTiles) -> int:
         return ceil_div(ceil_div(rows, tiles.m) * ceil_div(n, tiles.n), target.sms)
 
-    shapes = [tiles for tiles in MANY_ROW_TILES if target.tma or tiles.n <= 128]
+    shapes = [*MANY_ROW_TILES, *with_tails(rows)] if target.tma else [each for each in MANY_ROW_TILES if each.n <= 128]
     best = min(shapes, key=lambda tiles: waves(tiles) * (tiles.m + tiles.n))
-    return replace(best, persistent=True, halves=best.n > 128) if waves(best) > 1 else best
+    return replace(best, persistent=True, halves=best.n > 128) if waves(best) > 1 and not best.tail else best
+
+
+def with_tails(rows: int) -> list[MatmulTiles]:
+    """Tiles that hold all the rows or half of them, where a power of two would multiply much padding."""
+    shapes = (rows, 128, 64, 8, 5), (rows, 64, 64, 4, 7), (rows // 2, 64, 128, 4, 5)
+    fitting = rows > 128 and rows % 32 == 0 and rows.bit_count() == 2
+    return [MatmulTiles(*shape, flipped=True, tma=True) for shape in shapes if fitting and shape[0] < 256]
 
 
 def fit_matmul(tiles: MatmulTiles, problem: MatmulProblem, target: Target) -> MatmulTiles:
@@ -134,7 +146,8 @@ def fit_matmul(tiles: MatmulTiles, problem: MatmulProblem, target: Target) -> Ma
     # Rows that are not yet normalised could overflow float16, and each program repeats the work on them.
     norm_first = tiles.norm_first or tiles.m > 32 or tiles.split > 1 or (problem.dtype == "float16" and tiles.m > 1)
     persistent = tiles.persistent and tma and problem.k > tiles.k  # or Triton pipelines the loop over tiles, and fails
-    tiles = replace(tiles, tma=tma, persistent=persistent, norm_first=problem.normed and norm_first)
+    m = tiles.m if tma else power_of_two(tiles.m)
+    tiles = replace(tiles, m=m, tma=tma, persistent=persistent, norm_first=problem.normed and norm_first)
     tiles = (
         replace(tiles, n=max(tiles.n, 16), k=max(min(tiles.k, power_of_two(problem.k)), 16)) if tiles.m > 1 else tiles
     )

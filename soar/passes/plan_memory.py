@@ -4,7 +4,6 @@ Activations share one arena. What outlives a program (weights, the KV pool, sequ
 result, the logits) never does.
 """
 
-import math
 from collections import defaultdict
 from functools import cache
 from typing import Any
@@ -60,8 +59,7 @@ class _Memory:
         self.sizes = defaultdict(int, logits=2 * logit_rows * graph.output.width * 4, cutoffs=logit_rows * 4)
 
     def place(self, bucket: Bucket) -> list[Launch]:
-        tile = math.lcm(*(call.row_tile for call in bucket.calls))
-        rows = ceil_div(bucket.rows, tile) * tile
+        rows = max(ceil_div(bucket.rows, call.row_tile) * call.row_tile for call in bucket.calls)
         offsets = self._pack_arena(bucket, rows)
         launches = []
         for call in bucket.calls:

@@ -17,6 +17,7 @@ from soar.codegen.tiles import (
     fit_matmul,
     power_of_two,
     specialised,
+    with_tails,
 )
 from soar.targets import Target
 
@@ -31,7 +32,9 @@ def candidates(problem: Problem, target: Target) -> list[Tiles]:
 
 
 def _matvec(problem: MatmulProblem) -> Iterator[MatmulTiles]:
-    for n, (k, warps) in product((2, 4, 8), ((512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8))):
+    for n, (k, warps) in product(
+        (2, 4, 8), ((256, 1), (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8))
+    ):
         if k <= max(power_of_two(problem.k), 512) and n * k <= 64 * 32 * warps and problem.k <= 16 * k:
             yield MatmulTiles(1, n, k, warps)
 
@@ -71,12 +74,15 @@ def _shapes(rows: int) -> Iterator[MatmulTiles]:
     if 64 < rows <= 256:
         yield MatmulTiles(m, 64, 64, 4, 6, flipped=True, tma=True)
         yield MatmulTiles(m, 128, 64, 8, 6, flipped=True, tma=True)
+    for tiles in with_tails(rows):
+        yield from (tiles, replace(tiles, k=64, warps=4, stages=3))  # with the second, two programs share an SM
     if rows > 64:
         yield MatmulTiles(128, 128, 64, 8, 6, tma=True, persistent=True)
         yield MatmulTiles(128, 256, 64, 8, 4, tma=True, persistent=True, halves=True)
     if rows > 1024:
         yield MatmulTiles(128, 256, 64, 8, 3, tma=True, persistent=True)
         yield MatmulTiles(128, 256, 64, 8, 4, tma=True)
+        yield MatmulTiles(256, 128, 64, 8, 4, tma=True)
         yield MatmulTiles(128, 128, 64, 4, 3, tma=True)
 
 
