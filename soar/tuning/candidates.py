@@ -53,7 +53,7 @@ def _matmul(problem: MatmulProblem, target: Target) -> Iterator[MatmulTiles]:
 def _shapes(rows: int) -> Iterator[MatmulTiles]:
     m = power_of_two(max(rows, 16))
     if rows <= 64:
-        for (k, stages), tma in product(((128, 4), (128, 6), (256, 4)), (False, True)):
+        for (k, stages), tma in product(((128, 4), (128, 6), (256, 4), (256, 5)), (False, True)):
             yield MatmulTiles(m, 64, k, 4, stages, flipped=True, tma=tma)
         yield MatmulTiles(m, 128, 128, 8, 5, flipped=True, tma=True)
         yield MatmulTiles(m, 32, 256, 4, 5, tma=rows > 32)
@@ -72,6 +72,9 @@ def _shapes(rows: int) -> Iterator[MatmulTiles]:
             if rows <= 256 or height * n >= 64 * 128:
                 yield MatmulTiles(height, n, k, warps, stages, tma=True)
     if 64 < rows <= 256:
+        yield MatmulTiles(m // 2, 64, 128, 4, 6, flipped=True, tma=True)
+        yield MatmulTiles(m // 2, 256, 64, 8, 4, flipped=True, tma=True)
+        yield MatmulTiles(m // 2, 128, 64, 8, 6, flipped=True, tma=True)
         yield MatmulTiles(m, 64, 64, 4, 6, flipped=True, tma=True)
         yield MatmulTiles(m, 128, 64, 8, 6, flipped=True, tma=True)
     for tiles in with_tails(rows):
@@ -82,7 +85,6 @@ def _shapes(rows: int) -> Iterator[MatmulTiles]:
     if rows > 1024:
         yield MatmulTiles(128, 256, 64, 8, 3, tma=True, persistent=True)
         yield MatmulTiles(128, 256, 64, 8, 4, tma=True)
-        yield MatmulTiles(256, 128, 64, 8, 4, tma=True)
         yield MatmulTiles(128, 128, 64, 4, 3, tma=True)
 
 
