@@ -3,7 +3,8 @@
     python benchmarks/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
     python benchmarks/speculation.py ARTIFACT --draft ARTIFACT --rounds
 
-Acceptance needs real weights. `--rounds` times a round of 4 tokens instead, and random weights serve for that.
+Acceptance needs real weights. `--rounds` is for random weights: it times a round of 4 tokens, and a reply whose
+drafts all miss.
 """
 
 import argparse
@@ -76,18 +77,23 @@ def acceptance(plain: LLM, speculating: dict[str, LLM]) -> None:
                 )
 
 
-def step_ms(llm: LLM) -> float:
-    """The median time from one step's tokens to the next's, at batch 1 and a short context."""
-    params = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True, detokenize=False)
+def step_ms(llm: LLM, tokens: int) -> list[float]:
+    """The times from one step's tokens to the next's, at batch 1 and a short context."""
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
     times = [time.perf_counter() for _ in llm.stream(list(range(10, 138)), params)]
-    return 1e3 * statistics.median(later - earlier for earlier, later in pairwise(times))
+    return [1e3 * (later - earlier) for earlier, later in pairwise(times)]
 
 
 def rounds(plain: LLM, speculating: dict[str, LLM]) -> None:
-    print(f"plain step: {(step := step_ms(plain)):.2f} ms")
-    with full_drafts(), patch.object(NgramLookup, "_after_match", lambda self, text: 1):  # always a guess
+    print(f"plain step: {(step := statistics.median(step_ms(plain, 128))):.2f} ms")
+    reply = sum(step_ms(plain, 512))
+    with patch.object(NgramLookup, "_after_match", lambda self, text: 1):  # always a guess
         for method, llm in speculating.items():
-            print(f"{method}, round of 4: {(ms := step_ms(llm)):.2f} ms, {ms / step:.2f} plain steps")
+            cost, counts = sum(step_ms(llm, 512)) / reply - 1, llm.get_draft_counts()
+            print(f"{method}, adaptive: {cost:+.1%} with {counts.accepted_tokens} of {counts.draft_tokens} accepted")
+            with full_drafts():
+                ms = statistics.median(step_ms(llm, 128))
+            print(f"{method}, round of 4: {ms:.2f} ms, {ms / step:.2f} plain steps")
 
 
 def main() -> None:
