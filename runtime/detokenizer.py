@@ -22,6 +22,7 @@ class Detokenizer:
         stop: Sequence[str] = (),
         skip_special_tokens: bool = True,
         include_stop_str_in_output: bool = False,
+        keep_first_space: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._skip_special = skip_special_tokens
@@ -31,7 +32,8 @@ class Detokenizer:
         self._shown: list[str] = []
         self._held = ""  # the end of the text, while it could still grow into a stop string
         self._finished = False
-        self._at_start = not any(tokenizer.token_bytes(token, skip_special_tokens) for token in prompt_ids)
+        has_text = any(tokenizer.token_bytes(token, skip_special_tokens) for token in prompt_ids)
+        self._at_start = not (has_text or keep_first_space)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt_ids[-MAX_PARTIAL_BYTES:]:  # a character that the prompt leaves open goes to the reply
             self._utf8.decode(tokenizer.token_bytes(token, skip_special_tokens))
@@ -44,6 +46,7 @@ class Detokenizer:
             stop=params.stop or (),
             skip_special_tokens=params.skip_special_tokens,
             include_stop_str_in_output=params.include_stop_str_in_output,
+            keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
         )
 
     @property

@@ -78,9 +78,9 @@ class Engine:
             for choice in range(params.n)
         ]
         if params.structured_outputs:
-            matcher = self.grammars().matcher(params.structured_outputs)
-            for sequence in sequences:
-                sequence.matcher = matcher.deep_copy()
+            matchers = self.grammars().matchers(params.structured_outputs, params.n)
+            for sequence, matcher in zip(sequences, matchers, strict=True):
+                sequence.matcher = matcher
         return sequences
 
     def grammars(self) -> "Grammars":
@@ -174,13 +174,13 @@ class Engine:
             elif token == FAILED and sequence.has_borrowed:
                 self._restart(sequence, work.draws[index + 1 :])
             elif token == FAILED:
-                advanced.append(self._fail(sequence, f"its logits at position {position} are not finite"))
+                advanced.append(
+                    self._fail(sequence, RuntimeError(f"The logits at position {position} are not finite."))
+                )
             elif position < sequence.prompt_length:
                 sequence.prompt_logprobs.append(self._logprobs(sequence, results[index], params.prompt_logprobs))
-            elif not sequence.advance_matcher(token):
-                advanced.append(
-                    self._fail(sequence, f"its constraint is too complex or unsatisfiable at position {position}")
-                )
+            elif sequence.matcher and (failure := sequence.matcher.take(token)):
+                advanced.append(self._fail(sequence, failure))
             else:
                 if params.logprobs is not None:
                     sequence.logprobs.append(self._logprobs(sequence, results[index], params.logprobs))
@@ -195,9 +195,9 @@ class Engine:
         sequence.void_draws = sum(owner is sequence for owner, _ in draws)
         self.scheduler.restart(sequence)
 
-    def _fail(self, sequence: Sequence, reason: str) -> Sequence:
-        sequence.failure = f"The request failed: {reason}."
-        logger.error(sequence.failure)
+    def _fail(self, sequence: Sequence, failure: Exception) -> Sequence:
+        sequence.failure = failure
+        logger.error("A request failed. %s", failure)
         self._finish(sequence, "error")
         return sequence
 

@@ -1,65 +1,125 @@
 """Constraints on a reply, through llguidance. Each sequence has a matcher, which says what may come next."""
 
 import json
+import threading
+import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from soar.runtime.errors import SoarError
+from soar.runtime.lark import to_lark, unusable
 from soar.runtime.messages import Place
 from soar.runtime.sequence import Sequence
 from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.runtime.tokenizer import Tokenizer
 
-MAX_CHARACTERS = 100_000  # of a constraint; compiling one this long can take a second
-REASON_CHARACTERS = 300  # llguidance quotes the whole of a faulty line
-# With no bound on white space, a model that wants to say something else fills its reply with it.
-FLEXIBLE: Any = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
-ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Sets of tokens that are allowed at one stroke. The short ones halve the time of a mask in a string with a maxLength.
 SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
+ROW_ITEMS = 10_000  # an object takes four for each optional property
+STACK_BYTES = 512 << 20  # llguidance recurses along a chain of references, and an overflow would end the process
+SLOW_SECONDS = 0.025  # for a mask, or to compile
+OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the others
+
+
+@dataclass(eq=False)
+class Matcher:
+    parser: LLMatcher
+    overtime: float = 0.0
+
+    def take(self, token: int) -> SoarError | None:
+        """Moves past a drawn token, or says why the reply cannot go on. A failed parser still accepts an end token."""
+        if not self.parser.consume_token(token) or self.parser.is_error():
+            reason = self.parser.get_error().partition("\n")[0]
+            return unusable(f"it is too complex, or has come to a dead end ({reason})")
+        return unusable("its masks take too long to compute") if self.overtime > OVERTIME_SECONDS else None
+
+
+class _Job(NamedTuple):
+    matcher: Matcher
+    row: int  # of its first mask
+    draft: list[int]
 
 
 class Grammars:
-    """Any thread may ask for a matcher. Only the engine's fills masks."""
+    """Any thread may ask for matchers. Only the engine's fills masks."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
         self._vocabulary = _index_vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
-        self._executor = LLExecutor()
+        self._executor, self._setting_stack = LLExecutor(), threading.Lock()
+        self._last_slow: tuple[StructuredOutputsParams, LLMatcher] | None = None
+        self._masks_were_slow = False
 
-    def matcher(self, constraint: StructuredOutputsParams) -> LLMatcher:
-        """Never from a cache: a matcher's copies share one lexer, with its lock and its limit on states."""
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, _grammar(constraint), log_level=0, limits=limits)
-        if matcher.is_error():
-            raise _unusable(matcher.get_error())
-        matcher.compute_bitmask()
-        if matcher.is_error():
-            raise _unusable("no text satisfies it, or it is too complex")
-        return matcher
+    def matchers(self, constraint: StructuredOutputsParams, count: int) -> list[Matcher]:
+        """A parser's copies share one lexer, with its lock and its limit on states.
+
+        So each prompt gets its own, unless the same object is given again and was slow to compile.
+        """
+        if (known := self._last_slow) is None or known[0] is not constraint:
+            began = time.perf_counter()
+            known = constraint, self._compile_on_large_stack(to_lark(constraint))
+            self._last_slow = known if time.perf_counter() - began > SLOW_SECONDS else self._last_slow
+        return [Matcher(known[1].deep_copy()) for _ in range(count)]
+
+    def _compile_on_large_stack(self, grammar: str) -> LLMatcher:
+        with ThreadPoolExecutor(1, "soar-compile") as thread:
+            with self._setting_stack:
+                usual = threading.stack_size(STACK_BYTES)
+                try:
+                    compiling = thread.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiling.result()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(max_items_in_row=ROW_ITEMS, verbose_errors=False)
+        parser = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        if parser.is_error():
+            raise unusable(parser.get_error())
+        allowed = np.unpackbits(np.frombuffer(parser.compute_bitmask(), np.uint8), bitorder="little")
+        if parser.is_error():
+            raise unusable("no text satisfies it, or it is too complex")
+        trial = parser.deep_copy()  # drafts need a parser that can go back
+        if trial.consume_token(int(allowed.argmax())) and not trial.rollback(1):
+            raise unusable(trial.get_error().partition("\n")[0])
+        return parser
 
     def fill_masks(self, masks: np.ndarray, draws: list[Place], drafts: Mapping[Sequence, list[int]]) -> None:
-        """A mask for each draw. A sequence's draws are together: its next token's, then one after each of its draft."""
-        plain, drafted = [], []
-        for sequence, rows in groupby(range(len(draws)), lambda row: draws[row][0]):
-            assert sequence.matcher
-            if sequence in drafts:
-                drafted.append((sequence.matcher, next(rows), drafts[sequence]))
-            else:
-                plain.append((sequence.matcher, next(rows)))
-        if plain:
+        """A mask for each draw. A sequence's are together: its next token's, then one after each of its draft."""
+        groups = groupby(range(len(draws)), lambda row: draws[row][0])
+        jobs = [_Job(each.matcher, next(rows), drafts.get(each, [])) for each, rows in groups if each.matcher]
+        if self._masks_were_slow:
+            self._masks_were_slow = max(self._fill_and_charge(masks, job) for job in jobs) > 0
+        else:
+            began = time.perf_counter()
+            self._fill(masks, jobs)
+            self._masks_were_slow = time.perf_counter() - began > SLOW_SECONDS
+
+    def _fill_and_charge(self, masks: np.ndarray, job: _Job) -> float:
+        """A job alone runs on this thread, whose own clock does not count a busy machine against it."""
+        began = time.thread_time()
+        self._fill(masks, [job])
+        overtime = max(time.thread_time() - began - SLOW_SECONDS * (1 + len(job.draft)), 0)
+        job.matcher.overtime += overtime
+        return overtime
+
+    def _fill(self, masks: np.ndarray, jobs: list[_Job]) -> None:
+        """The rows after a forbidden token of a draft stay as they were. Their draws are never kept."""
+        if plain := [(matcher.parser, row) for matcher, row, draft in jobs if not draft]:
             fill_next_token_bitmask_par(self._executor, plain, masks)
-        if drafted:  # this leaves the rows after a forbidden token as they were, and their draws are never kept
+        if drafted := [(matcher.parser, row, draft) for matcher, row, draft in jobs if draft]:
             fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, masks)
 
 
 def _index_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> LLTokenizer:
     if not eos_token_ids:
-        raise SoarError("structured_outputs needs a token that ends a reply, and this model names none.")
+        raise unusable("this model names no token that ends a reply")
     text = tokenizer.backend.to_str()
     if tokenizer.vocab_size > vocab_size:  # tokens were added that the model cannot draw
         whole = json.loads(text)
@@ -67,31 +127,4 @@ def _index_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list
     try:
         return LLTokenizer(text, n_vocab=vocab_size, eos_token=eos_token_ids, slices=SLICES)
     except ValueError as error:
-        reason = str(error)[:REASON_CHARACTERS]
-        raise SoarError(f"structured_outputs does not work with this model's tokenizer: {reason}.") from None
-
-
-def _grammar(constraint: StructuredOutputsParams) -> str:
-    """In llguidance's own format."""
-    try:
-        if constraint.regex is not None:
-            return grammar_from("regex", _bounded(constraint.regex))
-        if constraint.choice is not None:
-            return grammar_from("choice", _bounded(constraint.choice))
-        if constraint.grammar is not None:
-            return grammar_from("grammar", _bounded(constraint.grammar))
-        schema = _bounded(constraint.schema)
-        return LLMatcher.grammar_from_json_schema(schema, ONE_LINE if constraint.disable_any_whitespace else FLEXIBLE)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise _unusable(str(error)) from None
-
-
-def _bounded(given: object) -> str:
-    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, allow_nan=False)
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
-    return text
-
-
-def _unusable(reason: str) -> SoarError:
-    return SoarError(f"The reply cannot be held to this constraint: {reason.strip()[:REASON_CHARACTERS].rstrip('.')}.")
+        raise unusable(f"llguidance cannot read this model's tokenizer ({error})") from None

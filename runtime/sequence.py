@@ -11,7 +11,7 @@ from soar.runtime.outputs import Logprob
 from soar.runtime.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from soar.runtime.grammar import Matcher
 
 # A page's content: the number of the prefix before it, and its own tokens. Keys compare in full, so a hash collision
 # is harmless, and numbers are never reused, so a key cannot come to mean another prefix.
@@ -27,7 +27,7 @@ class Sequence:
     seed: int = 0
     choice: int = 0
     detokenizer: Detokenizer | None = None
-    matcher: "LLMatcher | None" = None  # of its constraint, which has seen the output that the host has read
+    matcher: "Matcher | None" = None  # of its constraint, which has seen the output that the host has read
 
     # A conversation's
     keeps_kv: bool = False  # in the cache, to the last token, even with prefix caching off
@@ -56,7 +56,7 @@ class Sequence:
     prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: str | None = None
     stop_reason: int | str | None = None
-    failure: str | None = None  # why its finish reason is "error"
+    failure: Exception | None = None  # why its finish reason is "error"; a SoarError if the request is at fault
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -72,10 +72,6 @@ class Sequence:
         position = self.first_scored + len(self.prompt_logprobs)
         wanted = self.params.prompt_logprobs is not None and self.choice == 0 and position < self.prompt_length
         self.next_scored = position if wanted else None
-
-    def advance_matcher(self, token: int) -> bool:
-        """Whether its constraint still holds after a drawn token. A matcher that has failed accepts an end token."""
-        return self.matcher is None or (self.matcher.consume_token(token) and not self.matcher.is_error())
 
     def append(self, token: int) -> str | None:
         """Adds a drawn token. Returns the reason for finishing, if that was the last."""

@@ -10,12 +10,13 @@ import pytest
 
 from tests.constraints import byte_model
 from tests.servers import NAME, serving
-from tests.test_structured_outputs import SCHEMAS
+from tests.test_structured_outputs import SCHEMAS, record
 from tests.test_tool_calls import HERMES, SPECIAL, summary
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {"greet": SCHEMAS[0], "switch": SCHEMAS[3], 'a "{<tool_call>}"': None}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": each}} for name, each in PARAMETERS.items()]
+SET_TOOL = {"name": "f", "parameters": record(a={"type": "array", "maxItems": 0, "uniqueItems": True})}
 
 
 class Pet(pydantic.BaseModel):
@@ -74,7 +75,7 @@ def test_any_object(client):
 
 
 def test_vllms_field_on_a_completion(client):
-    extra = {"structured_outputs": {"choice": ["yes", "no"], "regex": None}}
+    extra = {"structured_outputs": {"choice": ["yes", "no"], "regex": None, "disable_fallback": False}}
     choices = client.completions.create(model=NAME, prompt=list("abcd"), n=8, seed=0, extra_body=extra).choices
     assert {choice.text for choice in choices} == {"yes", "no"}
 
@@ -84,6 +85,11 @@ def test_required_tools(client):
     assert {name for names in called for name in names} == PARAMETERS.keys() and max(map(len, called)) > 1
     single = ask(client, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, logit_bias={10: 9})
     assert {len(names_called(*each)) for each in single} == {1}
+
+
+def test_a_tool_that_is_not_strict_may_use_any_keyword(client):
+    tools = [{"type": "function", "function": SET_TOOL}]
+    assert ask(client, 1, tools=tools, tool_choice=tools[0]) == [(None, [("f", {"a": []})], "tool_calls")]
 
 
 def test_a_named_tool(client):
@@ -120,11 +126,14 @@ def test_required_tools_in_llamas_style(artifact):
         ({"structured_outputs": {"cls": 1}}, "does not take cls"),
         ({"structured_outputs": {"regex": "("}}, "unclosed"),
         ({"structured_outputs": {"regex": "a"}, "tools": TOOLS}, "only a JSON schema"),
-        ({"structured_outputs": {"json": "["}, "tools": TOOLS}, "must be a JSON object"),
+        ({"structured_outputs": {"json": "["}, "tools": TOOLS}, "not JSON"),
+        ({"structured_outputs": {"json": "[" * 50_000}, "tools": TOOLS}, "not JSON"),
+        ({"structured_outputs": {"regex": "a"}, "tools": TOOLS, "tool_choice": "required"}, "both"),
+        ({"structured_outputs": {"grammar": 'start: "a" b\nb: b "c"'}}, "dead end"),
         ({"tool_choice": "required"}, "with some tools"),
         ({"tool_choice": "any", "tools": TOOLS}, "tool_choice must"),
         ({"tool_choice": {"function": {"name": "other"}}, "tools": TOOLS}, "one of the tools"),
-        ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "not"),
+        ({"tool_choice": "required", "tools": [{"function": SET_TOOL | {"strict": True}}]}, "uniqueItems"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

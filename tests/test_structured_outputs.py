@@ -2,12 +2,14 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
 import soar
 from soar import LLM, SamplingParams, SoarError, StructuredOutputsParams
+from soar.runtime import grammar
 from tests.constraints import END, GREEDY_WORD, WORDS, byte_model, check_a_mixed_batch
 from tests.servers import byte_folder
 from tests.test_speculation import NGRAM
@@ -82,6 +84,7 @@ def test_json_on_one_line(llm):
     [
         ({"regex": r"[0-9]{2,4}/[a-cé]\.x?"}, r"[0-9]{2,4}/[a-cé]\.x?"),
         ({"choice": ['a"b', "a", "\\\n😀", ""]}, 'a"b|a|\\\\\n😀|'),
+        ({"regex": "<end>[ab]"}, "<end>[ab]"),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "SELECT " ("a" | "b")'}, "SELECT [ab]"),
     ],
@@ -109,11 +112,32 @@ def test_a_conversation_keeps_the_whole_reply(llm):
     assert conversation.text.removeprefix("Say: ") in WORDS
 
 
+def test_a_long_chain_of_rules_does_not_overflow_the_stack(llm):
+    chain = "".join(f"a{index}: a{index + 1}\n" for index in range(7000))
+    assert texts(llm, held_to(grammar=f'start: a0\n{chain}a7000: "x"')) == ["x"]
+
+
+def test_only_the_request_with_slow_masks_fails(built, monkeypatch, caplog):
+    llm, clock = LLM(built[1], backend="cpu", kv_cache_tokens=1024), SimpleNamespace(now=0.0)
+    requests = [llm.make_request("a", held_to(regex="a{30}")) for _ in range(2)]
+    slow, fill = requests[0].sequences[0].matcher, grammar.Grammars._fill
+
+    def fill_slowly(self, masks, jobs):
+        clock.now += 0.2 * any(job.matcher is slow for job in jobs)
+        fill(self, masks, jobs)
+
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.now))
+    monkeypatch.setattr(grammar.Grammars, "_fill", fill_slowly)
+    llm.run(requests)
+    assert [each.output().outputs[0].finish_reason for each in requests] == ["error", "stop"]
+    assert "too long" in caplog.text
+
+
 def test_a_dead_end_fails_its_own_request(llm, caplog):
     """llguidance then allows only the end token, which must not pass for a finished reply."""
     params = [held_to(grammar='start: "ab" never\nnever: never "c"'), GREEDY_WORD]
     failed, other = (each.outputs[0] for each in llm.generate(["a", "b"], params))
-    assert (failed.finish_reason, other.finish_reason) == ("error", "stop") and "unsatisfiable" in caplog.text
+    assert (failed.finish_reason, other.finish_reason) == ("error", "stop") and "dead end" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -137,6 +161,8 @@ def test_a_dead_end_fails_its_own_request(llm, caplog):
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"grammar": "start: other"}, "other"),
+        ({"grammar": 'root ::= ("a"'}, "constraint"),
+        ({"grammar": 'start: a "z"\na[max_tokens=6]: /[ab]*/'}, "max_tokens"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

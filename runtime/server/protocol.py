@@ -119,7 +119,7 @@ class Generation(Body):
         return SamplingParams(**self._translate(defaults | given))
 
     def _constraint(self) -> StructuredOutputsParams | None:
-        given = {key: value for key, value in self.structured_outputs.items() if value is not None}
+        given = {key: value for key, value in self.structured_outputs.items() if value not in (None, False)}
         if (formatted := _read_format(self.response_format)) and given.keys() & KINDS:
             raise ApiError(400, "response_format and structured_outputs both constrain the reply.", "response_format")
         return StructuredOutputsParams(**given, **formatted) if given or formatted else None

@@ -6,6 +6,7 @@ from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar, Generic, TypeVar
 
 from soar.runtime.async_llm import Choice
+from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
 from soar.runtime.request import Request
 from soar.runtime.server.errors import ApiError, to_json
@@ -69,7 +70,8 @@ class Reply(Generic[Asked]):
 
     def _checked_choice(self, choice: Choice, delta: CompletionOutput) -> dict[str, Any]:
         if delta.finish_reason == "error":
-            raise ApiError(500, choice.sequence.failure or "The request failed.")
+            failure = choice.sequence.failure
+            raise ApiError(400 if isinstance(failure, SoarError) else 500, str(failure))
         is_first = choice.index not in self._begun
         self._begun.add(choice.index)
         written = {"index": choice.index, **self._choice(choice, delta, is_first), "finish_reason": delta.finish_reason}

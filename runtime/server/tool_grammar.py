@@ -4,12 +4,12 @@ import json
 import re
 from typing import Any
 
-from soar.runtime.grammar import ONE_LINE
-from soar.runtime.server.errors import ApiError
+from soar.runtime.lark import ONE_LINE, json_term
 from soar.runtime.server.tool_parser import Style
 from soar.runtime.tokenizer import Tokenizer
 
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+LENIENT = ONE_LINE | {"lenient": True, "coerce_one_of": True}  # passes over keywords that cannot be enforced
 SLOT = "\0"  # json.dumps escapes it, so no tool's name holds one
 
 
@@ -25,9 +25,10 @@ def call_grammar(
     for function in functions:
         name = json.dumps(function["name"], ensure_ascii=False).replace("<", r"\u003c")  # so that it holds no marker
         before, after = (_literal(part, style, tokenizer) for part in style.written.format(name, SLOT).split(SLOT))
-        calls.append(f"{before} {_json((function.get('parameters') or NO_PARAMETERS) | {'type': 'object'})} {after}")
+        schema = (function.get("parameters") or NO_PARAMETERS) | {"type": "object"}
+        calls.append(f"{before} {json_term(schema, ONE_LINE if function.get('strict') else LENIENT)} {after}")
     start = r'call ("\n" call)*' if several else "call"
-    return f"start: {start}{'' if answer is None else f' | {_json(answer)}'}\ncall: {' | '.join(calls)}"
+    return f"start: {start}{'' if answer is None else f' | {json_term(answer, ONE_LINE)}'}\ncall: {' | '.join(calls)}"
 
 
 def _literal(text: str, style: Style, tokenizer: Tokenizer) -> str:
@@ -35,12 +36,3 @@ def _literal(text: str, style: Style, tokenizer: Tokenizer) -> str:
     added = {token.content: token_id for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()}
     pieces = re.split(f"({re.escape(style.opening)}|{re.escape(style.closing)})", text)
     return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces if piece)
-
-
-def _json(schema: dict[str, Any] | str) -> str:
-    """Each schema stands apart, so that its references keep their meaning."""
-    try:
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        return f"%json {json.dumps({'x-guidance': ONE_LINE} | parsed, ensure_ascii=False)}"
-    except (TypeError, ValueError):
-        raise ApiError(400, "The schema of the reply must be a JSON object.", "structured_outputs") from None

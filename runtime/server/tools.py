@@ -86,6 +86,8 @@ class ToolSupport:
         """What `tool_choice` makes of the constraint that a request has asked for."""
         if not body.callable_tools or not (asked or body.must_call_tools):
             return asked
+        if body.must_call_tools and body.structured_outputs:
+            raise ApiError(400, "tool_choice and structured_outputs both constrain the reply.", "structured_outputs")
         answer = None if body.must_call_tools or asked is None else asked.schema
         if answer is None and not body.must_call_tools:
             raise ApiError(400, "Beside tools, only a JSON schema can constrain the reply.", "structured_outputs")

@@ -1,0 +1,59 @@
+"""Writes each kind of constraint as a grammar in llguidance's dialect of Lark."""
+
+import json
+from typing import Any
+
+from llguidance import grammar_from
+from llguidance.gbnf_to_lark import any_to_lark
+
+from soar.runtime.errors import SoarError
+from soar.runtime.structured_outputs import StructuredOutputsParams
+
+MAX_CHARACTERS = 100_000  # of a constraint
+REASON_CHARACTERS = 300  # llguidance quotes the whole of a faulty line
+# With no bound on white space, a model that wants to say something else fills its reply with it.
+FLEXIBLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Else fixed text may only be spelled as the tokenizer encodes it, and a tokenizer may change the text as it does.
+ANY_SPELLING = '%llguidance {"no_forcing": true}'
+
+
+def to_lark(constraint: StructuredOutputsParams) -> str:
+    try:
+        if constraint.regex is not None:
+            rules = json.loads(grammar_from("regex", _bounded(constraint.regex)))["grammars"][0]["lark_grammar"]
+        elif constraint.choice is not None:
+            rules = grammar_from("choice", _bounded(constraint.choice))
+        elif constraint.grammar is not None:
+            rules = any_to_lark(_bounded(constraint.grammar))
+        else:
+            rules = (
+                f"start: {json_term(constraint.schema, ONE_LINE if constraint.disable_any_whitespace else FLEXIBLE)}"
+            )
+        return f"{rules}\n{ANY_SPELLING}\n".encode().decode()  # a lone surrogate raises here
+    except SoarError:
+        raise
+    except Exception as error:  # the reader of GBNF raises plain ones
+        raise unusable(str(error)) from None
+
+
+def json_term(schema: object, options: dict[str, Any]) -> str:
+    """What stands in a rule for any text that is valid for a schema."""
+    try:
+        parsed = json.loads(_bounded(schema))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise error if isinstance(error, SoarError) else unusable(f"its schema is not JSON ({error})") from None
+    if not isinstance(parsed, dict):
+        raise unusable("its schema must be a JSON object")
+    return f"%json {json.dumps({'x-guidance': options} | parsed, ensure_ascii=False)}"
+
+
+def unusable(reason: str) -> SoarError:
+    return SoarError(f"The reply cannot be held to this constraint: {reason.strip()[:REASON_CHARACTERS].rstrip('.')}.")
+
+
+def _bounded(given: object) -> str:
+    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False, allow_nan=False)
+    if len(text) > MAX_CHARACTERS:
+        raise unusable(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    return text
