@@ -13,11 +13,10 @@ CITY = {
 
 llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
 
+params = SamplingParams(temperature=0, max_tokens=64, structured_outputs=StructuredOutputsParams(json=CITY))
+(result,) = llm.chat([{"role": "user", "content": "Where is the Eiffel Tower? Reply in JSON."}], params)
+print(json.loads(result.outputs[0].text))
 
-def ask(question: str, constraint: StructuredOutputsParams) -> str:
-    params = SamplingParams(temperature=0, max_tokens=64, structured_outputs=constraint)
-    return llm.chat([{"role": "user", "content": question}], params)[0].outputs[0].text
-
-
-print(json.loads(ask("Where is the Eiffel Tower? Reply in JSON.", StructuredOutputsParams(json=CITY))))
-print(ask("What is the capital of Italy?", StructuredOutputsParams(choice=["London", "Paris", "Rome"])))
+params = SamplingParams(temperature=0, structured_outputs=StructuredOutputsParams(choice=[" Paris", " Rome"]))
+(result,) = llm.generate("The capital of Italy is", params)
+print(result.outputs[0].text.strip())

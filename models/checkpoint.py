@@ -64,7 +64,10 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     for key, file in index.items():
         if key not in shards[file]:
             raise SoarError(f"{folder / file} lacks {key}, which the index puts there. Download both again.")
-    return {key: shards[file][key] for key, file in index.items()}
+    held = {
+        key: tensor for shard in shards.values() for key, tensor in shard.items()
+    }  # listed or not, as in transformers
+    return held | {key: shards[file][key] for key, file in index.items()}
 
 
 def bind_weights(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

@@ -33,6 +33,15 @@ SETTINGS_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+ADAPTER_FILE = "adapter_config.json"
+# These say how transformers is to run a model, and change nothing that it computes.
+RUN_SETTINGS = (
+    "attn_implementation",
+    "_attn_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "return_dict",
+)
 NOT_GGUF = "SOAR does not read GGUF: use the safetensors model that it was made from."
 NOT_ADAPTER = "Merge a LoRA adapter into its base model (peft's merge_and_unload), save that, and use it."
 
@@ -63,6 +72,8 @@ def open_model(
     else:
         raise SoarError(f"The folder '{name}' does not exist. Give a model folder, or a hub id like Qwen/Qwen3-0.6B.")
     tensors = read_checkpoint(path) if weights else {}
+    if weights:
+        _check_one_set_of_weights(path, config)
     if _has_own_head(config, tensors):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return ModelFolder(path, config, tensors)
@@ -88,7 +99,7 @@ def _download_rest(repo: str, snapshot: Path, weights: bool, download_dir: str |
 
     either = (WEIGHTS_FILE, INDEX_FILE) if weights else ()
     is_cached = any((snapshot / file).exists() for file in either)
-    fetch(*VOCABULARY_FILES, *SETTINGS_FILES, *either, is_long=weights and not is_cached)
+    fetch(*VOCABULARY_FILES, *SETTINGS_FILES, ADAPTER_FILE, *either, is_long=weights and not is_cached)
     if weights and (index := read_index(snapshot)):
         shards = sorted(set(index.values()))
         fetch(*map(glob.escape, shards), is_long=not all((snapshot / shard).exists() for shard in shards))
@@ -120,14 +131,15 @@ def _explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
 def _read_config(path: Path, name: str) -> PreTrainedConfig:
     file = path / "config.json"
     if not file.is_file():
-        if (path / "adapter_config.json").exists():
-            raise SoarError(f"{name} holds only an adapter (adapter_config.json). {NOT_ADAPTER}")
+        if (path / ADAPTER_FILE).exists():
+            raise SoarError(f"{name} holds only an adapter ({ADAPTER_FILE}). {NOT_ADAPTER}")
         if gguf := next(path.glob("*.gguf"), None):
             raise SoarError(f"{name} holds {gguf.name} and no config.json. {NOT_GGUF}")
         raise SoarError(f"{name} has no config.json. Give the folder that the model was saved to.")
     settings = read_json(file)
     _check_settings(settings, name)
     settings.pop("auto_map", None)  # so that nothing later can reach the folder's code
+    settings = {key: value for key, value in settings.items() if key not in RUN_SETTINGS}
     # AutoConfig reads only files, and none that starts with a byte order mark.
     with tempfile.TemporaryDirectory() as clean:
         (Path(clean) / file.name).write_text(json.dumps(settings))
@@ -159,6 +171,16 @@ def _check_settings(settings: Mapping[str, Any], name: str) -> None:
                 raise SoarError(f"{name} is quantised ({method}), which SOAR cannot read. Use the unquantised model.")
     if (file := settings.get("transformers_weights")) not in (None, WEIGHTS_FILE, INDEX_FILE):
         raise SoarError(f"{name} keeps its weights in {file}. Save it again with transformers' save_pretrained.")
+
+
+def _check_one_set_of_weights(path: Path, config: PreTrainedConfig) -> None:
+    """In these folders, transformers would load other weights than those that were found."""
+    if (path / ADAPTER_FILE).exists():
+        raise SoarError(
+            f"{path} holds an adapter beside its weights. {NOT_ADAPTER} If it is merged, remove {ADAPTER_FILE}."
+        )
+    if getattr(config, "transformers_weights", None) == INDEX_FILE and (path / WEIGHTS_FILE).exists():
+        raise SoarError(f"The config.json of {path} names {INDEX_FILE}, but {WEIGHTS_FILE} is there too. Remove one.")
 
 
 def _has_own_head(config: PreTrainedConfig, tensors: Mapping[str, StoredTensor]) -> bool:

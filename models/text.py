@@ -122,6 +122,8 @@ def _generation_defaults(path: Path, tokenizer: TokenizersBackend | None, vocab_
     stated = [section.get("eos_token_id") for section in (generation, config, config.get("text_config") or {})]
     stated.append(None if tokenizer is None else tokenizer.eos_token_id)
     ids = [token for entry in stated for token in (entry if isinstance(entry, list) else [entry])]
+    if generation.get("do_sample") is False:
+        generation["temperature"] = 0
     return {
         "eos_token_ids": sorted({token for token in ids if isinstance(token, int) and 0 <= token < vocab_size}),
         "sampling": {name: generation[key] for key, name in SAMPLING_NAMES.items() if generation.get(key) is not None},

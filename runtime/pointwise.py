@@ -18,6 +18,7 @@ POINTWISE = {
     "mul": Function("{0} * {1}", "mul"),
     "div": Function("{0} / {1}", "div"),
     "heaviside": Function("tl.where({0} == 0.0, {1}, tl.where({0} > 0.0, 1.0, 0.0))", "heaviside"),
+    "where": Function("tl.where({0} != 0.0, {1}, {2})", "where"),
     "maximum": Function("tl.maximum({0}, {1})", "maximum"),
     "minimum": Function("tl.minimum({0}, {1})", "minimum"),
     "neg": Function("-{0}", "neg"),

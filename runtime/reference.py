@@ -104,6 +104,7 @@ REFERENCES: dict[str, Operation] = {
     "concat": lambda node, *parts: torch.cat(parts, 0 if node.is_static else 1),
     "mean": lambda node, x: x.unflatten(1, (node.width, -1)).mean(2),
     "sum": lambda node, x: x.unflatten(1, (node.width, -1)).sum(2),
+    "where": lambda node, chosen, first, second: torch.where(chosen != 0, first, second),  # torch's takes only bools
     "norm": norm,
     "rotary": rotary,
     "attention": attention,
@@ -112,7 +113,7 @@ REFERENCES: dict[str, Operation] = {
 
 def operation(node: Node, cache: Cache | None = None) -> Operation:
     """The function from the values of a node's inputs to its own."""
-    if node.op in POINTWISE:
+    if node.op in POINTWISE and node.op not in REFERENCES:
         function = POINTWISE[node.op]
         return partial(attrgetter(function.torch)(torch), **dict(function.options))
     if node.op in ("write_kv", "paged_attention"):

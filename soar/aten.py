@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
+from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
 from soar.runtime.pointwise import POINTWISE
 from soar.traced import FLOATS, Call, RowCount, as_view
 from soar.views import SAMPLE_TOKENS, Unsupported, View, layout, share_source
@@ -26,7 +26,6 @@ MOVEMENTS = frozenset(
 # Kernels compute in float32 and round only what they store, so a cast between floats is no op at all.
 COPIES = frozenset({"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"})
 POWERS = {1: [], 2: ["square"], 0.5: ["sqrt"], -0.5: ["rsqrt"], -1: ["reciprocal"], 4: ["square", "square"]}
-PARTIAL = frozenset({"div", "reciprocal", "sqrt", "rsqrt", "log"})  # not finite for some finite operands
 UNKNOWN = "is not an op that SOAR knows to work on each token alone"
 
 
@@ -161,17 +160,6 @@ def _compare(call: Call) -> View:
     return call.apply("heaviside", difference, float(call.name in ("ge", "le")), dtype="float32")
 
 
-def _choose(call: Call) -> View:
-    """A sum of both sides, times 1 and 0. So the side that is not chosen must be finite too."""
-    if len(call.args) != 3:
-        raise Unsupported(UNKNOWN)
-    chosen, first, second = map(as_view, call.args)
-    if any(node.op in PARTIAL for node in {*in_order([first.node, second.node])} - {*in_order([chosen.node])}):
-        raise Unsupported("chooses between values that may not be finite")
-    other = call.apply("sub", 1, chosen)
-    return call.apply("add", call.apply("mul", chosen, first), call.apply("mul", other, second))
-
-
 def _reduce(call: Call) -> View:
     x, group = as_view(call.args[0]).grouped(call.arg(1, "dim") or ())
     return call.result(ops.reduce(call.name, x, group, call.dtype))
@@ -238,6 +226,8 @@ def _attention(call: Call) -> View:
     q, k, v, scale, window, softcap, unsupported = call.args
     if unsupported:
         raise Unsupported(f"also takes {unsupported}")
+    if not scale > 0:  # kernels scale the scores after they have masked them
+        raise Unsupported("has a scale that is not positive")
     if not all(isinstance(x, View) and x.token_axis == 0 and x.node.rows == TOKENS for x in (q, k, v)):
         raise Unsupported("attends over something other than the tokens")
     (_, heads, size), (_, kv_heads, key_size) = q.labels.shape, k.labels.shape
@@ -260,7 +250,6 @@ LOWERINGS: dict[str, Callable[[Call], View]] = {
     "max": _extreme,
     "floor": _floor,
     **dict.fromkeys(("gt", "ge", "lt", "le"), _compare),
-    "where": _choose,
     "expm1": lambda call: call.apply("sub", call.apply("exp", call.args[0], dtype="float32"), 1),
     "gelu": lambda call: call.apply("gelu_tanh" if call.arg(1, "approximate") == "tanh" else "gelu", call.args[0]),
     "mean": _reduce,

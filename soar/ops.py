@@ -41,6 +41,7 @@ def pointwise(function: str, operands: Sequence[Node], dtype: str) -> Node:
     """A row of `POINTWISE`. An operand of width 1 applies to every column, and a static one to every row."""
     width = max(operand.width for operand in operands)
     assert all(operand.width in (1, width) for operand in operands)
+    assert all(operand.rows or len(operand.shape) == 1 for operand in operands), "a weight matrix takes no arithmetic"
     rows = [operand.rows for operand in operands if operand.rows][:1]
     return Node(function, list(operands), (*rows, width), dtype)
 

@@ -68,6 +68,9 @@ class OwnModule(nn.Module):
         buffers = {name: tensor.detach().cpu() for name, tensor in self._constants.items() if not tensor.is_meta}
         logits, rows = lower(capture.capture(self, "cpu"), buffers, prefix="lm.").output.inputs
         graph = Graph(_pick_before_head(logits, rows))
+        named = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
+        if lost := named - self._weights.keys() - self._constants.keys():
+            raise SoarError(f"{min(lost)} is in a container or a global. Make it a buffer or an attribute. {CONTRACT}")
         graph.output.dtype = "float32"  # the sampler reads logits unrounded
         return graph
 

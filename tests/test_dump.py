@@ -6,6 +6,7 @@ import pytest
 
 import soar
 from soar import ops, pipeline
+from soar.dump import Dump
 from soar.dump.layers import spans
 from soar.dump.listing import Listing, Names
 from soar.dump.plans import fold_repeats
@@ -163,8 +164,14 @@ def test_the_summary_says_what_fired_and_why_a_rule_did_not(files, home, tiny, t
     assert "merge_projections" not in summary
 
 
+def test_a_first_dump_removes_nothing(tmp_path):
+    (tmp_path / "01_notes.txt").write_text("mine")
+    Dump(tmp_path)
+    assert (tmp_path / "01_notes.txt").read_text() == "mine"
+
+
 def test_a_new_dump_removes_the_last_one_and_nothing_else(files, tiny, tmp_path):
-    for name in ("07_old_pass.txt", "diffs/07_old_pass.diff", "kernels/old_0123abcd.py", "notes.txt"):
+    for name in ("00_stored.txt", "07_old_pass.txt", "diffs/07_old_pass.diff", "kernels/old_0123abcd.py", "notes.txt"):
         (tmp_path / "dump" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "dump" / name).write_text("old")
     assert dump(tiny("llama").folder, tmp_path) == files | {"notes.txt": "old"}

@@ -35,12 +35,11 @@ def is_idle(llm):
 
 def record_slots(llm, monkeypatch):
     """The KV slots that each step of the CPU backend writes."""
-    backend, submit, steps = llm.engine.backend, llm.engine.backend.submit, []
+    backend, forward, steps = llm.engine.backend, llm.engine.backend.forward, []
 
     def recording(work):
-        wait = submit(work)
+        forward(work)
         steps.append(backend.state["slots"][: work.tokens].tolist())
-        return wait
 
     monkeypatch.setattr(backend, "forward", recording)
     return steps

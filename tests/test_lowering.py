@@ -65,6 +65,7 @@ def each_function(m, x):
         *(functional.gelu(x, approximate="tanh"), functional.softplus(x * 15), torch.expm1(x)),
         *(torch.min(x, m.vector), torch.max(x, m.vector), torch.floor(x * 3), x * (m.positions / 4).floor()[..., None]),
         *(torch.where(chosen, x.exp(), m.vector) for chosen in (x > 0, x >= m.vector, x < m.vector)),
+        *(torch.where(x > 0, (x + 0.5).log(), x), torch.where(x > 0, x, (200 * x).exp())),
         *(x * chosen for chosen in (x.relu() > 0, x.relu() >= 0, x.relu() < 0, x.relu() <= 0)),
     )
 
@@ -205,7 +206,6 @@ REFUSED = {  # the block, the op, and the reason
     "noise": (lambda m, x: x + torch.rand(12, device=x.device), "rand", "random"),
     "dropout left on": (lambda m, x: functional.dropout(x, 0.5), "dropout", "random"),
     "softplus with a slope": (lambda m, x: functional.softplus(x, 2.0), "softplus", "option"),
-    "a guarded logarithm": (lambda m, x: torch.where(x > 0, x.log(), x), "where", "may not be finite"),
     "a floored third": (lambda m, x: x * (m.positions / 3).floor()[..., None], "floor", "exactly"),
     "the largest over tokens": (lambda m, x: x - x.max(1, keepdim=True).values, "max", UNKNOWN),
     "filling": (lambda m, x: x.new_empty(x.shape).copy_(x), "new_empty", "filled in place"),

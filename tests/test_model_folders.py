@@ -13,6 +13,7 @@ from huggingface_hub import errors as hub_errors
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import soar
 from soar.models import checkpoint
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, bind_weights, read_checkpoint
 from soar.models.folder import open_model
@@ -125,11 +126,35 @@ def test_tensors_that_need_converting_are_refused_with_a_remedy_that_works(tmp_p
     assert bind_weights(lm, read_checkpoint(tmp_path / "merged")).keys() == lm.state_dict().keys()
 
 
-def test_the_index_decides(sharded):
+def test_the_index_decides_which_files_are_read(sharded):
     save_file({HEAD: torch.zeros(1)}, sharded / "consolidated.safetensors")
-    shard = min(sharded.glob("model-*"))
-    save_file({key: value.clone() for key, value in load_file(shard).items()} | {"stray": torch.zeros(1)}, shard)
+    index = json.loads((sharded / INDEX_FILE).read_text())["weight_map"]
+    unlisted = next(key for key, file in index.items() if list(index.values()).count(file) > 1)
+    edit_json(sharded / INDEX_FILE, weight_map={key: file for key, file in index.items() if key != unlisted})
     assert_loads_as_transformers(sharded)
+
+
+def test_a_scale_that_the_index_leaves_out_is_not_dropped(sharded):
+    shard, scale = min(sharded.glob("model-*")), {f"{QUERY}.weight_scale": torch.zeros(1)}
+    save_file({key: value.clone() for key, value in load_file(shard).items()} | scale, shard)
+    with pytest.raises(SoarError, match="weight_scale"):
+        bind(sharded)
+
+
+def test_weights_that_transformers_would_pass_over_or_adapt_are_refused(model):
+    edit_json(model / "config.json", transformers_weights=INDEX_FILE)
+    with pytest.raises(SoarError, match="is there too"):
+        bind(model)
+    (model / "adapter_config.json").write_text("{}")
+    with pytest.raises(SoarError, match="adapter beside its weights"):
+        bind(model)
+
+
+def test_settings_for_running_in_transformers_are_ignored(model, tmp_path):
+    edit_json(model / "config.json", output_hidden_states=True, attn_implementation="flash_attention_2")
+    edit_json(model / "generation_config.json", do_sample=False, temperature=0.6)
+    llm = soar.LLM(soar.compile(model, tmp_path / "artifact", target="cpu"), kv_cache_tokens=64)
+    assert llm.get_default_sampling_params().is_greedy
 
 
 def test_one_file_beats_a_stale_index_as_in_transformers(model):

@@ -140,7 +140,15 @@ def with_length(length):
     return module
 
 
+def with_tuple():
+    module = Small(lambda m, x, positions: m.head(attended(x + m.tables[0][positions])))
+    module.tables = (torch.randn(40, 16),)
+    return module
+
+
 REFUSED = {
+    "a tensor in a tuple": (with_tuple, "tables.* is in a container"),
+    "a scale of zero": (lambda: Small(lambda m, x, _: m.head(attended(x, scale=0.0))), "scale that is not positive"),
     "no attention": (lambda: Small(lambda m, x, _: m.head(x)), "no layer that uses .*soar.attention"),
     "its own positions": (
         lambda: Small(lambda m, x, _: m.head(attended(x + torch.arange(len(x))[:, None]))),

@@ -98,6 +98,8 @@ class RandomChains:
         other = self.rng.choice([self.rng.choice(values), residual, weight(next(self.names), x.width), -0.75])
         other = residual if other is x else other  # or a product would become a square
         first, second = self.rng.sample([x, other], 2)
+        if function == "where":
+            return f(function, f("relu", x), f("add", first, 1), second)
         return f(function, first, f("add", f("square", second), 0.5) if function == "div" else second)
 
 

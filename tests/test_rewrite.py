@@ -127,3 +127,12 @@ def test_the_output_keeps_its_dtype():
     narrow = ops.pointwise("exp", [hidden()], "bfloat16")
     output = run(f("neg", f("neg", narrow)), cancel)[0].output
     assert (output.op, output.dtype) == ("exp", "float32")
+
+
+def test_a_rule_that_never_ends_is_named():
+    @rule(op("neg", "x"))
+    def again(m):
+        return ops.pointwise("neg", [m["x"]], "float32")
+
+    with pytest.raises(AssertionError, match="the rule again fires on its own results"):
+        rewrite(Graph(ops.pointwise("neg", [ops.step_input("tokens")], "float32")), [again], Report())

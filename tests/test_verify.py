@@ -140,6 +140,16 @@ def test_tokens_reach_past_a_window(verify, tmp_path):
     assert verify(tmp_path, add_pass=[drop_windows], tokens=260, layers=1)[:2] == departs("the pass drop_windows")
 
 
+def test_a_users_attention_is_unchecked_until_a_text_passes_the_window(verify, tmp_path):
+    random_model(
+        tiny_config("mistral", sliding_window=400, num_key_value_heads=2, num_hidden_layers=1)
+    ).save_pretrained(tmp_path / "model")
+    texts = texts_of(soar.compile(tmp_path / "model", tmp_path / "artifact", target=FEW))
+    edit_kernel(texts, tmp_path / "mine", "attend_split", "age < 400", "age < 4000")
+    status, last, out = verify(tmp_path / "model", kernels=tmp_path / "mine")
+    assert status == 1 and "the sliding window" in last and "--tokens 464" in out
+
+
 def test_a_weight_that_is_stored_wrongly(verify, monkeypatch):
     right = weights.blocks
     monkeypatch.setattr(weights, "blocks", lambda *arguments: (block.roll(1, 0) for block in right(*arguments)))

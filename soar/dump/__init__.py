@@ -31,9 +31,7 @@ class Dump:
         self._names, self._page = Names(), Page()
         if folder:
             (folder / "kernels").mkdir(parents=True, exist_ok=True)
-            for file in (*folder.glob("*"), *folder.glob("kernels/*"), *folder.glob("diffs/*")):
-                if OWN_FILES.fullmatch(file.relative_to(folder).as_posix()):
-                    file.unlink()  # an earlier dump's, which would mislead
+            _remove_earlier_dump(folder)
         self._started = time.perf_counter()
 
     def graph(self, name: str, graph: Graph, report: Report) -> None:
@@ -88,3 +86,10 @@ class Dump:
         assert self.folder
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
+
+
+def _remove_earlier_dump(folder: Path) -> None:
+    if (folder / "00_capture.txt").exists() or (folder / "00_stored.txt").exists():
+        for file in (*folder.glob("*"), *folder.glob("kernels/*"), *folder.glob("diffs/*")):
+            if OWN_FILES.fullmatch(file.relative_to(folder).as_posix()):
+                file.unlink()

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from soar.passes.matcher import Found, Pattern, match
 from soar.runtime.graph import Graph, Node
 
+MOST_FIRINGS_A_NODE = 20
+
 
 @dataclass
 class Report:
@@ -65,8 +67,9 @@ def rule(pattern: Pattern, shares: bool = False) -> Callable[[Callable[[Match], 
 def rewrite(graph: Graph, rules: Sequence[Rule], report: Report) -> Graph:
     editor = _Editor(graph)
     report.patterns |= {rule.name: rule.pattern for rule in rules}
-    changed = True
+    changed, most = True, report.fired.total() + MOST_FIRINGS_A_NODE * len(editor.alive)
     while changed:
+        assert report.fired.total() <= most, f"the rule {report.fired.most_common(1)[0][0]} fires on its own results"
         changed = False
         for node in graph.nodes():
             changed |= any(editor.attempt(rule, node, report) for rule in rules if node in editor.alive)
@@ -114,7 +117,7 @@ class _Editor:
                 node.lines = lines if lines and node.op != "take" else old.lines
 
     def _redirect(self, users: list[Node], old: Node, new: Node) -> None:
-        assert old.shape == new.shape, (old, new)
+        assert old.shape == new.shape, f"{new} cannot replace {old}, whose shape differs"
         for user in users:
             user.inputs = [new if source is old else source for source in user.inputs]
             if user not in self.users[new]:

@@ -171,10 +171,19 @@ def _check_kernels(
 ) -> None:
     findings.heading(f"Kernels {_where(runner)}: the error against the reference, as a share of its limit")
     replaced = [key for key in replaced_keys(subject.executable.sources) if key in subject.keys]
+    _report_windows(model, len(texts[0]), replaced, findings)
     twice = replaced if isinstance(runner.device, InterpreterDevice) else subject.keys
     trials = choose_trials(model.graph, pipeline.switched(subject.target, model.disabled), runner.plan, twice)
     sample = Sample(model.graph, artifact, texts, [source for trial in trials for source in sources(trial.fused)])
     check_kernels(Rig(runner, sample), trials, subject.keys, replaced, findings)
+
+
+def _report_windows(model: frontend.Optimised, tokens: int, replaced: list[str], findings: Findings) -> None:
+    """SOAR's own tests cover its attention past a window. Nothing else covers the user's."""
+    windows = [node.attrs["window"] or 0 for node in model.graph.nodes() if node.op == "paged_attention"]
+    if window := min((each for each in windows if tokens <= each < model.info.max_length), default=0):
+        report = findings.skip if any(key.startswith("attend") for key in replaced) else findings.note
+        report("the sliding window", f"No text reaches past it. Use --tokens {window + PAGE_TOKENS}")
 
 
 @contextmanager
