@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from soar.runtime.graph import Graph, Node
 from soar.runtime.pointwise import POINTWISE
-from soar.runtime.tensor_file import StoredTensor
+from soar.runtime.tensor_file import FP8_MAX, StoredTensor
 
 Operation = Callable[..., Tensor]
 FEW_ROWS = 32  # up to which BLAS is faster with the weights on the left
@@ -52,7 +52,11 @@ def take(node: Node, x: Tensor) -> Tensor:
     return x.index_select(axis, torch.from_numpy(columns.index))
 
 
-def linear(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+def linear(node: Node, x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
+    return _product(x, weight) if scales is None else _product(x, weight) * scales
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
     """Some BLAS builds use one thread for one row, but do share out a batch. So one row becomes a batch of parts."""
     if 1 < len(x) <= FEW_ROWS:
         return (weight @ x.T).T.contiguous()
@@ -60,6 +64,14 @@ def linear(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     if len(x) > 1 or parts == 1 or not weight.is_contiguous():
         return functional.linear(x, weight)
     return torch.bmm(x.expand(parts, 1, -1), weight.unflatten(0, (parts, -1)).mT).view(1, -1)
+
+
+def fp8_scales(node: Node, matrix: Tensor) -> Tensor:
+    return (matrix.abs().amax(1) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def to_fp8(node: Node, matrix: Tensor) -> Tensor:
+    return (matrix / fp8_scales(node, matrix)[:, None]).to(torch.float8_e4m3fn).float()
 
 
 def norm(node: Node, x: Tensor) -> Tensor:
@@ -100,6 +112,8 @@ REFERENCES: dict[str, Operation] = {
     "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32),
     "lookup": lambda node, table, index: table[index[:, 0]],
     "linear": linear,
+    "fp8_scales": fp8_scales,
+    "to_fp8": to_fp8,
     "take": take,
     "concat": lambda node, *parts: torch.cat(parts, 0 if node.is_static else 1),
     "mean": lambda node, x: x.unflatten(1, (node.width, -1)).mean(2),

@@ -8,14 +8,16 @@ from typing import Any
 from soar.runtime.artifact import WEIGHTS, Artifact
 from soar.runtime.plan import Plan
 from soar.runtime.state import PAGE_TOKENS
+from soar.runtime.tensor_file import FP8
 
 
 def headline(artifact: Artifact) -> str:
     model = artifact.model
     weights = "random weights" if artifact.random_weights else _size(artifact.files[WEIGHTS]["bytes"])
+    tensors: dict[str, Any] = artifact.tensors() or artifact.random_weights
+    dtype = f"FP8 and {model.dtype}" if any(each.dtype == FP8 for each in tensors.values()) else model.dtype
     return (
-        f"{model.model_type}, {model.parameters:,} parameters in {model.dtype} ({weights}), "
-        f"for {', '.join(artifact.targets)}"
+        f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}), for {', '.join(artifact.targets)}"
     )
 
 
@@ -52,11 +54,12 @@ def _describe_plan(plan: Plan) -> dict[str, Any]:
 
 def as_text(artifact: Artifact) -> str:
     facts = describe(artifact)
-    model = facts["model"]
+    model, dtypes = facts["model"], Counter(tensor["dtype"] for tensor in facts["tensors"].values())
     rows = [
         ("artifact", f"format {facts['format']}, {_size(facts['bytes'])}, checksums good"),
         ("model", headline(artifact)),
         ("shape", f"{model['layers']} layers, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
+        ("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common())),
         ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token"),
         ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
         ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),

@@ -35,6 +35,7 @@ def compile(
     *,
     target: str | Target | Iterable[str | Target] = "auto",
     dtype: Any = "auto",
+    weight_format: str = "auto",
     dump: StrPath | None = None,
     disable_pass: str | Iterable[str] = (),
     add_pass: StrPath | AddedPass | Iterable[StrPath | AddedPass] = (),
@@ -51,7 +52,10 @@ def compile(
     target, dtype = resolve_targets(target), dtype_name(dtype)
     disable_pass, add_pass = _several(disable_pass), _several(add_pass)
     arguments = dict(locals())
-    changes, destination = pipeline.Changes.of(disable_pass, add_pass), Path(output).expanduser().resolve()
+    changes, destination = (
+        pipeline.Changes.of(disable_pass, add_pass, weight_format),
+        Path(output).expanduser().resolve(),
+    )
     if max_num_batched_tokens is not None:
         EngineOptions(max_num_batched_tokens=max_num_batched_tokens)
     if tune:
@@ -92,6 +96,8 @@ def _optimise(
         text = None if tokenizer is None else Path(tokenizer).expanduser()
         return frontend.from_module(model, text, dtype, random_weights, changes, dump)
     if is_artifact(model):
+        if changes.weight_format != "auto":
+            raise SoarError(f"A rebuild keeps the weights of {model}. To choose their format, compile from the model.")
         return frontend.from_artifact(Artifact(model), dtype, random_weights, changes.disabled, dump)
     cache_dir = None if download_dir is None else os.fspath(download_dir)
     folder = open_model(model, weights=not random_weights, revision=revision, download_dir=cache_dir)

@@ -11,6 +11,7 @@ Model = Annotated[
     str, Argument(metavar="PATH", help="An artifact, or a model folder or hub id to compile on first use.")
 ]
 Dtype = Annotated[str, Option(help="auto (the model's own), bfloat16, float16 or float32.")]
+WeightFormat = Annotated[str, Option(help="auto (as --dtype), or fp8, which is faster and loses some accuracy.")]
 DisablePass = Annotated[list[str] | None, Option(help="An optional pass to skip. May be repeated.")]
 AddPass = Annotated[
     list[str] | None, Option(metavar="FILE", help="A Python file with passes of your own. May be repeated.")
@@ -93,6 +94,7 @@ def verify_flags(
     tokens: Annotated[int, Option(help="The length of the longer of the two texts.")] = 96,
     target: Annotated[list[str] | None, Option(help="Check this target's kernels too. May be repeated.")] = None,
     dtype: Dtype = "auto",
+    weight_format: WeightFormat = "auto",
     disable_pass: DisablePass = None,
     add_pass: AddPass = None,
     kernels: Kernels = None,

@@ -53,7 +53,9 @@ def from_model(folder: ModelFolder, dtype: str, changes: Changes, dump: Dump) ->
     config, dtype = folder.config, _stored_dtype(folder) if dtype == "auto" else dtype
     model = CausalLM(config, dtype)
     checkpoint = model.tensors(folder.tensors) if folder.tensors else {}
-    graph = pipeline.optimise(captured_graph(model, dtype), changes.disabled, dump, changes.added)
+    graph = pipeline.optimise(
+        captured_graph(model, dtype), changes.disabled, dump, changes.added, changes.weight_format
+    )
     info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None))
     if model.cap and model.cap.length <= info.max_length:
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
@@ -69,7 +71,7 @@ def from_module(
     checkpoint = {} if random_weights else model.tensors()
     with progress("Capturing the model"):
         graph = model.graph()
-    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added)
+    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, changes.weight_format)
     info = _describe(graph, type(module).__name__, model.dtype, model.max_length)
     write_files = partial(_write_files, graph, checkpoint, partial(export_tokenizer, tokenizer, info.vocab_size))
     return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)

@@ -16,6 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
@@ -146,15 +147,21 @@ def _around(original: Callable[..., Any], fix: Callable[..., Any]) -> Callable[.
 
 
 def _widen(handle: Any) -> Any:
-    """The interpreter keeps bfloat16 as uint16, and would compute on those integers."""
+    """The interpreter keeps bfloat16 and FP8 as integers, and would compute on those."""
+    if handle.dtype.scalar == tl.float8e4nv:
+        return TensorHandle(torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
 
-def _cast(original: Callable[..., Any], source: Any, to: Any) -> Any:
+def _cast(original: Callable[..., Any], source: Any, to: Any, *rounding: Any) -> Any:
+    if to.scalar == tl.float8e4nv:
+        codes = torch.tensor(_widen(source).data).to(torch.float8_e4m3fn)
+        return TensorHandle(codes.view(torch.uint8).numpy(), tl.float8e4nv)
     if to.scalar != tl.bfloat16:
-        return original(_widen(source), to)
+        source = _widen(source)
+        return source if source.dtype.scalar == to.scalar else original(source, to, *rounding)
     wide = np.asarray(_widen(source).data, np.float32)
     bits = wide.view(np.uint32)
     nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
@@ -170,5 +177,6 @@ def _binary(original: Callable[..., Any], *args: Any) -> Any:
 FIXES: dict[str, Callable[..., Any]] = {
     "binary_op": _binary,
     "cast_impl": _cast,
+    "create_fp_to_fp": _cast,
     "create_dot": lambda original, a, b, *rest: original(_widen(a), _widen(b), *rest),
 }

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from soar.runtime.columns import Columns
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
+from soar.runtime.tensor_file import FP8
 
 KEYS, VALUES = 0, 1
 
@@ -78,8 +79,24 @@ def lookup(table: Node, index: Node) -> Node:
 
 
 def linear(x: Node, matrix: Node) -> Node:
+    """If the matrix is in FP8, a third input has a scale for each of its rows, and `operands` is its earlier dtype."""
     assert x.width == matrix.shape[1]
     return Node("linear", [x, matrix], (x.rows, matrix.width), matrix.dtype)
+
+
+def operand_dtype(core: Node) -> str:
+    """The dtype in which a matmul or attention multiplies."""
+    return core.attrs.get("operands", core.inputs[1].dtype)
+
+
+def fp8_scales(matrix: Node) -> Node:
+    """For each row of a weight, the factor by which FP8's largest value becomes the row's."""
+    return Node("fp8_scales", [matrix], (matrix.width,), "float32")
+
+
+def to_fp8(matrix: Node) -> Node:
+    """Each row over its scale, rounded to e4m3."""
+    return Node("to_fp8", [matrix], matrix.shape, FP8)
 
 
 def reduce(function: str, x: Node, group: int, dtype: str) -> Node:

@@ -20,6 +20,7 @@ from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
 from soar.passes.plan_memory import plan_memory, sources_of
+from soar.passes.quantise_weights import quantise_weights
 from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
@@ -54,10 +55,11 @@ GRAPH_PASSES = (
     Pass(fuse_epilogues),
     Pass(fuse_pointwise),
 )
+WEIGHT_FORMATS: dict[str, GraphPass] = {"fp8": quantise_weights}  # the chosen one runs last
 PLAN_SWITCHES = ("use_tuned_tiles", "overlap_launches", "reuse_buffers")  # the parts of planning that can be skipped
 OPTIONAL_PASSES = (*(each.name for each in GRAPH_PASSES if each.optional), *PLAN_SWITCHES)
 PLACES = ("capture", *(each.name for each in GRAPH_PASSES))  # after which a user's pass can run
-OTHER_STAGES = ("stored", "bucket_shapes", "select_kernels", "plan_memory", *PLAN_SWITCHES)
+OTHER_STAGES = ("stored", "quantise_weights", "bucket_shapes", "select_kernels", "plan_memory", *PLAN_SWITCHES)
 
 
 class Changes(NamedTuple):
@@ -65,11 +67,13 @@ class Changes(NamedTuple):
 
     disabled: Collection[str] = ()
     added: Sequence[AddedPass] = ()
+    weight_format: str = "auto"
 
     @classmethod
-    def of(cls, disable: Iterable[Any], add: Iterable[Any]) -> "Changes":
+    def of(cls, disable: Iterable[Any], add: Iterable[Any], weight_format: str) -> "Changes":
         disabled = {choice("A pass to disable", name, OPTIONAL_PASSES) for name in disable}
-        return cls(disabled, load_passes(add, PLACES, OTHER_STAGES))
+        choice("weight_format", weight_format, ("auto", *WEIGHT_FORMATS))
+        return cls(disabled, load_passes(add, PLACES, OTHER_STAGES), weight_format)
 
 
 class Watcher(Dump):
@@ -93,24 +97,32 @@ class Executable:
 
 
 def optimise(
-    graph: Graph, disabled: Collection[str] = (), dump: Dump | None = None, added: Sequence[AddedPass] = ()
+    graph: Graph,
+    disabled: Collection[str] = (),
+    dump: Dump | None = None,
+    added: Sequence[AddedPass] = (),
+    weight_format: str = "auto",
 ) -> Graph:
     """Runs the passes that do not depend on the target. They edit the graph in place."""
     dump = dump or Dump(None)
     dump.graph("capture", graph, Report())
-    for name, run in _graph_passes(disabled, added):
+    for name, run in _graph_passes(disabled, added, weight_format):
         report = Report()
         graph = run(graph, report)
         dump.graph(name, graph, report)
     return graph
 
 
-def _graph_passes(disabled: Collection[str], added: Sequence[AddedPass]) -> Iterator[tuple[str, GraphPass]]:
+def _graph_passes(
+    disabled: Collection[str], added: Sequence[AddedPass], weight_format: str
+) -> Iterator[tuple[str, GraphPass]]:
     own = {each.name: each.run for each in GRAPH_PASSES}
     for place in PLACES:
         if place in own and place not in disabled:
             yield place, own[place]
         yield from ((each.name, each) for each in added if each.after == place)
+    if convert := WEIGHT_FORMATS.get(weight_format):
+        yield convert.__name__, convert
 
 
 def plan(

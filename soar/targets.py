@@ -16,6 +16,7 @@ class Target:
     shared_bytes: int  # the most that one program may use
     pdl: bool = False  # programmatic dependent launch
     tma: bool = False
+    fp8: bool = True
     decode_buckets: tuple[int, ...] = DECODE_BUCKETS  # also those of the head
     mixed_buckets: tuple[int, ...] = MIXED_BUCKETS  # a larger max_num_batched_tokens adds one
     span_tokens: int = 128
@@ -26,8 +27,8 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm80", 80, sms=108, shared_bytes=163 << 10),
-        Target("sm86", 86, sms=84, shared_bytes=99 << 10),
+        Target("sm80", 80, sms=108, shared_bytes=163 << 10, fp8=False),
+        Target("sm86", 86, sms=84, shared_bytes=99 << 10, fp8=False),
         Target("sm89", 89, sms=128, shared_bytes=99 << 10),
         Target("sm90", 90, sms=132, shared_bytes=227 << 10, pdl=True, tma=True),
         # Its kernels are for Triton's interpreter, which is fastest with few, large programs.

@@ -13,9 +13,10 @@ from soar.runtime.artifact import RandomWeight
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node, in_order
 from soar.runtime.progress import progress
-from soar.runtime.tensor_file import ITEM_BYTES, StoredTensor, encode_header
+from soar.runtime.tensor_file import FP8, ITEM_BYTES, StoredTensor, encode_header
 
 BLOCK_VALUES = 8 << 20
+FP8_DEVIATION = 128.0  # of a random matrix, before its scales
 Checkpoint = Mapping[str, StoredTensor | Tensor]
 
 
@@ -34,6 +35,9 @@ def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoin
 
 
 def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
+    if recipe.op in ("to_fp8", "fp8_scales"):
+        yield from (reference.operation(recipe)(block.float()) for block in blocks(recipe.inputs[0], checkpoint))
+        return
     if len(recipe.shape) == 1:
         steps = in_order([recipe])
         known = {step: _stored(step, checkpoint).float() for step in steps if step.op == "weight"}
@@ -71,8 +75,15 @@ def random_weights(graph: Graph) -> dict[str, RandomWeight]:
     weights = {}
     for node, users in graph.users().items():
         if node.op == "weight":
-            is_matrix = len(node.shape) == 2
-            mean = float(not is_matrix and users[0].op == "mul")
-            deviation = node.shape[1] ** -0.5 if is_matrix else 0.1
+            mean, deviation = _distribution(node, users[0])
             weights[node.attrs["name"]] = RandomWeight(node.dtype, node.shape, mean, deviation * math.sqrt(3))
     return weights
+
+
+def _distribution(weight: Node, user: Node) -> tuple[float, float]:
+    if len(weight.shape) == 2:
+        return 0.0, FP8_DEVIATION if weight.dtype == FP8 else weight.shape[1] ** -0.5
+    if user.op == "linear":  # the scales of an FP8 matrix
+        scale = user.inputs[0].width ** -0.5 / FP8_DEVIATION
+        return scale, 0.1 * scale
+    return float(user.op == "mul"), 0.1

@@ -153,7 +153,7 @@ class CudaDevice:
             size, types = descriptor["elem_size"], cu.CUtensorMapDataType
             self._tensor_maps[key] = check(
                 cu.cuTensorMapEncodeTiled(
-                    {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 4: types.CU_TENSOR_MAP_DATA_TYPE_UINT32}[size],
+                    getattr(types, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
                     2,
                     matrix.address,
                     [cu.cuuint64_t(matrix.columns), cu.cuuint64_t(matrix.rows)],  # the driver counts from the inside

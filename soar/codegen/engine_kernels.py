@@ -54,7 +54,7 @@ def helpers(random_dtypes: Iterable[str]) -> dict[str, Source]:
         parameters = {"out_ptr": pointer_type(dtype), "count": "i64", "seed": "i32", "mean": "fp32", "reach": "fp32"}
         signature = Signature("random_fill", parameters, False)
         sources[f"fill:{dtype}"] = render(
-            "engine/random_fill", signature, 8, block=FILL_BLOCK, dtype=dtype, multipliers=FILL_MULTIPLIERS
+            "engine/random_fill", signature, 8, block=FILL_BLOCK, multipliers=FILL_MULTIPLIERS
         )
     return sources
 

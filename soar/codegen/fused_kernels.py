@@ -49,7 +49,7 @@ def matmul(fused: Fused, tiles: MatmulTiles, many_row_tiles: bool, sms: int, pdl
     if tiles.m == 1:
         source, programs = _matvec_source(hooks, tiles, pdl)
         return Call(source, programs, tuple(arguments))
-    if tiles.tma and hooks.pointers[0].dtype != hooks.pointers[1].dtype:
+    if tiles.tma and hooks.pointers[0].dtype != hooks.dtype:
         tiles = replace(tiles, m=power_of_two(tiles.m), tma=False, persistent=False, stages=2)
     source, programs = _matmul_source(hooks, tiles, many_row_tiles, sms, pdl)
     if tiles.tma:
@@ -102,11 +102,15 @@ def _matvec_source(hooks: Hooks, tiles: MatmulTiles, pdl: bool) -> tuple[Source,
 def _matmul_source(
     hooks: Hooks, tiles: MatmulTiles, many_row_tiles: bool, sms: int, pdl: bool
 ) -> tuple[Source, sympy.Expr]:
-    n, dtype = hooks.matrix[0], hooks.pointers[1].dtype
+    n, dtype = hooks.matrix[0], hooks.dtype
     parameters = _parameters(hooks) | {"count_ptr": "*i32"}
     if tiles.tma:
-        heights = {"x_desc": tiles.m - tiles.tail, "weight_desc": tiles.n, "tail_desc": tiles.tail}
-        descriptors = {name: descriptor_type(dtype, height, tiles.k) for name, height in heights.items() if height}
+        descriptors = {
+            "x_desc": descriptor_type(dtype, tiles.m - tiles.tail, tiles.k),
+            "weight_desc": descriptor_type(hooks.pointers[1].dtype, tiles.n, tiles.k),
+        }
+        if tiles.tail:
+            descriptors["tail_desc"] = descriptor_type(dtype, tiles.tail, tiles.k)
         parameters = descriptors | dict(list(parameters.items())[2:])
     if tiles.split > 1:
         parameters |= {"partial_ptr": "*fp32", "arrivals_ptr": "*i32"}
@@ -198,6 +202,7 @@ def _formulas(hooks: Hooks) -> list[str]:
     lines = []
     if hooks.matrix:
         lines.append(f"acc = {formula(hooks.load, {'x': 'x' if hooks.eps is None else 'norm(x)'})} @ weight.T")
+        lines[0] += " * weight_scale" * hooks.scaled
     for section in hooks.sections:
         whole = not hooks.matrix or section.columns.stop - section.columns.start == hooks.matrix[0]
         acc = "acc" if whole else f"acc[{section.columns.start}:{section.columns.stop}]"

@@ -16,8 +16,9 @@ from soar.runtime import state
 from soar.runtime.columns import Columns
 from soar.runtime.graph import Node
 from soar.runtime.plan import Argument
+from soar.runtime.tensor_file import FP8
 
-TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int32": "i32"}
+TRITON_TYPES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int32": "i32", FP8: "fp8e4nv"}
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a bucket
 
 

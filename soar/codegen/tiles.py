@@ -50,10 +50,15 @@ class MatmulProblem(NamedTuple):
     k: int
     dtype: str
     normed: bool
+    fp8: bool = False  # whether its weights are, and must be widened
+
+    @property
+    def weight_size(self) -> int:
+        return 1 if self.fp8 else ITEM_BYTES[self.dtype]
 
     @property
     def key(self) -> str:
-        return f"matmul {self.dtype} {self.n}x{self.k}{' normed' * self.normed} rows={self.rows}"
+        return f"matmul {self.dtype}{' fp8' * self.fp8} {self.n}x{self.k}{' normed' * self.normed} rows={self.rows}"
 
 
 class AttentionProblem(NamedTuple):
@@ -97,7 +102,7 @@ def choose(problem: Problem, target: Target) -> Tiles:
 
 
 def choose_matmul(problem: MatmulProblem, target: Target) -> MatmulTiles:
-    rows, n, k, dtype, _ = problem
+    rows, n, k, dtype, *_ = problem
     if problem.key in target.tiles:
         return MatmulTiles(**target.tiles[problem.key])
     if target.capability is None:
@@ -107,6 +112,8 @@ def choose_matmul(problem: MatmulProblem, target: Target) -> MatmulTiles:
         depth = min(power_of_two(k), 2048)
         depth = depth // 2 if depth > 512 and -k % depth >= depth // 2 else depth
         return MatmulTiles(1, 2 if k > depth == 2048 else 4, depth)
+    if rows > 64 and dtype != "float32" and problem.fp8:
+        return fit_matmul(MatmulTiles(128, 128, 64, 8, 5, flipped=True, tma=True), problem, target)
     if rows > 64 and dtype != "float32":
         return fit_matmul(_fewest_loads(rows, n, target), problem, target)
     m = min(power_of_two(max(rows, 16)), 64)
@@ -142,7 +149,7 @@ def with_tails(rows: int) -> list[MatmulTiles]:
 def fit_matmul(tiles: MatmulTiles, problem: MatmulProblem, target: Target) -> MatmulTiles:
     """The nearest tiles that are legal for the problem and fit the target's shared memory."""
     size = ITEM_BYTES[problem.dtype]
-    tma = tiles.tma and target.tma and problem.k * size % 16 == 0
+    tma = tiles.tma and target.tma and problem.k * problem.weight_size % 16 == 0
     # Rows that are not yet normalised could overflow float16, and each program repeats the work on them.
     norm_first = tiles.norm_first or tiles.m > 32 or tiles.split > 1 or (problem.dtype == "float16" and tiles.m > 1)
     persistent = tiles.persistent and tma and problem.k > tiles.k  # or Triton pipelines the loop over tiles, and fails
@@ -153,7 +160,7 @@ def fit_matmul(tiles: MatmulTiles, problem: MatmulProblem, target: Target) -> Ma
     )
     # A persistent kernel stores one tile while it loads the next, so it needs room for both.
     spare = tiles.m * tiles.n * size // (1 + tiles.halves) if tiles.persistent else 4096
-    stages = (target.shared_bytes - spare) // ((tiles.m + tiles.n) * tiles.k * size)
+    stages = (target.shared_bytes - spare) // ((tiles.m * size + tiles.n * problem.weight_size) * tiles.k)
     if stages < min(tiles.stages, 3) and tiles.k > 64:
         return fit_matmul(replace(tiles, k=tiles.k // 2), problem, target)
     return replace(tiles, stages=max(1, min(tiles.stages, stages)))

@@ -33,7 +33,7 @@ def candidates(problem: Problem, target: Target) -> list[Tiles]:
 
 def _matvec(problem: MatmulProblem) -> Iterator[MatmulTiles]:
     for n, (k, warps) in product(
-        (2, 4, 8), ((256, 1), (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8))
+        (2, 4, 8), ((256, 1), (512, 1), (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8))
     ):
         if k <= max(power_of_two(problem.k), 512) and n * k <= 64 * 32 * warps and problem.k <= 16 * k:
             yield MatmulTiles(1, n, k, warps)
@@ -41,7 +41,7 @@ def _matvec(problem: MatmulProblem) -> Iterator[MatmulTiles]:
 
 def _matmul(problem: MatmulProblem, target: Target) -> Iterator[MatmulTiles]:
     """Each shape of tile, with as many parts as keep the GPU between a third full and twice full."""
-    for tiles in _shapes(problem.rows):
+    for tiles in _fp8_shapes(problem.rows) if problem.fp8 else _shapes(problem.rows):
         programs = ceil_div(problem.rows, tiles.m) * ceil_div(problem.n, tiles.n)
         for split in 1, 2, 4, 8:
             fits = programs * split <= 2 * target.sms and problem.k >= 4 * split * tiles.k and not tiles.persistent
@@ -86,6 +86,17 @@ def _shapes(rows: int) -> Iterator[MatmulTiles]:
         yield MatmulTiles(128, 256, 64, 8, 3, tma=True, persistent=True)
         yield MatmulTiles(128, 256, 64, 8, 4, tma=True)
         yield MatmulTiles(128, 128, 64, 4, 3, tma=True)
+
+
+def _fp8_shapes(rows: int) -> Iterator[MatmulTiles]:
+    """Weights are widened in registers, and only the first operand can come from there."""
+    m = min(power_of_two(max(rows, 16)), 256)
+    few = (m, 64, 256, 4, 6), (m, 64, 128, 4, 4), (m, 128, 256, 8, 4)
+    many = (m, 64, 128, 4, 4), (m, 128, 128, 8, 4), (m, 128, 64, 8, 5), (128, 256, 64, 8, 5), (m // 2, 64, 128, 4, 4)
+    yield from (MatmulTiles(*shape, flipped=True, tma=True) for shape in (few if rows <= 64 else many))
+    if rows <= 64:
+        yield MatmulTiles(m, 64, 256, 4, 4, flipped=True)
+        yield MatmulTiles(m, 32, 256, 2, 4, flipped=True)
 
 
 def _attention(problem: AttentionProblem, target: Target) -> Iterator[AttentionTiles]:

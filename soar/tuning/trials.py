@@ -37,7 +37,8 @@ def first_layers(graph: Graph) -> Graph:
         if node.op == "paged_attention" and layers >= 2 and weight_bytes >= BEYOND_L2_BYTES:
             break
         layers += node.op == "paged_attention"
-        weight_bytes += node.width * node.inputs[0].width * ITEM_BYTES[node.dtype] if node.op == "linear" else 0
+        if node.op == "linear":
+            weight_bytes += node.width * node.inputs[0].width * ITEM_BYTES[node.inputs[1].dtype]
         if (node.op, node.shape, any_layer(node.module)) == (last.op, last.shape, any_layer(last.module)):
             layer_end = node
     for node in nodes:

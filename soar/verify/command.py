@@ -57,6 +57,7 @@ def verify(
     tokens: int = 96,
     target: Iterable[str | Target] = (),
     dtype: str = "auto",
+    weight_format: str = "auto",
     disable_pass: Iterable[str] = (),
     add_pass: Iterable[Any] = (),
     kernels: str | os.PathLike[str] | None = None,
@@ -68,7 +69,7 @@ def verify(
     if layers is not None:
         check_number("layers", layers, 1, whole=True)
     targets, dtype = _targets(target), dtype_name(dtype)
-    changes, files = pipeline.Changes.of(disable_pass, add_pass), kernel_files(kernels)
+    changes, files = pipeline.Changes.of(disable_pass, add_pass, weight_format), kernel_files(kernels)
     if is_artifact(model):
         raise SoarError(f"{model} is an artifact, which transformers cannot run. Give the model that it was made from.")
     folder, info = _cut(open_model(model, revision=revision, download_dir=download_dir), layers, dtype)
@@ -146,7 +147,9 @@ def _check_plans(
     skipped = len(findings.unchecked)
     with _runner(artifact, local.target, local.target.capability is not None, texts) as runner:
         _check_kernels(model, local, runner, artifact, texts, findings)
-        findings.heading(f"End to end in {model.info.dtype}, {_where(runner)}: against transformers in float32")
+        findings.heading(
+            f"End to end in {model.info.dtype}, {_where(runner)}: against {oracle.standard_name} in float32"
+        )
         if len(findings.unchecked) > skipped:
             findings.skip("the whole model", "It needs a kernel that is unchecked")
         else:

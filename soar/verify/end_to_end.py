@@ -17,12 +17,8 @@ from soar.verify.oracle import Oracle, scored_positions
 def check_end_to_end(runner: PlanRunner, oracle: Oracle, findings: Findings) -> None:
     logits = _logits(runner, oracle.texts)
     errors = oracle.errors(logits)
-    ours, theirs = (
-        f"KL {oracle.divergence(each):.1e}, greedy agreement {oracle.agreement(each)} of {len(each)}"
-        for each in (logits, oracle.own)
-    )
-    findings.note("SOAR", ours)
-    findings.note("transformers", theirs)
+    findings.note("SOAR", oracle.compare(logits))
+    findings.note("transformers", oracle.compare(oracle.own))
     findings.record("the end-to-end", "logit error", errors.within(oracle.limit), errors.describe(oracle.limit))
 
 

@@ -40,6 +40,7 @@ class Oracle:
         narrow = None if dtype == "float32" else self._narrow_logits(folder, dtype)
         model = _load(folder, "float32", "eager")  # other kinds of attention may drop a soft cap
         self.exact = self._logits(model)
+        self.standard, self.standard_name = self.exact, "transformers"  # by which errors are measured
         self.weights = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
         model.get_input_embeddings().register_forward_hook(_change_last_bits)
         shaken = self._logits(model)
@@ -62,10 +63,19 @@ class Oracle:
         """In how many rows the greedy token is the exact one."""
         return int((logits.argmax(1) == self.exact.argmax(1)).sum())
 
+    def perplexity(self, logits: Tensor) -> float:
+        """Of the texts' own tokens."""
+        following = torch.tensor([[*text, -1][place + 1] for text in self.texts for place in scored_positions(text)])
+        return torch.nn.functional.cross_entropy(logits.double(), following, ignore_index=-1).exp().item()
+
+    def compare(self, logits: Tensor) -> str:
+        agreement = f"greedy agreement {self.agreement(logits)} of {len(logits)}"
+        return f"KL {self.divergence(logits):.1e}, {agreement}, perplexity {self.perplexity(logits):.4g}"
+
     def _row_errors(self, logits: Tensor) -> Tensor:
         # Some models add a large number to a whole row, which no token depends on, and which would hide any error.
         spread = (self.exact - self.exact.mean(1, keepdim=True)).norm(dim=1)
-        return (logits - self.exact).norm(dim=1) / spread.clamp(min=1e-30)
+        return (logits - self.standard).norm(dim=1) / spread.clamp(min=1e-30)
 
     def _limit(self, own: Tensor, factor: float) -> Errors:
         rows = self._row_errors(own)

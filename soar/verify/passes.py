@@ -8,6 +8,7 @@ from torch import Tensor
 from soar import frontend, pipeline
 from soar.models.folder import ModelFolder
 from soar.passes.pack_weights import PackedGraph
+from soar.passes.quantise_weights import quantise_weights
 from soar.runtime import reference
 from soar.runtime.artifact import Artifact
 from soar.runtime.graph import Graph
@@ -23,9 +24,13 @@ def check_passes(
     def check(name: str, graph: Graph) -> None:
         nonlocal limit
         try:
-            errors = oracle.errors(_logits(graph, oracle))
+            errors = oracle.errors(logits := _logits(graph, oracle))
         except Exception as error:
             raise findings.departure("the pass", name, f"Its graph cannot run ({cause(error)})") from error
+        if name == quantise_weights.__name__:  # it is meant to lose accuracy, and nothing after it may lose more
+            findings.note(name, f"{oracle.compare(logits)} (from {oracle.perplexity(oracle.exact):.4g})")
+            oracle.standard, oracle.standard_name = logits, "the quantised graph"
+            return
         if name == "capture" and not errors.within(limit) and errors.within(oracle.limit):
             # A 16-bit model may round its constants. Then it must be right in float32, and no pass may add to that.
             exact = oracle.errors(_logits(_captured(folder, "float32"), oracle))
@@ -59,6 +64,6 @@ def check_weights(artifact: Artifact, graph: PackedGraph, oracle: Oracle, findin
     for name, stored in artifact.tensors().items():
         got = reference.as_tensor(stored)
         wanted = reference.run(Graph(graph.recipes[name]), {}, oracle.weights).to(got.dtype)
-        if not torch.allclose(got, wanted, rtol=torch.finfo(got.dtype).eps, atol=0):
+        if not torch.allclose(got.float(), wanted.float(), rtol=torch.finfo(got.dtype).eps, atol=0):
             raise findings.departure("the stored weight", name, "It is not what transformers loads")
     findings.agree("stored weights", f"{len(graph.recipes)} tensors")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from soar import ops
 from soar.codegen.hooks import Fused
 from soar.runtime import reference
 from soar.runtime.artifact import Artifact
@@ -80,7 +81,7 @@ class Sample:
         for node in fused.nodes:
             operands = [values[source] for source in node.inputs]
             if (index := ROUNDED_OPERANDS.get(node.op)) is not None:
-                operands[index] = shake(operands[index], node.inputs[1].dtype)
+                operands[index] = shake(operands[index], ops.operand_dtype(node))
             values[node] = shake(reference.operation(node, self._cache)(*operands), node.dtype)
         return {node: values[node] for node in fused.stored}
 
