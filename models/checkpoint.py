@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from soar.runtime.errors import SoarError
-from soar.runtime.tensor_file import ITEM_BYTES, StoredTensor, read_header
+from soar.runtime.tensor_file import FP8, ITEM_BYTES, StoredTensor, read_header
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -88,7 +88,7 @@ def bind_weights(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> di
         )
     for name, parameter in wanted.items():
         tensor = stored[name]
-        if parameter.is_floating_point() and tensor.dtype not in FLOAT_DTYPES:
+        if parameter.is_floating_point() and tensor.dtype not in (*FLOAT_DTYPES, FP8):
             raise SoarError(f"{name} is stored as {tensor.dtype}, which SOAR cannot read. Use the unquantised model.")
         if tensor.shape != tuple(parameter.shape):
             raise SoarError(

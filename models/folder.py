@@ -20,6 +20,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_checkpoint, read_index, read_json, tied_copies_differ
 from soar.models.kinds import SEE_MODELS, check_kind, skeleton
+from soar.models.quantised import Scales, is_fp8, split_scales
 from soar.runtime.errors import SoarError
 from soar.runtime.tensor_file import StoredTensor
 
@@ -33,6 +34,7 @@ SETTINGS_FILES = (
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )
+PUBLISHED_IN_FP8 = "published_in_fp8"  # in a config, for the quantization_config that transformers must not act on
 ADAPTER_FILE = "adapter_config.json"
 # These say how transformers is to run a model, and change nothing that it computes.
 RUN_SETTINGS = (
@@ -51,6 +53,11 @@ class ModelFolder:
     path: Path
     config: PreTrainedConfig
     tensors: dict[str, StoredTensor]  # by checkpoint key
+    scales: Scales
+
+    @property
+    def is_fp8(self) -> bool:
+        return bool(self.scales) if self.tensors else getattr(self.config, PUBLISHED_IN_FP8, False)
 
 
 def open_model(
@@ -71,12 +78,12 @@ def open_model(
             _download_rest(name, path, weights, download_dir)
     else:
         raise SoarError(f"The folder '{name}' does not exist. Give a model folder, or a hub id like Qwen/Qwen3-0.6B.")
-    tensors = read_checkpoint(path) if weights else {}
+    tensors, scales = split_scales(read_checkpoint(path) if weights else {})
     if weights:
         _check_one_set_of_weights(path, config)
     if _has_own_head(config, tensors):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return ModelFolder(path, config, tensors)
+    return ModelFolder(path, config, tensors, scales)
 
 
 class _NoBar(tqdm):
@@ -137,6 +144,8 @@ def _read_config(path: Path, name: str) -> PreTrainedConfig:
             raise SoarError(f"{name} holds {gguf.name} and no config.json. {NOT_GGUF}")
         raise SoarError(f"{name} has no config.json. Give the folder that the model was saved to.")
     settings = read_json(file)
+    if is_fp8(settings.get("quantization_config")):
+        settings[PUBLISHED_IN_FP8] = bool(settings.pop("quantization_config"))
     _check_settings(settings, name)
     settings.pop("auto_map", None)  # so that nothing later can reach the folder's code
     settings = {key: value for key, value in settings.items() if key not in RUN_SETTINGS}

@@ -53,11 +53,8 @@ def take(node: Node, x: Tensor) -> Tensor:
 
 
 def linear(node: Node, x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
-    return _product(x, weight) if scales is None else _product(x, weight) * scales
-
-
-def _product(x: Tensor, weight: Tensor) -> Tensor:
     """Some BLAS builds use one thread for one row, but do share out a batch. So one row becomes a batch of parts."""
+    weight = weight if scales is None else scaled(weight, scales)
     if 1 < len(x) <= FEW_ROWS:
         return (weight @ x.T).T.contiguous()
     parts = math.gcd(len(weight), torch.get_num_threads())
@@ -66,12 +63,18 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(x.expand(parts, 1, -1), weight.unflatten(0, (parts, -1)).mT).view(1, -1)
 
 
+def scaled(matrix: Tensor, scales: Tensor) -> Tensor:
+    """The matrix is cut into as many equal blocks as there are scales."""
+    blocks = matrix.float().reshape(len(scales), -1, scales.shape[1], matrix.shape[1] // scales.shape[1])
+    return (blocks * scales[:, None, :, None]).view(matrix.shape)
+
+
 def fp8_scales(node: Node, matrix: Tensor) -> Tensor:
-    return (matrix.abs().amax(1) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+    return (matrix.abs().amax(1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
 
 
 def to_fp8(node: Node, matrix: Tensor) -> Tensor:
-    return (matrix / fp8_scales(node, matrix)[:, None]).to(torch.float8_e4m3fn).float()
+    return (matrix / fp8_scales(node, matrix)).to(torch.float8_e4m3fn).float()
 
 
 def norm(node: Node, x: Tensor) -> Tensor:

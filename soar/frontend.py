@@ -13,15 +13,17 @@ from pathlib import Path
 
 from torch import nn
 
-from soar import pipeline
+from soar import ops, pipeline
 from soar.capture import capture
 from soar.dump import Dump
 from soar.lower import lower
 from soar.models.adapter import CausalLM
 from soar.models.folder import ModelFolder
+from soar.models.quantised import grid
 from soar.models.text import export_text, export_tokenizer
 from soar.own_module import OwnModule
 from soar.passes.pack_weights import PackedGraph
+from soar.passes.quantise_weights import Grids
 from soar.passes.rewrite import Report
 from soar.pipeline import Changes
 from soar.runtime.artifact import WEIGHTS, Artifact, ModelInfo
@@ -30,6 +32,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, in_order
 from soar.runtime.options import DTYPES
 from soar.runtime.progress import progress
+from soar.runtime.tensor_file import StoredTensor
 from soar.runtime.tokenizer import TEXT_FILES
 from soar.weights import Checkpoint, write_weights
 
@@ -52,16 +55,24 @@ class Optimised:
 def from_model(folder: ModelFolder, dtype: str, changes: Changes, dump: Dump) -> Optimised:
     config, dtype = folder.config, _stored_dtype(folder) if dtype == "auto" else dtype
     model = CausalLM(config, dtype)
-    checkpoint = model.tensors(folder.tensors) if folder.tensors else {}
-    graph = pipeline.optimise(
-        captured_graph(model, dtype), changes.disabled, dump, changes.added, changes.weight_format
-    )
+    checkpoint, grids = read_weights(model, folder) if folder.tensors else ({}, {})
+    fp8 = grids if folder.is_fp8 or changes.weight_format == "fp8" else None
+    graph = pipeline.optimise(captured_graph(model, dtype), changes.disabled, dump, changes.added, fp8)
     info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None))
     if model.cap and model.cap.length <= info.max_length:
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
         info = replace(info, max_length=model.cap.length)
     write_files = partial(_write_files, graph, checkpoint, partial(export_text, folder))
     return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
+
+
+def read_weights(model: CausalLM, folder: ModelFolder) -> tuple[Checkpoint, Grids]:
+    """What the graph's weights may name, with the scales of those that are in FP8."""
+    tensors = model.tensors(folder.tensors)
+    stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
+    scales = {name: folder.scales[tensor] for name, tensor in stored.items() if tensor in folder.scales}
+    named = {ops.scales_name(name): each for name, each in scales.items()}
+    return tensors | named, {name: grid(each) for name, each in scales.items()}
 
 
 def from_module(
@@ -71,7 +82,9 @@ def from_module(
     checkpoint = {} if random_weights else model.tensors()
     with progress("Capturing the model"):
         graph = model.graph()
-    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, changes.weight_format)
+    graph = pipeline.optimise(
+        graph, changes.disabled, dump, changes.added, {} if changes.weight_format == "fp8" else None
+    )
     info = _describe(graph, type(module).__name__, model.dtype, model.max_length)
     write_files = partial(_write_files, graph, checkpoint, partial(export_tokenizer, tokenizer, info.vocab_size))
     return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
@@ -128,7 +141,8 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None) ->
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
     length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
-    parameters = sum(map(math.prod, weights.values()))
+    scales = set(map(ops.scales_name, weights))
+    parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
     return ModelInfo(name, dtype, vocab_size, length, parameters, graph.caches())
 
 

@@ -79,7 +79,10 @@ def lookup(table: Node, index: Node) -> Node:
 
 
 def linear(x: Node, matrix: Node) -> Node:
-    """If the matrix is in FP8, a third input has a scale for each of its rows, and `operands` is its earlier dtype."""
+    """If the matrix is in FP8, a third input has its scales, and `operands` is the dtype that it is widened to.
+
+    The scales have a row for each of the matrix's, and a column for each equal share of its columns.
+    """
     assert x.width == matrix.shape[1]
     return Node("linear", [x, matrix], (x.rows, matrix.width), matrix.dtype)
 
@@ -89,9 +92,13 @@ def operand_dtype(core: Node) -> str:
     return core.attrs.get("operands", core.inputs[1].dtype)
 
 
+def scales_name(matrix: str) -> str:
+    return f"{matrix}_scale"
+
+
 def fp8_scales(matrix: Node) -> Node:
     """For each row of a weight, the factor by which FP8's largest value becomes the row's."""
-    return Node("fp8_scales", [matrix], (matrix.width,), "float32")
+    return Node("fp8_scales", [matrix], (matrix.width, 1), "float32")
 
 
 def to_fp8(matrix: Node) -> Node:

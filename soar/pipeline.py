@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from soar.added_passes import AddedPass, GraphPass, load_passes
@@ -20,7 +21,7 @@ from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
 from soar.passes.plan_memory import plan_memory, sources_of
-from soar.passes.quantise_weights import quantise_weights
+from soar.passes.quantise_weights import Grids, quantise_weights
 from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
@@ -55,7 +56,7 @@ GRAPH_PASSES = (
     Pass(fuse_epilogues),
     Pass(fuse_pointwise),
 )
-WEIGHT_FORMATS: dict[str, GraphPass] = {"fp8": quantise_weights}  # the chosen one runs last
+WEIGHT_FORMATS = ("auto", "fp8")
 PLAN_SWITCHES = ("use_tuned_tiles", "overlap_launches", "reuse_buffers")  # the parts of planning that can be skipped
 OPTIONAL_PASSES = (*(each.name for each in GRAPH_PASSES if each.optional), *PLAN_SWITCHES)
 PLACES = ("capture", *(each.name for each in GRAPH_PASSES))  # after which a user's pass can run
@@ -72,7 +73,7 @@ class Changes(NamedTuple):
     @classmethod
     def of(cls, disable: Iterable[Any], add: Iterable[Any], weight_format: str) -> "Changes":
         disabled = {choice("A pass to disable", name, OPTIONAL_PASSES) for name in disable}
-        choice("weight_format", weight_format, ("auto", *WEIGHT_FORMATS))
+        choice("weight_format", weight_format, WEIGHT_FORMATS)
         return cls(disabled, load_passes(add, PLACES, OTHER_STAGES), weight_format)
 
 
@@ -101,12 +102,12 @@ def optimise(
     disabled: Collection[str] = (),
     dump: Dump | None = None,
     added: Sequence[AddedPass] = (),
-    weight_format: str = "auto",
+    fp8: Grids | None = None,
 ) -> Graph:
-    """Runs the passes that do not depend on the target. They edit the graph in place."""
+    """Runs the passes that do not depend on the target. They edit the graph in place. `fp8` adds the last of them."""
     dump = dump or Dump(None)
     dump.graph("capture", graph, Report())
-    for name, run in _graph_passes(disabled, added, weight_format):
+    for name, run in _graph_passes(disabled, added, fp8):
         report = Report()
         graph = run(graph, report)
         dump.graph(name, graph, report)
@@ -114,15 +115,15 @@ def optimise(
 
 
 def _graph_passes(
-    disabled: Collection[str], added: Sequence[AddedPass], weight_format: str
+    disabled: Collection[str], added: Sequence[AddedPass], fp8: Grids | None
 ) -> Iterator[tuple[str, GraphPass]]:
     own = {each.name: each.run for each in GRAPH_PASSES}
     for place in PLACES:
         if place in own and place not in disabled:
             yield place, own[place]
         yield from ((each.name, each) for each in added if each.after == place)
-    if convert := WEIGHT_FORMATS.get(weight_format):
-        yield convert.__name__, convert
+    if fp8 is not None:
+        yield quantise_weights.__name__, partial(quantise_weights, grids=fp8)
 
 
 def plan(

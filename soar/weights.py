@@ -81,9 +81,9 @@ def random_weights(graph: Graph) -> dict[str, RandomWeight]:
 
 
 def _distribution(weight: Node, user: Node) -> tuple[float, float]:
-    if len(weight.shape) == 2:
-        return 0.0, FP8_DEVIATION if weight.dtype == FP8 else weight.shape[1] ** -0.5
-    if user.op == "linear":  # the scales of an FP8 matrix
+    if user.op == "linear" and weight in user.inputs[2:]:  # the scales of an FP8 matrix
         scale = user.inputs[0].width ** -0.5 / FP8_DEVIATION
         return scale, 0.1 * scale
+    if len(weight.shape) == 2:
+        return 0.0, FP8_DEVIATION if weight.dtype == FP8 else weight.shape[1] ** -0.5
     return float(user.op == "mul"), 0.1

@@ -1,9 +1,18 @@
-"""Transformers' model with the weights that FP8 leaves, worked out without SOAR or torch's own FP8."""
+"""Transformers' model with the weights that FP8 leaves, worked out without SOAR."""
 
 import copy
 
 import torch
+from safetensors.torch import save_file
 from transformers.pytorch_utils import Conv1D
+
+from tests.folders import edit_json
+
+COMPRESSED = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"group_0": {"weights": {"type": "float", "num_bits": 8}}},
+}
 
 
 def rounded(matrix):
@@ -20,4 +29,24 @@ def with_fp8_weights(model):
             module.weight.data = rounded(module.weight.data)
         elif isinstance(module, Conv1D):
             module.weight.data = rounded(module.weight.data.T).T
+    return model
+
+
+def publish(model, folder, block):
+    """Saves it in FP8 with a scale for each block, in which None is a whole side. Returns it with the same weights."""
+    model, by_block = copy.deepcopy(model), block[1] is not None
+    tensors = {key: each.cpu().clone() for key, each in model.state_dict().items()}
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+            matrix = tensors[f"{name}.weight"]
+            height, width = (size or whole for size, whole in zip(block, matrix.shape, strict=True))
+            scales = torch.nn.functional.max_pool2d(matrix.abs()[None], (height, width))[0] / 448
+            spread = torch.kron(scales, torch.ones(height, width))
+            tensors[f"{name}.weight"] = (matrix / spread).to(torch.float8_e4m3fn)
+            tensors[f"{name}.weight_scale{'_inv' * by_block}"] = scales if block[0] else scales[0]
+            tensors[f"{name}.input_scale"] = torch.ones(1)
+            module.weight.data.copy_(tensors[f"{name}.weight"].float() * spread)
+    model.config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"} if by_block else COMPRESSED)
     return model

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import soar
 from soar import LLM, SamplingParams, SoarError
@@ -15,8 +15,9 @@ from soar.runtime.artifact import Artifact
 from soar.runtime.summary import as_text, describe
 from soar.targets import TARGETS
 from soar.verify.command import verify
-from tests.families import FAMILIES, greedy, random_prompts, tiny_config
-from tests.fp8 import rounded, with_fp8_weights
+from tests.families import FAMILIES, greedy, random_model, random_prompts, tiny_config
+from tests.folders import edit_json
+from tests.fp8 import COMPRESSED, publish, rounded, with_fp8_weights
 from tests.gate import GATE, failing
 from tests.planted import edit_kernel, texts_of
 from tests.test_kernels import AWKWARD, saved, sweep
@@ -34,7 +35,7 @@ def artifact(tiny, tmp_path_factory):
 def test_rounding_of_zeros_outliers_and_wide_ranges():
     matrix = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
     matrix[0], matrix[1, 0], matrix[2], matrix[3] = 0, 3e38, 1e-30 * matrix[2], matrix[3] * torch.logspace(-9, 9, 64)
-    restored = reference.to_fp8(None, matrix) * reference.fp8_scales(None, matrix)[:, None]
+    restored = reference.to_fp8(None, matrix) * reference.fp8_scales(None, matrix)
     torch.testing.assert_close(restored, rounded(matrix), rtol=1e-6, atol=0)
     assert ((restored - matrix).abs() <= matrix.abs() / 16 + matrix.abs().amax(1, keepdim=True) / 448 / 1024).all()
 
@@ -65,8 +66,10 @@ def test_the_gate(family, dtype, tiny, tmp_path):
 def test_what_is_stored_and_shown(artifact):
     stored = load_file(artifact / "weights.safetensors")
     narrow = {name for name, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn}
-    assert narrow == {name for name, tensor in stored.items() if ".layers." in name and tensor.ndim == 2}
-    assert all(stored[f"{name}_scale"].shape == stored[name].shape[:1] for name in narrow)
+    assert narrow == {
+        name for name, tensor in stored.items() if ".layers." in name and tensor.ndim == 2 and "scale" not in name
+    }
+    assert all(stored[f"{name}_scale"].shape == (len(stored[name]), 1) for name in narrow)
     assert {
         name for name, each in describe(Artifact(artifact))["tensors"].items() if "float8" in each["dtype"]
     } == narrow
@@ -113,3 +116,59 @@ def test_verify_reports_the_cost_and_still_finds_a_wrong_kernel(tiny, artifact, 
     )
     assert verify(tiny("llama").folder, kernels=tmp_path / "mine", **options) == 1
     assert key in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.parametrize("block", [(1, None), (None, None), (16, 32)], ids=["by row", "by tensor", "by block"])
+def test_a_published_checkpoint_keeps_its_own_scales(block, tiny, tmp_path):
+    model = publish(tiny("qwen3").model, tmp_path / "model", block)
+    llm = LLM(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu"), kv_cache_tokens=256)
+    (prompt,) = random_prompts([30])
+    (result,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=20, ignore_eos=True))
+    assert result.outputs[0].token_ids == greedy(model, prompt, 20)
+    assert llm.artifact.model.parameters == model.num_parameters()
+    assert sum(each.dtype == "float8_e4m3fn" for each in llm.artifact.tensors().values()) == 8
+
+
+def test_every_variant_with_scales_by_block(tmp_path):
+    config = tiny_config("llama", hidden_size=96, intermediate_size=160, head_dim=16, num_hidden_layers=1)
+    model = publish(random_model(config), tmp_path / "model", (16, 32))
+    assert not failing(sweep(tmp_path / "model", tmp_path / "artifact").errors(model), 2e-5)
+
+
+def test_verify_holds_a_published_checkpoint_to_the_usual_limit(tiny, tmp_path, capsys):
+    publish(tiny("llama").model, tmp_path / "model", (16, 32))
+    assert verify(tmp_path / "model", target=[FEW], tokens=16, layers=1) == 0
+    assert re.search("ok +quantise_weights", capsys.readouterr().out)
+
+
+QUERY = "model.layers.0.self_attn.q_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({f"{QUERY}_scale": None}, "has no scales"),
+        ({f"{QUERY}_scale": torch.ones(3, 1)}, "cannot read the scales"),
+        ({f"{QUERY}_scale": torch.ones(1, 16)}, "cannot read the scales"),
+        ({f"{QUERY}_scale": torch.ones(1, dtype=torch.uint8)}, "cannot read the scales"),
+        ({f"{QUERY}_scale": torch.ones(1, 2)}, "merge_projections"),
+        ({f"{QUERY}_zero_point": torch.ones(1)}, "zero_point"),
+    ],
+)
+def test_scales_that_cannot_be_honoured_are_refused(changes, cause, tiny, tmp_path):
+    publish(tiny("llama").model, tmp_path / "model", (1, None))
+    tensors = load_file(tmp_path / "model/model.safetensors") | changes
+    save_file(
+        {key: each.clone() for key, each in tensors.items() if each is not None}, tmp_path / "model/model.safetensors"
+    )
+    with pytest.raises(SoarError, match=cause):
+        soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
+
+
+def test_the_config_alone_gives_fp8_random_weights_or_a_refusal(tiny, tmp_path):
+    publish(tiny("llama").model, tmp_path / "model", (1, None))
+    artifact = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True))
+    assert "FP8" in as_text(artifact)
+    edit_json(tmp_path / "model/config.json", quantization_config=COMPRESSED | {"transform_config": {"a": {}}})
+    with pytest.raises(SoarError, match="compressed-tensors"):
+        soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")

@@ -105,7 +105,10 @@ def test_tied_embeddings(model, stored, monkeypatch):
         ({HEAD: None}, "lacks lm_head.weight"),
         ({HEAD: torch.zeros(41, 16)}, r"lm_head.weight has shape \(41, 16\)"),
         ({HEAD: torch.zeros(40, 16, dtype=torch.int32)}, "lm_head.weight is stored as int32"),
-        ({HEAD: torch.zeros(40, 16, dtype=torch.float8_e4m3fn)}, "lm_head.weight is stored as F8_E4M3"),
+        (
+            {HEAD: torch.zeros(40, 16, dtype=torch.float8_e4m3fn)},
+            "lm_head.weight is in FP8, and the checkpoint has no scales",
+        ),
         ({f"{QUERY}.weight_scale": torch.ones(1)}, "q_proj.weight_scale.*would not use"),
         ({f"{QUERY}.bias": torch.ones(16)}, "q_proj.bias.*would not use"),
         ({"norm.weight": torch.ones(16)}, "model.norm.weight twice"),

@@ -47,6 +47,7 @@ class CpuBackend:
             for node in nodes
             if node.is_static
         }
+        _apply_scales(nodes, self._weights)
         self.pages = options.pool_pages(sum(model.page_bytes("float32")), *host_memory())
         self.cache = HostCache(model.caches, self.pages)
         self._inputs = [node for node in nodes if node.op == "input"]
@@ -118,3 +119,12 @@ def _load_weights(artifact: Artifact) -> dict[str, Tensor]:
             torch.from_numpy(engine_reference.random_fill(name, weight)).to(getattr(torch, weight.dtype)).float()
         )
     return tensors
+
+
+def _apply_scales(nodes: list[Node], weights: dict[Node, Tensor]) -> None:
+    """Once, rather than in every step."""
+    products = [node for node in nodes if node.op == "linear"]
+    for matrix, scales in {tuple(node.inputs[1:]) for node in products if len(node.inputs) == 3}:
+        weights[matrix].copy_(reference.scaled(weights[matrix], weights[scales]))
+    for node in products:
+        del node.inputs[2:]

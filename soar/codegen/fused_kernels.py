@@ -201,8 +201,8 @@ def _name(template: str, hooks: Hooks) -> str:
 def _formulas(hooks: Hooks) -> list[str]:
     lines = []
     if hooks.matrix:
-        lines.append(f"acc = {formula(hooks.load, {'x': 'x' if hooks.eps is None else 'norm(x)'})} @ weight.T")
-        lines[0] += " * weight_scale" * hooks.scaled
+        weight = "(weight * weight_scale)" if hooks.scales else "weight"
+        lines.append(f"acc = {formula(hooks.load, {'x': 'x' if hooks.eps is None else 'norm(x)'})} @ {weight}.T")
     for section in hooks.sections:
         whole = not hooks.matrix or section.columns.stop - section.columns.start == hooks.matrix[0]
         acc = "acc" if whole else f"acc[{section.columns.start}:{section.columns.stop}]"

@@ -42,7 +42,7 @@ class Hooks:
     load: Expr = INPUT  # what is multiplied
     eps: float | None = None  # of the RMSNorm that scales each row of the product
     dtype: str = ""  # in which a matmul multiplies
-    scaled: bool = False  # whether each row of its weights has a scale
+    scales: int = 0  # for each row of its weights, if those are in FP8
 
 
 class Fused:
@@ -97,7 +97,10 @@ class _Translator:
         norm = self.fused.prologue[0] if self.fused.prologue else None
         self._pointer((norm or core).inputs[0], "x")
         self._pointer(core.inputs[1], "weight")
-        scales = [self._pointer(each, "weight_scale") for each in core.inputs[2:]]
+        scales = 0
+        for each in core.inputs[2:]:
+            self._pointer(each, "weight_scale")
+            scales = each.shape[1]
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
             load = call("mul", load, self._load(gain, "gain", paired=False))
@@ -111,7 +114,7 @@ class _Translator:
         sections = tuple(Section(columns, tuple(each)) for columns, each in stores.items())
         eps = norm.attrs["eps"] if norm else None
         pointers, shape = tuple(self._pointers.values()), core.inputs[1].shape
-        return Hooks(pointers, sections, self.fused.origin, shape, load, eps, ops.operand_dtype(core), bool(scales))
+        return Hooks(pointers, sections, self.fused.origin, shape, load, eps, ops.operand_dtype(core), scales)
 
     def _pointer(self, operand: Operand, role: str) -> Pointer:
         # Keys and values of a layer are one buffer. Other operands have a pointer for each role that they play.

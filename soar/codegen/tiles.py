@@ -50,15 +50,16 @@ class MatmulProblem(NamedTuple):
     k: int
     dtype: str
     normed: bool
-    fp8: bool = False  # whether its weights are, and must be widened
+    scales: int = 0  # for each row of its weights, if those are in FP8
 
     @property
     def weight_size(self) -> int:
-        return 1 if self.fp8 else ITEM_BYTES[self.dtype]
+        return 1 if self.scales else ITEM_BYTES[self.dtype]
 
     @property
     def key(self) -> str:
-        return f"matmul {self.dtype}{' fp8' * self.fp8} {self.n}x{self.k}{' normed' * self.normed} rows={self.rows}"
+        fp8 = f" fp8/{self.k // self.scales}" if self.scales > 1 else " fp8" * self.scales
+        return f"matmul {self.dtype}{fp8} {self.n}x{self.k}{' normed' * self.normed} rows={self.rows}"
 
 
 class AttentionProblem(NamedTuple):
@@ -111,8 +112,8 @@ def choose_matmul(problem: MatmulProblem, target: Target) -> MatmulTiles:
     if rows == 1:
         depth = min(power_of_two(k), 2048)
         depth = depth // 2 if depth > 512 and -k % depth >= depth // 2 else depth
-        return MatmulTiles(1, 2 if k > depth == 2048 else 4, depth)
-    if rows > 64 and dtype != "float32" and problem.fp8:
+        return fit_matmul(MatmulTiles(1, 2 if k > depth == 2048 else 4, depth), problem, target)
+    if rows > 64 and dtype != "float32" and problem.scales:
         return fit_matmul(MatmulTiles(128, 128, 64, 8, 5, flipped=True, tma=True), problem, target)
     if rows > 64 and dtype != "float32":
         return fit_matmul(_fewest_loads(rows, n, target), problem, target)
@@ -149,6 +150,8 @@ def with_tails(rows: int) -> list[MatmulTiles]:
 def fit_matmul(tiles: MatmulTiles, problem: MatmulProblem, target: Target) -> MatmulTiles:
     """The nearest tiles that are legal for the problem and fit the target's shared memory."""
     size = ITEM_BYTES[problem.dtype]
+    if problem.scales > 1:  # one row takes whole blocks of columns that share a scale; more take part of one
+        tiles = replace(tiles, k=(max if tiles.m == 1 else min)(tiles.k, problem.k // problem.scales))
     tma = tiles.tma and target.tma and problem.k * problem.weight_size % 16 == 0
     # Rows that are not yet normalised could overflow float16, and each program repeats the work on them.
     norm_first = tiles.norm_first or tiles.m > 32 or tiles.split > 1 or (problem.dtype == "float16" and tiles.m > 1)

@@ -1,25 +1,66 @@
-"""Stores each layer's matrices in FP8, with a scale for each row. This is the one pass that changes the results.
+"""Stores matrices in FP8, each with scales: the checkpoint's own, or one for each row.
 
-The head and the embedding stay as they are: they are a small share of a large model, and rounding them costs the most.
+Rounding a matrix here is the one thing by which a pass changes the results. The head and the embedding are never
+rounded: they are a small share of a large model, and errors in them cost the most.
 """
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
 
 from soar import ops
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import Report
-from soar.runtime.graph import TOKENS, Graph
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import TOKENS, Graph, Node, in_order
+from soar.runtime.tensor_file import FP8
+
+Grids = Mapping[str, tuple[int, int]]  # for each matrix that a checkpoint has in FP8, the shape of its scales
 
 
-def quantise_weights(graph: Graph, report: Report) -> Graph:
+def quantise_weights(graph: Graph, report: Report, grids: Grids) -> Graph:
+    """With a checkpoint that has FP8 of its own, it rounds nothing more."""
     assert isinstance(graph, PackedGraph)
     for matrix, users in graph.users().items():
-        if matrix.op != "weight" or not any(user.op == "linear" for user in users):
+        if matrix.op != "weight":
             continue
-        is_inner = all(user.op == "linear" and user.rows == TOKENS for user in users)
-        if report.record("to_fp8", users[0], None if is_inner else "the head and the embedding keep their precision"):
-            name = matrix.attrs["name"]
-            recipes = {name: ops.to_fp8(graph.recipes[name]), f"{name}_scale": ops.fp8_scales(graph.recipes[name])}
-            graph.recipes |= recipes
-            codes, scales = (ops.weight(each, recipe.shape, recipe.dtype) for each, recipe in recipes.items())
-            for user in users:
-                user.inputs[1:], user.attrs = [codes, scales], user.attrs | {"operands": matrix.dtype}
+        name = matrix.attrs["name"]
+        recipe, is_product = graph.recipes[name], all(user.op == "linear" for user in users)
+        if any(step.attrs.get("name") in grids for step in in_order([recipe])):
+            if not is_product:
+                raise SoarError(
+                    f"{name} is in FP8, which SOAR reads only in a matrix product. Use the unquantised model."
+                )
+            recipes = replace(recipe, dtype=FP8), _own_scales(recipe, grids)
+        elif is_product and users[0].rows == TOKENS and not grids:
+            recipes = ops.to_fp8(recipe), ops.fp8_scales(recipe)
+        else:
+            continue
+        report.record("to_fp8", users[0], None)
+        named = dict(zip((name, ops.scales_name(name)), recipes, strict=True))
+        graph.recipes |= named
+        weights = [ops.weight(key, each.shape, each.dtype) for key, each in named.items()]
+        for user in users:
+            user.inputs[1:], user.attrs = weights, user.attrs | {"operands": matrix.dtype}
     return graph
+
+
+def _own_scales(recipe: Node, grids: Grids) -> Node:
+    """The checkpoint's scales, with a row for each of the matrix's, merged and reordered as those are."""
+    if recipe.op == "weight":
+        name = recipe.attrs["name"]
+        if name not in grids or recipe.attrs.get("transposed"):
+            raise _mixed(recipe)
+        grid = ops.weight(ops.scales_name(name), grids[name], "float32")
+        return ops.take(grid, np.arange(recipe.width) // (recipe.width // grid.width))
+    parts = [_own_scales(source, grids) for source in recipe.inputs]
+    if len({part.shape[1] for part in parts}) > 1:
+        raise _mixed(recipe)
+    return replace(recipe, inputs=parts, shape=(recipe.width, parts[0].shape[1]), dtype="float32")
+
+
+def _mixed(recipe: Node) -> SoarError:
+    name = next(step.attrs["name"] for step in in_order([recipe]) if step.op == "weight")
+    remedy = "Use --disable-pass merge_projections, or the unquantised model."
+    return SoarError(f"{name} is transposed, or is not quantised like the matrices that it is merged with. {remedy}")

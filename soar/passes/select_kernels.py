@@ -8,7 +8,6 @@ from soar.codegen.tiles import AttentionProblem, MatmulProblem, Problem
 from soar.passes.bucket_shapes import Bucket
 from soar.passes.fusion import group_sizes
 from soar.runtime.errors import SoarError
-from soar.runtime.tensor_file import FP8
 from soar.targets import Target
 
 ATTENTION_KINDS = {"decode": ["singles"], "split": ["split"], "mixed": ["singles", "chunks"]}
@@ -34,10 +33,9 @@ def problems(fused: Fused, bucket: Bucket, target: Target) -> list[Problem]:
         return []
     if core.op == "linear":
         n, k = core.inputs[1].shape
-        is_fp8 = core.inputs[1].dtype == FP8
-        if is_fp8 and not target.fp8:
-            raise SoarError(f"{target.name} cannot read FP8. Use --target sm89 or sm90, or leave out --weight-format.")
-        return [MatmulProblem(bucket.rows, n, k, ops.operand_dtype(core), bool(fused.prologue), is_fp8)]
+        if (scales := fused.translation[0].scales) and not target.fp8:
+            raise SoarError(f"{target.name} cannot read FP8. Use --target sm89 or sm90, or weights in 16 bits.")
+        return [MatmulProblem(bucket.rows, n, k, ops.operand_dtype(core), bool(fused.prologue), scales)]
     kv_heads, size = core.attrs["kv_heads"], core.attrs["head_size"]
     singles = min(bucket.rows, target.decode_buckets[-1])
     group, plain = core.width // (kv_heads * size), not (core.attrs["window"] or core.attrs["softcap"])

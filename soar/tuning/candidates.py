@@ -41,7 +41,7 @@ def _matvec(problem: MatmulProblem) -> Iterator[MatmulTiles]:
 
 def _matmul(problem: MatmulProblem, target: Target) -> Iterator[MatmulTiles]:
     """Each shape of tile, with as many parts as keep the GPU between a third full and twice full."""
-    for tiles in _fp8_shapes(problem.rows) if problem.fp8 else _shapes(problem.rows):
+    for tiles in _fp8_shapes(problem.rows) if problem.scales else _shapes(problem.rows):
         programs = ceil_div(problem.rows, tiles.m) * ceil_div(problem.n, tiles.n)
         for split in 1, 2, 4, 8:
             fits = programs * split <= 2 * target.sms and problem.k >= 4 * split * tiles.k and not tiles.persistent

@@ -4,13 +4,18 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import Tensor
 
+from soar.models.checkpoint import WEIGHTS_FILE
 from soar.models.folder import ModelFolder
+from soar.models.quantised import grid
+from soar.runtime import reference
 from soar.runtime.errors import SoarError
 
 SCORED_ROWS = 128  # of each text, the last
@@ -109,6 +114,18 @@ def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
     text.num_hidden_layers = layers
     tensors = {key: tensor for key, tensor in folder.tensors.items() if _layer(key) < layers}
     return replace(folder, config=config, tensors=tensors)
+
+
+def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
+    """A copy with its FP8 matrices in float32, since transformers reads FP8 only with further packages."""
+    if not folder.scales:
+        return folder
+    tensors = {key: reference.as_tensor(stored).clone() for key, stored in folder.tensors.items()}
+    for key, stored in folder.tensors.items():
+        if scales := folder.scales.get(stored):
+            tensors[key] = reference.scaled(tensors[key], reference.as_tensor(scales).float().view(grid(scales)))
+    save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
+    return replace(folder, path=place)
 
 
 def _layer(key: str) -> int:

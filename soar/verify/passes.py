@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from soar import frontend, pipeline
+from soar.models.adapter import CausalLM
 from soar.models.folder import ModelFolder
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.quantise_weights import quantise_weights
 from soar.runtime import reference
 from soar.runtime.artifact import Artifact
 from soar.runtime.graph import Graph
+from soar.runtime.tensor_file import StoredTensor
 from soar.verify.findings import Findings, cause
 from soar.verify.oracle import Errors, Oracle, scored_positions
 
@@ -23,11 +25,17 @@ def check_passes(
 
     def check(name: str, graph: Graph) -> None:
         nonlocal limit
+        is_quantising = name == quantise_weights.__name__
+        if is_quantising and folder.scales:  # from here on, the graph names the checkpoint's FP8 values and scales
+            tensors, _ = frontend.read_weights(CausalLM(folder.config, "float32"), folder)
+            oracle.weights |= {
+                key: reference.as_tensor(each) for key, each in tensors.items() if isinstance(each, StoredTensor)
+            }
         try:
             errors = oracle.errors(logits := _logits(graph, oracle))
         except Exception as error:
             raise findings.departure("the pass", name, f"Its graph cannot run ({cause(error)})") from error
-        if name == quantise_weights.__name__:  # it is meant to lose accuracy, and nothing after it may lose more
+        if is_quantising and not folder.scales:  # it is meant to lose accuracy, and nothing after it may lose more
             findings.note(name, f"{oracle.compare(logits)} (from {oracle.perplexity(oracle.exact):.4g})")
             oracle.standard, oracle.standard_name = logits, "the quantised graph"
             return

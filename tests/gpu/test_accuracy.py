@@ -17,7 +17,7 @@ from soar import LLM, SamplingParams
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
 from tests.families import greedy, random_model
-from tests.fp8 import with_fp8_weights
+from tests.fp8 import publish, with_fp8_weights
 from tests.gate import GATE, Sweep, failing
 
 pytestmark = pytest.mark.gpu
@@ -87,11 +87,20 @@ def test_every_bucket_at_real_widths(name, tmp_path, oracle_device):
     assert_passes(sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")).ratios(model))
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "bfloat16"), ("gpt2", "float16")])
-def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device):
-    """Against transformers with the same rounded weights."""
+@pytest.fixture
+def reads_fp8():
     if not TARGETS[choose_backend("cuda")[1]].fp8:
         pytest.skip("this card cannot read FP8")
+
+
+def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, reads_fp8):
+    model = publish(wide_model("qwen2", tmp_path / "plain", oracle_device), tmp_path / "model", (128, 128))
+    assert_passes(sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")).ratios(model))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "bfloat16"), ("gpt2", "float16")])
+def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, reads_fp8):
+    """Against transformers with the same rounded weights."""
     model = with_fp8_weights(wide_model(name, tmp_path / "model", oracle_device).cpu()).to(oracle_device)
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype=dtype, weight_format="fp8")
     assert_passes(sweep(artifact).ratios(model, getattr(torch, dtype)))
