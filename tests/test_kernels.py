@@ -2,6 +2,8 @@
 
 import ast
 import json
+import re
+import runpy
 import subprocess
 import sys
 from collections import Counter
@@ -11,7 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import triton
 from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
 
 import soar
 from soar import LLM, pipeline
@@ -132,6 +136,23 @@ def test_every_variant_builds_for_sm90(tiny, tmp_path):
     assert all((artifact.path / f"kernels/{key}.sm90.cubin").read_bytes().startswith(b"\x7fELF") for key in kernels)
     assert any(kernel.descriptors for kernel in kernels.values())
     assert {kernel.hidden_pointers for kernel in kernels.values()} == {2}
+
+
+@pytest.mark.parametrize(("family", "weight_format"), [("llama", "fp8"), ("olmo", "auto")])
+def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_format, tmp_path):
+    """Triton lets a product whose first operand is in registers do that, and a GPU then gives wrong results."""
+    tiny_config(family, hidden_size=512, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    options = {"target": "cpu", "random_weights": True, "weight_format": weight_format}
+    graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()
+    sources = pipeline.plan(graph, replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(8192,))).sources
+    source = next(each for each in sources if each.function == "matmul_silu")
+    (tmp_path / "kernel.py").write_text(source.text)
+    kernel = runpy.run_path(str(tmp_path / "kernel.py"))[source.function]
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(source.types) if kind.startswith("*")}
+    assert source.types[0] == "*fp32" or "fp8" in source.types[1]
+    parsed = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, source.types, strict=True)), {}, aligned)
+    built = triton.compile(parsed, GPUTarget("cuda", 90, 32), {"num_warps": source.warps, "num_stages": source.stages})
+    assert set(re.findall(r"pendings = (\d+)", built.asm["ttgir"])) == {"0"}
 
 
 def test_specialised_attention_builds_and_the_interpreter_refuses_it(tmp_path):

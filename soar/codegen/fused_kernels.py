@@ -50,7 +50,8 @@ def matmul(fused: Fused, tiles: MatmulTiles, many_row_tiles: bool, sms: int, pdl
         source, programs = _matvec_source(hooks, tiles, pdl)
         return Call(source, programs, tuple(arguments))
     if tiles.tma and hooks.pointers[0].dtype != hooks.dtype:
-        tiles = replace(tiles, m=power_of_two(tiles.m), tma=False, persistent=False, stages=2)
+        # As the first operand, x would be cast in registers that the step before may still be reading.
+        tiles = replace(tiles, m=power_of_two(tiles.m), flipped=True, tma=False, persistent=False, stages=2)
     source, programs = _matmul_source(hooks, tiles, many_row_tiles, sms, pdl)
     if tiles.tma:
         x, weights = (Descriptor(node, hooks.matrix[1]) for node in operands[:2])  # type: ignore[arg-type]

@@ -112,20 +112,23 @@ def choose_matmul(problem: MatmulProblem, target: Target) -> MatmulTiles:
     if rows == 1:
         depth = min(power_of_two(k), 2048)
         depth = depth // 2 if depth > 512 and -k % depth >= depth // 2 else depth
-        return fit_matmul(MatmulTiles(1, 2 if k > depth == 2048 else 4, depth), problem, target)
-    if rows > 64 and dtype != "float32" and problem.scales:
-        return fit_matmul(MatmulTiles(128, 128, 64, 8, 5, flipped=True, tma=True), problem, target)
-    if rows > 64 and dtype != "float32":
+        return fit_matmul(MatmulTiles(1, 2 if k > depth == 2048 and not problem.scales else 4, depth), problem, target)
+    if rows > 64 and dtype != "float32" and not problem.scales:
         return fit_matmul(_fewest_loads(rows, n, target), problem, target)
     m = min(power_of_two(max(rows, 16)), 64)
     if dtype == "float32":
         tiles = MatmulTiles(m, 64, 32, stages=3)
+    elif problem.scales and rows > 64:  # two programs share an SM, so that one widens while the other multiplies
+        tiles = MatmulTiles(128, 64, 64, stages=5, flipped=True, tma=True)
+    elif problem.scales and rows <= 16:
+        tiles = MatmulTiles(m, 32, 256, warps=2, stages=4, flipped=True, norm_first=True)
     else:
         depth = 256 if target.tma and m < 64 else 128
         tiles = MatmulTiles(m, 64, depth, stages=4 if depth > 128 else 6, flipped=True, tma=True, norm_first=m > 16)
     if not problem.normed:
         programs = ceil_div(rows, tiles.m) * ceil_div(n, tiles.n)
-        tiles = replace(tiles, split=max(1, min(target.sms // programs, k // 1024, 4)))
+        room = target.sms * (2 if problem.scales else 1)
+        tiles = replace(tiles, split=max(1, min(room // programs, k // 1024, 4)))
     return fit_matmul(tiles, problem, target)
 
 

@@ -90,9 +90,9 @@ def _shapes(rows: int) -> Iterator[MatmulTiles]:
 
 def _fp8_shapes(rows: int) -> Iterator[MatmulTiles]:
     """Weights are widened in registers, and only the first operand can come from there."""
-    m = min(power_of_two(max(rows, 16)), 256)
-    few = (m, 64, 256, 4, 6), (m, 64, 128, 4, 4), (m, 128, 256, 8, 4)
-    many = (m, 64, 128, 4, 4), (m, 128, 128, 8, 4), (m, 128, 64, 8, 5), (128, 256, 64, 8, 5), (m // 2, 64, 128, 4, 4)
+    m = min(power_of_two(max(rows, 16)), 128)
+    few = (m, 64, 256, 4, 4), (m, 64, 128, 4, 4)
+    many = (m, 64, 64, 4, 5), (m, 64, 128, 4, 2), (m, 128, 128, 8, 4), (64, 64, 128, 4, 4), (64, 128, 128, 4, 3)
     yield from (MatmulTiles(*shape, flipped=True, tma=True) for shape in (few if rows <= 64 else many))
     if rows <= 64:
         yield MatmulTiles(m, 64, 256, 4, 4, flipped=True)

@@ -52,6 +52,7 @@ WIDE = {  # two layers at the widths of published models; vocabularies are cut, 
     "gemma3": published("gemma-3-1b", sliding_window_pattern=2),
     "phi": sized("phi", 2048, 8192, 32, 32),
     "phi3": published("phi-3-mini-4k", sliding_window=1023),
+    "olmo": sized("olmo", 2048, 8192, 16, 16),  # its norms have no gain, so its matmuls read float32
     "olmo2": sized("olmo2", 2048, 8192, 16, 16),
     "granite": sized("granite", 2048, 8192, 32, 8, residual_multiplier=0.22, attention_multiplier=0.1),
     "smollm3": sized("smollm3", 2048, 11008, 16, 4, no_rope_layer_interval=2),
@@ -94,14 +95,16 @@ def reads_fp8():
 
 
 def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, reads_fp8):
-    model = publish(wide_model("qwen2", tmp_path / "plain", oracle_device), tmp_path / "model", (128, 128))
+    model = publish(
+        wide_model("qwen3", tmp_path / "plain", oracle_device, vocab_size=16_000), tmp_path / "model", (128, 128)
+    )
     assert_passes(sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")).ratios(model))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "bfloat16"), ("gpt2", "float16")])
 def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, reads_fp8):
     """Against transformers with the same rounded weights."""
-    model = with_fp8_weights(wide_model(name, tmp_path / "model", oracle_device).cpu()).to(oracle_device)
+    model = with_fp8_weights(wide_model(name, tmp_path / "model", oracle_device))
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype=dtype, weight_format="fp8")
     assert_passes(sweep(artifact).ratios(model, getattr(torch, dtype)))
 
