@@ -23,12 +23,13 @@ def rounded(matrix):
 
 
 def with_fp8_weights(model):
+    """On the CPU: a GPU divides by multiplying with the reciprocal, and that last bit sends ties the other way."""
     model = copy.deepcopy(model)
     for module in model.base_model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.data = rounded(module.weight.data)
+            module.weight.data.copy_(rounded(module.weight.data.cpu()))
         elif isinstance(module, Conv1D):
-            module.weight.data = rounded(module.weight.data.T).T
+            module.weight.data.copy_(rounded(module.weight.data.cpu().T).T)
     return model
 
 

@@ -25,9 +25,9 @@ def poison_pool(runner):
 class Sweep:
     """Sequences only ever advance, and the pool starts as NaN, so a bucket that fails to write KV cannot go unseen."""
 
-    def __init__(self, llm, length, least_rows=1, text=None, poison=True):
+    def __init__(self, llm, length, least_rows=1, text=None, poison=True, seed=0):
         self.runner, self.length, self.least_rows = llm.engine.backend, length, least_rows
-        self.rng, self.vocab, self.text = random.Random(0), llm.engine.vocab_size, text
+        self.rng, self.vocab, self.text = random.Random(seed), llm.engine.vocab_size, text
         self.stepper = Stepper(self.runner)
         self.columns = np.arange(self.vocab - 1, -1, -(1 + self.vocab // 8000 | 1))  # a sample of a large vocabulary
         self.rows = defaultdict(list)  # for each bucket: (sequence, position, logits)

@@ -69,10 +69,10 @@ def wide_model(name, folder, device, **changes):
     return model
 
 
-def sweep(artifact, text=None, least_rows=32, **options):
+def sweep(artifact, text=None, least_rows=32, seed=0, **options):
     llm = LLM(artifact, **LIMITS | options)
     with closing(llm):
-        return Sweep(llm, min(llm.engine.max_length, 2048), least_rows, text).every_bucket()
+        return Sweep(llm, min(llm.engine.max_length, 2048), least_rows, text, seed=seed).every_bucket()
 
 
 def assert_passes(ratios):
@@ -111,10 +111,13 @@ def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, rea
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_bucket_with_real_weights(dtype, tmp_path, oracle_device):
-    """A few rows hold most of a real model's error, so each bucket gets more of them."""
+    """The rows of one sequence share most of a real model's error, so each bucket gets many rows and several sweeps."""
     model = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     text = AutoTokenizer.from_pretrained(PYTHIA)((ROOT / "LICENSE").read_text() + Path(__file__).read_text()).input_ids
-    done = sweep(soar.compile(PYTHIA, tmp_path / "artifact", dtype=dtype), text, 256, kv_cache_tokens=400_000)
+    artifact = soar.compile(PYTHIA, tmp_path / "artifact", dtype=dtype)
+    done, *others = (sweep(artifact, text, 256, seed, kv_cache_tokens=400_000) for seed in range(4))
+    for label, rows in (item for other in others for item in other.rows.items()):
+        done.rows[label] += rows
     assert_passes(done.ratios(model.to(oracle_device), getattr(torch, dtype)))
 
 
