@@ -64,9 +64,8 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     for key, file in index.items():
         if key not in shards[file]:
             raise SoarError(f"{folder / file} lacks {key}, which the index puts there. Download both again.")
-    held = {
-        key: tensor for shard in shards.values() for key, tensor in shard.items()
-    }  # listed or not, as in transformers
+    # As in transformers, a shard's tensors count whether the index lists them or not.
+    held = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
     return held | {key: shards[file][key] for key, file in index.items()}
 
 

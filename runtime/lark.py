@@ -41,8 +41,10 @@ def json_term(schema: object, options: dict[str, Any]) -> str:
     """What stands in a rule for any text that is valid for a schema."""
     try:
         parsed = json.loads(_bounded(schema))
+    except SoarError:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
-        raise error if isinstance(error, SoarError) else unusable(f"its schema is not JSON ({error})") from None
+        raise unusable(f"its schema is not JSON ({error})") from None
     if not isinstance(parsed, dict):
         raise unusable("its schema must be a JSON object")
     return f"%json {json.dumps({'x-guidance': options} | parsed, ensure_ascii=False)}"

@@ -2,20 +2,20 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from soar.runtime.artifact import WEIGHTS, Artifact
+from soar.runtime.artifact import WEIGHTS, Artifact, RandomWeight
 from soar.runtime.plan import Plan
 from soar.runtime.state import PAGE_TOKENS
-from soar.runtime.tensor_file import FP8
+from soar.runtime.tensor_file import FP8, StoredTensor
 
 
 def headline(artifact: Artifact) -> str:
     model = artifact.model
     weights = "random weights" if artifact.random_weights else _size(artifact.files[WEIGHTS]["bytes"])
-    tensors: dict[str, Any] = artifact.tensors() or artifact.random_weights
-    dtype = f"FP8 and {model.dtype}" if any(each.dtype == FP8 for each in tensors.values()) else model.dtype
+    dtype = f"FP8 and {model.dtype}" if any(each.dtype == FP8 for each in _tensors(artifact).values()) else model.dtype
     return (
         f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}), for {', '.join(artifact.targets)}"
     )
@@ -23,7 +23,6 @@ def headline(artifact: Artifact) -> str:
 
 def describe(artifact: Artifact) -> dict[str, Any]:
     manifest, model = artifact.manifest, artifact.model
-    tensors: dict[str, Any] = artifact.tensors() or artifact.random_weights
     return {
         "format": manifest["soar_format"],
         "tools": manifest["tools"],
@@ -32,8 +31,12 @@ def describe(artifact: Artifact) -> dict[str, Any]:
         | {"layers": len(model.caches), "kv_bytes_per_token": sum(model.page_bytes()) // PAGE_TOKENS},
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
         "targets": {target: _describe_plan(artifact.plan(target)) for target in artifact.targets},
-        "tensors": {name: {"dtype": tensor.dtype, "shape": tensor.shape} for name, tensor in tensors.items()},
+        "tensors": {name: {"dtype": each.dtype, "shape": each.shape} for name, each in _tensors(artifact).items()},
     }
+
+
+def _tensors(artifact: Artifact) -> Mapping[str, StoredTensor | RandomWeight]:
+    return artifact.tensors() or artifact.random_weights
 
 
 def _describe_plan(plan: Plan) -> dict[str, Any]:

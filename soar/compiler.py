@@ -52,10 +52,8 @@ def compile(
     target, dtype = resolve_targets(target), dtype_name(dtype)
     disable_pass, add_pass = _several(disable_pass), _several(add_pass)
     arguments = dict(locals())
-    changes, destination = (
-        pipeline.Changes.of(disable_pass, add_pass, weight_format),
-        Path(output).expanduser().resolve(),
-    )
+    changes = pipeline.Changes.of(disable_pass, add_pass, weight_format)
+    destination = Path(output).expanduser().resolve()
     if max_num_batched_tokens is not None:
         EngineOptions(max_num_batched_tokens=max_num_batched_tokens)
     if tune:

@@ -4,15 +4,15 @@ import random
 
 import numpy as np
 
-from soar import SamplingParams, StructuredOutputsParams
+from soar import SamplingParams
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
 from soar.runtime.messages import Encoder
 from soar.runtime.scheduler import Chunk
 from soar.runtime.sequence import Sequence
 from soar.runtime.state import FAILED, Result, pages_for
+from soar.verify.engine import MASKED
 
-MASKED = {"structured_outputs": StructuredOutputsParams(json_object=True)}  # the masks are made up
 SETTINGS = [
     {"temperature": 0},
     {"temperature": 0.7},

@@ -21,18 +21,18 @@ def call_grammar(
     answer: dict[str, Any] | str | None,
 ) -> str:
     """The reply calls one of the functions, or several, or else follows the schema `answer` if there is one."""
+    added = {token.content: token_id for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()}
     calls = []
     for function in functions:
         name = json.dumps(function["name"], ensure_ascii=False).replace("<", r"\u003c")  # so that it holds no marker
-        before, after = (_literal(part, style, tokenizer) for part in style.written.format(name, SLOT).split(SLOT))
+        before, after = (_literal(part, style, added) for part in style.written.format(name, SLOT).split(SLOT))
         schema = (function.get("parameters") or NO_PARAMETERS) | {"type": "object"}
         calls.append(f"{before} {json_term(schema, ONE_LINE if function.get('strict') else LENIENT)} {after}")
     start = r'call ("\n" call)*' if several else "call"
     return f"start: {start}{'' if answer is None else f' | {json_term(answer, ONE_LINE)}'}\ncall: {' | '.join(calls)}"
 
 
-def _literal(text: str, style: Style, tokenizer: Tokenizer) -> str:
+def _literal(text: str, style: Style, added: dict[str, int]) -> str:
     """A marker that is an added token goes by its id, since llguidance never takes such a token for text."""
-    added = {token.content: token_id for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()}
     pieces = re.split(f"({re.escape(style.opening)}|{re.escape(style.closing)})", text)
     return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces if piece)
