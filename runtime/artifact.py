@@ -36,7 +36,12 @@ class ModelInfo:
     vocab_size: int
     max_length: int
     parameters: int
-    caches: list[CacheShape]
+    caches: list[CacheShape]  # of one rank
+    ranks: int = 1
+
+    def weight_files(self) -> list[str]:
+        """By rank."""
+        return [WEIGHTS] if self.ranks == 1 else [f"weights.{rank}.safetensors" for rank in range(self.ranks)]
 
     def page_bytes(self, dtype: str | None = None) -> list[int]:
         """What one page takes in each layer."""
@@ -120,6 +125,13 @@ class Artifact:
     def rebuild_command(self, *flags: str) -> str:
         return " ".join(["soar compile", self._quoted, "-o", self._quoted, *flags])
 
+    def check_ranks(self, wanted: int | None) -> None:
+        if wanted not in (None, self.model.ranks):
+            raise SoarError(
+                f"{self.path} was compiled with tensor_parallel_size {self.model.ranks}, not {wanted}. "
+                f"Compile the model again: soar compile MODEL -o DIR --tensor-parallel-size {wanted}"
+            )
+
     def check_block(self, name: str, block: int, checksum: int) -> None:
         if checksum != (expected := self.files[name]["crc32"][block]):
             self.damaged(name, f"has checksum {checksum} in block {block}, and the manifest says {expected}")
@@ -131,7 +143,7 @@ class Artifact:
         return self.path / name
 
     def check_all_but_weights(self) -> None:
-        for name in self.files.keys() - {WEIGHTS}:
+        for name in self.files.keys() - self.model.weight_files():
             self.checked(name)
 
     def graph(self) -> Graph:
@@ -142,12 +154,12 @@ class Artifact:
             raise SoarError(f"The kernels in {self.path} are for another engine. Rebuild: {self.rebuild_command()}")
         return Plan.from_json(json.loads(self.checked(f"plans/{target}.json").read_bytes()))
 
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self, rank: int = 0) -> dict[str, StoredTensor]:
         """The stored weights, whose checksums the caller checks as it reads them."""
-        if WEIGHTS not in self.files:
+        if (name := self.model.weight_files()[rank]) not in self.files:
             return {}
         try:
-            return read_header(self.path / WEIGHTS)
+            return read_header(self.path / name)
         except SoarError:
-            self.checked(WEIGHTS)
+            self.checked(name)
             raise

@@ -20,6 +20,7 @@ from soar.runtime.engine import Engine
 from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
 from soar.runtime.outputs import CompletionOutput, RequestOutput
+from soar.runtime.ranks.leader import Leader
 from soar.runtime.request import START, Mark, Prompt, Request, completion, mark
 from soar.runtime.sampling_params import RequestOutputKind, SamplingParams
 from soar.runtime.sequence import Sequence
@@ -95,6 +96,8 @@ class EngineThread:
         self._resting, self._next_pause = threading.Event(), 0.0
         self._thread = threading.Thread(target=self._run, name="soar-engine", daemon=True)
         self._thread.start()
+        if isinstance(engine.backend, Leader):  # so that an idle engine fails too
+            engine.backend.when_broken(partial(self._inbox.put, engine.backend.synchronise))
 
     @property
     def unfinished(self) -> int:

@@ -13,6 +13,7 @@ from soar.runtime.columns import Columns
 
 TOKENS = "T"  # the rows of the body: one for each token in the step
 LOGIT_ROWS = "R"  # the rows of the head: one for each token whose logits are wanted
+COLLECTIVES = ("broadcast", "all_reduce", "all_gather")  # the ops by which the ranks of a split model communicate
 
 
 @dataclass(eq=False, repr=False)

@@ -18,7 +18,7 @@ from soar.runtime.chat_encoder import ChatEncoder
 from soar.runtime.conversation import Conversation
 from soar.runtime.engine import Engine
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, choice, dtype_name
+from soar.runtime.options import EngineOptions, choice, dtype_name, rank_count
 from soar.runtime.outputs import RequestOutput
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
@@ -55,7 +55,7 @@ class LLM:
         enforce_eager: bool = False,
         seed: int | None = 0,
         revision: str | None = None,
-        tensor_parallel_size: int = 1,
+        tensor_parallel_size: int | None = None,
         kv_cache_dtype: str = "auto",
         load_format: str = "auto",
         skip_tokenizer_init: bool = False,
@@ -64,8 +64,7 @@ class LLM:
         **unknown: Any,
     ) -> None:
         _refuse("LLM", unknown)
-        if tensor_parallel_size != 1:
-            raise SoarError(f"tensor_parallel_size is {tensor_parallel_size!r}, and SOAR runs on one GPU.")
+        ranks = rank_count(tensor_parallel_size)
         choice("kv_cache_dtype", kv_cache_dtype, ("auto",))
         options = EngineOptions(
             max_model_len=max_model_len,
@@ -86,7 +85,7 @@ class LLM:
             max_num_batched_tokens=max(options.max_num_batched_tokens, EngineOptions.max_num_batched_tokens),
             download_dir=download_dir and os.fspath(download_dir),
         )
-        self.artifact = find(model, dtype=dtype_name(dtype), revision=revision)
+        self.artifact = find(model, ranks=ranks, dtype=dtype_name(dtype), revision=revision)
         draft = find(config.model, dtype="auto", revision=config.revision) if config and config.model else None
         self.artifact.check_all_but_weights()
         launch = Launch(config, self.artifact, draft, backend) if config else None
@@ -233,12 +232,14 @@ def _refuse(function: str, unknown: Mapping[str, Any]) -> None:
         raise SoarError(f"{function} does not take {', '.join(unknown)}. docs/python.md lists its arguments.")
 
 
-def _find_artifact(model: str | os.PathLike[str], backend: str, **options: Any) -> Artifact:
+def _find_artifact(model: str | os.PathLike[str], backend: str, ranks: int | None = None, **options: Any) -> Artifact:
     if not isinstance(model, str | os.PathLike):
         raise SoarError(f"model must be the path of an artifact or a model folder, or a hub id, not {model!r}.")
     if not is_artifact(model):
-        return compile_on_first_use(os.fspath(model), target=choose_backend(backend)[1], **options)
+        options |= {"target": choose_backend(backend)[1], "tensor_parallel_size": ranks or 1}
+        return compile_on_first_use(os.fspath(model), **options)
     artifact, dtype = Artifact(model), options["dtype"]
+    artifact.check_ranks(ranks)
     if options["random_weights"] and not artifact.random_weights:
         raise SoarError(f'{model} has real weights. For load_format="dummy", compile with --random-weights.')
     computes_in_float32 = dtype == "float32" and choose_backend(backend, artifact.targets)[0] == "cpu"

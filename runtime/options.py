@@ -6,7 +6,7 @@ from pathlib import Path
 
 from soar.runtime.artifact import ModelInfo
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling_params import SEEDS, check_field, check_flags
+from soar.runtime.sampling_params import SEEDS, check_field, check_flags, check_number
 from soar.runtime.state import PAGE_TOKENS, StateLayout, pages_for
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -66,6 +66,11 @@ def dtype_name(dtype: object) -> str:
     """Takes a torch dtype too."""
     name = str(dtype).removeprefix("torch.")
     return choice("dtype", DTYPE_ALIASES.get(name, name), DTYPES)
+
+
+def rank_count(size: object) -> int | None:
+    """None leaves it to the artifact, and means 1 for a model."""
+    return None if size is None else check_number("tensor_parallel_size", size, 1, whole=True)
 
 
 def host_memory() -> tuple[int, int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from soar.runtime.graph import Graph, Node
+from soar.runtime.graph import COLLECTIVES, Graph, Node
 from soar.runtime.pointwise import POINTWISE
 from soar.runtime.tensor_file import FP8_MAX, StoredTensor
 
@@ -24,6 +24,18 @@ class Cache(Protocol):
     def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor: ...
 
     def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor: ...
+
+
+class Collectives(Protocol):
+    """The other ranks of a split model, as `soar.ops` describes these ops."""
+
+    rank: int  # of this process
+
+    def broadcast(self, x: Tensor) -> Tensor: ...
+
+    def all_reduce(self, x: Tensor) -> Tensor: ...
+
+    def all_gather(self, x: Tensor) -> Tensor: ...
 
 
 class WholeSequences:
@@ -128,7 +140,7 @@ REFERENCES: dict[str, Operation] = {
 }
 
 
-def operation(node: Node, cache: Cache | None = None) -> Operation:
+def operation(node: Node, cache: Cache | None = None, group: Collectives | None = None) -> Operation:
     """The function from the values of a node's inputs to its own."""
     if node.op in POINTWISE and node.op not in REFERENCES:
         function = POINTWISE[node.op]
@@ -136,16 +148,24 @@ def operation(node: Node, cache: Cache | None = None) -> Operation:
     if node.op in ("write_kv", "paged_attention"):
         assert cache is not None
         return partial(cache.write if node.op == "write_kv" else cache.attend, node)
+    if node.op in COLLECTIVES:
+        return getattr(group, node.op)
     return partial(REFERENCES[node.op], node)
 
 
 class Routine:
     """Some nodes in order, ready to run many times. A value that nothing later reads is dropped at once."""
 
-    def __init__(self, nodes: Sequence[Node], cache: Cache | None = None, keep: Sequence[Node] = ()) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        cache: Cache | None = None,
+        keep: Sequence[Node] = (),
+        group: Collectives | None = None,
+    ) -> None:
         last_reader = {source: node for node in nodes for source in node.inputs if source not in keep}
         self._steps = [
-            (node, operation(node, cache), {source for source in node.inputs if last_reader.get(source) is node})
+            (node, operation(node, cache, group), {source for source in node.inputs if last_reader.get(source) is node})
             for node in nodes
         ]
 

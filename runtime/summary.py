@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from soar.runtime.artifact import WEIGHTS, Artifact, RandomWeight
+from soar.runtime.artifact import Artifact, RandomWeight
 from soar.runtime.plan import Plan
 from soar.runtime.state import PAGE_TOKENS
 from soar.runtime.tensor_file import FP8, StoredTensor
@@ -14,11 +14,12 @@ from soar.runtime.tensor_file import FP8, StoredTensor
 
 def headline(artifact: Artifact) -> str:
     model = artifact.model
-    weights = "random weights" if artifact.random_weights else _size(artifact.files[WEIGHTS]["bytes"])
+    weights = "random weights" if artifact.random_weights else _size(artifact.files[model.weight_files()[0]]["bytes"])
+    targets = ", ".join(artifact.targets)
+    if model.ranks > 1:
+        weights, targets = f"{weights} on each rank", f"{model.ranks} ranks on {targets or 'the CPU'}"
     dtype = f"FP8 and {model.dtype}" if any(each.dtype == FP8 for each in _tensors(artifact).values()) else model.dtype
-    return (
-        f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}), for {', '.join(artifact.targets)}"
-    )
+    return f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}), for {targets}"
 
 
 def describe(artifact: Artifact) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def as_text(artifact: Artifact) -> str:
         ("model", headline(artifact)),
         ("shape", f"{model['layers']} layers, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
         ("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common())),
-        ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token"),
+        ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token" + " on each rank" * (model["ranks"] > 1)),
         ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
         ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),
     ]

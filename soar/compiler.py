@@ -16,9 +16,9 @@ from soar.failures import saved_on_failure
 from soar.models.folder import open_model
 from soar.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
 from soar.runtime.artifact import Artifact, is_artifact
-from soar.runtime.backends import choose_backend
+from soar.runtime.backends import SPLIT_ON_CPU, choose_backend
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, choice, dtype_name
+from soar.runtime.options import EngineOptions, choice, dtype_name, rank_count
 from soar.runtime.progress import progress
 from soar.runtime.sampling_params import check_number
 from soar.staging import check_replaceable, staged
@@ -36,6 +36,7 @@ def compile(
     target: str | Target | Iterable[str | Target] = "auto",
     dtype: Any = "auto",
     weight_format: str = "auto",
+    tensor_parallel_size: int | None = None,
     dump: StrPath | None = None,
     disable_pass: str | Iterable[str] = (),
     add_pass: StrPath | AddedPass | Iterable[StrPath | AddedPass] = (),
@@ -52,7 +53,8 @@ def compile(
     target, dtype = resolve_targets(target), dtype_name(dtype)
     disable_pass, add_pass = _several(disable_pass), _several(add_pass)
     arguments = dict(locals())
-    changes = pipeline.Changes.of(disable_pass, add_pass, weight_format)
+    ranks = rank_count(tensor_parallel_size)
+    changes = pipeline.Changes.of(disable_pass, add_pass, weight_format, ranks or 1)
     destination = Path(output).expanduser().resolve()
     if max_num_batched_tokens is not None:
         EngineOptions(max_num_batched_tokens=max_num_batched_tokens)
@@ -66,12 +68,13 @@ def compile(
     with saved_on_failure(arguments, optimise), _explain_disk_errors(output):
         check_replaceable(destination)
         old = Artifact(model) if not isinstance(model, nn.Module) and is_artifact(model) else None
+        planned = _targets_to_plan(target, ranks, old)
         additions, dumper = _Additions(_added_passes(changes, old), kernel_files(kernels, old)), Dump(dump)
         optimised = optimise(dumper)
         if tune:
             tuner.tune(optimised.info, optimised.graph, local, tune_seconds)
         with staged(destination) as staging:
-            _write(staging, optimised, target, max_num_batched_tokens or 0, additions, dumper)
+            _write(staging, optimised, planned, max_num_batched_tokens or 0, additions, dumper)
     return Path(output)
 
 
@@ -119,6 +122,16 @@ def _write(
     executables = [pipeline.build(each, target) for each, target in zip(plans, targets, strict=True)]
     added = {"added_passes": additions.passes, "replaced_kernels": replaced_keys(sources)}
     write_artifact(folder, model.info, model.graph, executables, random, {"disabled_passes": model.disabled} | added)
+
+
+def _targets_to_plan(targets: list[Target], ranks: int | None, old: Artifact | None) -> list[Target]:
+    if old:
+        old.check_ranks(ranks)
+    if (old.model.ranks if old else ranks) in (None, 1):
+        return targets
+    if any(target.capability for target in targets):
+        raise SoarError(f"{SPLIT_ON_CPU} Choose that backend, or --target cpu.")
+    return []
 
 
 def _added_passes(changes: pipeline.Changes, old: Artifact | None) -> list[dict[str, str]]:

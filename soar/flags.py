@@ -12,6 +12,9 @@ Model = Annotated[
 ]
 Dtype = Annotated[str, Option(help="auto (the model's own), bfloat16, float16 or float32.")]
 WeightFormat = Annotated[str, Option(help="auto (as --dtype), or fp8, which is faster and loses some accuracy.")]
+TensorParallelSize = Annotated[
+    int | None, Option("--tensor-parallel-size", "-tp", help="The ranks that share the model. Only on the CPU so far.")
+]
 DisablePass = Annotated[list[str] | None, Option(help="An optional pass to skip. May be repeated.")]
 AddPass = Annotated[
     list[str] | None, Option(metavar="FILE", help="A Python file with passes of your own. May be repeated.")
@@ -33,6 +36,7 @@ def engine_flags(
     kv_cache_tokens: Annotated[int | None, Option(help="The size of the KV pool, instead of all that is free.")] = None,
     enable_prefix_caching: Annotated[bool, Option(help="Share the KV of equal prefixes.")] = True,
     enforce_eager: Annotated[bool, Option("--enforce-eager", help="Launch kernels without CUDA graphs.")] = False,
+    tensor_parallel_size: TensorParallelSize = None,
     speculative_config: Annotated[
         str | None, Option(metavar="JSON", help='{"model": PATH} for a draft model, or {"method": "ngram"}.')
     ] = None,

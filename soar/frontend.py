@@ -26,7 +26,7 @@ from soar.passes.pack_weights import PackedGraph
 from soar.passes.quantise_weights import Grids
 from soar.passes.rewrite import Report
 from soar.pipeline import Changes
-from soar.runtime.artifact import WEIGHTS, Artifact, ModelInfo
+from soar.runtime.artifact import Artifact, ModelInfo
 from soar.runtime.cache import cache_folder, digest, soar_digest
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, in_order
@@ -57,12 +57,12 @@ def from_model(folder: ModelFolder, dtype: str, changes: Changes, dump: Dump) ->
     model = CausalLM(config, dtype)
     checkpoint, grids = read_weights(model, folder) if folder.tensors else ({}, {})
     fp8 = grids if folder.is_fp8 or changes.weight_format == "fp8" else None
-    graph = pipeline.optimise(captured_graph(model, dtype), changes.disabled, dump, changes.added, fp8)
-    info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None))
+    graph = pipeline.optimise(captured_graph(model, dtype), changes.disabled, dump, changes.added, fp8, changes.ranks)
+    info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None), changes.ranks)
     if model.cap and model.cap.length <= info.max_length:
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
         info = replace(info, max_length=model.cap.length)
-    write_files = partial(_write_files, graph, checkpoint, partial(export_text, folder))
+    write_files = partial(_write_files, info, graph, checkpoint, partial(export_text, folder))
     return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
 
 
@@ -82,11 +82,10 @@ def from_module(
     checkpoint = {} if random_weights else model.tensors()
     with progress("Capturing the model"):
         graph = model.graph()
-    graph = pipeline.optimise(
-        graph, changes.disabled, dump, changes.added, {} if changes.weight_format == "fp8" else None
-    )
-    info = _describe(graph, type(module).__name__, model.dtype, model.max_length)
-    write_files = partial(_write_files, graph, checkpoint, partial(export_tokenizer, tokenizer, info.vocab_size))
+    fp8: Grids | None = {} if changes.weight_format == "fp8" else None
+    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, fp8, changes.ranks)
+    info = _describe(graph, type(module).__name__, model.dtype, model.max_length, changes.ranks)
+    write_files = partial(_write_files, info, graph, checkpoint, partial(export_tokenizer, tokenizer, info.vocab_size))
     return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
 
 
@@ -99,13 +98,14 @@ def from_artifact(old: Artifact, dtype: str, random_weights: bool, disabled: Col
         )
     graph = old.graph()
     dump.graph("stored", graph, Report())
-    names = old.files.keys() & (TEXT_FILES if random_weights else (*TEXT_FILES, WEIGHTS))
+    weights = old.files.keys() & (() if random_weights else old.model.weight_files())
+    names = weights | (old.files.keys() & TEXT_FILES)
 
     def write_files(artifact: Path) -> None:
         for name in names:
             shutil.copyfile(old.checked(name), artifact / name)
 
-    return Optimised(old.model, graph, WEIGHTS in names, sorted(before | set(disabled)), write_files)
+    return Optimised(old.model, graph, bool(weights), sorted(before | set(disabled)), write_files)
 
 
 def captured_graph(model: CausalLM, dtype: str) -> Graph:
@@ -132,22 +132,25 @@ def _stored_dtype(folder: ModelFolder) -> str:
     return next((dtype for dtype in stated if dtype in DTYPES), "float32")
 
 
-def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None) -> ModelInfo:
+def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, ranks: int) -> ModelInfo:
     assert isinstance(graph, PackedGraph)
     vocab_size, rows = graph.output.width, defaultdict(list)  # of the tables that each input is looked up in
     for table, index in (node.inputs for node in graph.nodes() if node.op == "lookup"):
-        rows[index.attrs["name"]].append(table.width)
+        rows[in_order([index])[0].attrs["name"]].append(table.width)
     if (fewest := min(rows["tokens"], default=vocab_size)) < vocab_size:
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
     length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
     scales = set(map(ops.scales_name, weights))
     parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
-    return ModelInfo(name, dtype, vocab_size, length, parameters, graph.caches())
+    return ModelInfo(name, dtype, vocab_size, length, parameters, graph.caches(), ranks)
 
 
-def _write_files(graph: Graph, checkpoint: Checkpoint, write_text: Callable[[Path], None], artifact: Path) -> None:
+def _write_files(
+    info: ModelInfo, graph: Graph, checkpoint: Checkpoint, write_text: Callable[[Path], None], artifact: Path
+) -> None:
     assert isinstance(graph, PackedGraph)
     write_text(artifact)
     if checkpoint:
-        write_weights(artifact / WEIGHTS, graph.recipes, checkpoint)
+        for rank, name in enumerate(info.weight_files()):
+            write_weights(artifact / name, graph.recipes, checkpoint, rank)

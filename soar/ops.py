@@ -141,3 +141,28 @@ def paged_attention(whole: Node, keys: Node, values: Node) -> Node:
     """The attention `whole`, for each sequence of a step, over what `write_kv` has put in the pool."""
     attrs = whole.attrs | {"layer": keys.attrs["layer"]}
     return Node("paged_attention", [whole.inputs[0], keys, values], whole.shape, whole.dtype, attrs)
+
+
+def shard(static: Node, index: np.ndarray) -> Node:
+    """On rank r, what `take` gives for row r of `index`."""
+    return Node("shard", [static], _with_width(static, index.shape[1]), static.dtype, {"columns": Columns(index)})
+
+
+def shard_inputs(matrix: Node, ranks: int) -> Node:
+    """On rank r, the r-th of so many equal pieces of each row."""
+    return Node("shard_inputs", [matrix], (matrix.width, matrix.shape[1] // ranks), matrix.dtype)
+
+
+def broadcast(x: Node) -> Node:
+    """Rank 0's value."""
+    return Node("broadcast", [x], x.shape, x.dtype)
+
+
+def all_reduce(x: Node) -> Node:
+    """The sum of the ranks' values."""
+    return Node("all_reduce", [x], x.shape, x.dtype)
+
+
+def all_gather(x: Node, ranks: int) -> Node:
+    """The ranks' columns, side by side."""
+    return Node("all_gather", [x], (x.rows, ranks * x.width), x.dtype)

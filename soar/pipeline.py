@@ -26,6 +26,7 @@ from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
 from soar.passes.select_kernels import select_kernels
+from soar.passes.split_across_ranks import split_across_ranks
 from soar.replaced_kernels import KernelFiles, Replacement, cannot_build, with_replacements
 from soar.runtime.graph import Graph
 from soar.runtime.options import choice
@@ -56,11 +57,13 @@ GRAPH_PASSES = (
     Pass(fuse_epilogues),
     Pass(fuse_pointwise),
 )
+SPLIT_AFTER = "pick_rows_early"  # where tensor parallelism comes in, so that each rank's shares are merged and laid out
 WEIGHT_FORMATS = ("auto", "fp8")
 PLAN_SWITCHES = ("use_tuned_tiles", "overlap_launches", "reuse_buffers")  # the parts of planning that can be skipped
 OPTIONAL_PASSES = (*(each.name for each in GRAPH_PASSES if each.optional), *PLAN_SWITCHES)
 PLACES = ("capture", *(each.name for each in GRAPH_PASSES))  # after which a user's pass can run
-OTHER_STAGES = ("stored", "quantise_weights", "bucket_shapes", "select_kernels", "plan_memory", *PLAN_SWITCHES)
+PLAN_STAGES = ("bucket_shapes", "select_kernels", "plan_memory", *PLAN_SWITCHES)
+OTHER_STAGES = ("stored", "split_across_ranks", "quantise_weights", *PLAN_STAGES)
 
 
 class Changes(NamedTuple):
@@ -69,12 +72,13 @@ class Changes(NamedTuple):
     disabled: Collection[str] = ()
     added: Sequence[AddedPass] = ()
     weight_format: str = "auto"
+    ranks: int = 1
 
     @classmethod
-    def of(cls, disable: Iterable[Any], add: Iterable[Any], weight_format: str) -> "Changes":
+    def of(cls, disable: Iterable[Any], add: Iterable[Any], weight_format: str, ranks: int = 1) -> "Changes":
         disabled = {choice("A pass to disable", name, OPTIONAL_PASSES) for name in disable}
         choice("weight_format", weight_format, WEIGHT_FORMATS)
-        return cls(disabled, load_passes(add, PLACES, OTHER_STAGES), weight_format)
+        return cls(disabled, load_passes(add, PLACES, OTHER_STAGES), weight_format, ranks)
 
 
 class Watcher(Dump):
@@ -103,11 +107,12 @@ def optimise(
     dump: Dump | None = None,
     added: Sequence[AddedPass] = (),
     fp8: Grids | None = None,
+    ranks: int = 1,
 ) -> Graph:
     """Runs the passes that do not depend on the target. They edit the graph in place. `fp8` adds the last of them."""
     dump = dump or Dump(None)
     dump.graph("capture", graph, Report())
-    for name, run in _graph_passes(disabled, added, fp8):
+    for name, run in _graph_passes(disabled, added, fp8, ranks):
         report = Report()
         graph = run(graph, report)
         dump.graph(name, graph, report)
@@ -115,13 +120,15 @@ def optimise(
 
 
 def _graph_passes(
-    disabled: Collection[str], added: Sequence[AddedPass], fp8: Grids | None
+    disabled: Collection[str], added: Sequence[AddedPass], fp8: Grids | None, ranks: int
 ) -> Iterator[tuple[str, GraphPass]]:
     own = {each.name: each.run for each in GRAPH_PASSES}
     for place in PLACES:
         if place in own and place not in disabled:
             yield place, own[place]
         yield from ((each.name, each) for each in added if each.after == place)
+        if place == SPLIT_AFTER and ranks > 1:
+            yield split_across_ranks.__name__, partial(split_across_ranks, ranks=ranks)
     if fp8 is not None:
         yield quantise_weights.__name__, partial(quantise_weights, grids=fp8)
 

@@ -16,7 +16,7 @@ from soar.runtime.artifact import GRAPH, MANIFEST, WEIGHTS, is_artifact
 from soar.runtime.errors import SoarError
 from soar.runtime.tokenizer import TEXT_FILES
 
-ARTIFACT_FILES = re.compile(r"plans(/\w+\.json)?|kernels(/\w+_[0-9a-f]{8}\.(py|\w+\.cubin))?")
+ARTIFACT_FILES = re.compile(r"plans(/\w+\.json)?|kernels(/\w+_[0-9a-f]{8}\.(py|\w+\.cubin))?|weights\.\d+\.safetensors")
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from soar.runtime import reference
 from soar.runtime.artifact import RandomWeight
+from soar.runtime.columns import Columns
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node, in_order
 from soar.runtime.progress import progress
@@ -20,18 +22,29 @@ FP8_DEVIATION = 128.0  # of a random matrix, before its scales
 Checkpoint = Mapping[str, StoredTensor | Tensor]
 
 
-def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoint) -> None:
+def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoint, rank: int = 0) -> None:
     ordered = dict(sorted(recipes.items(), key=lambda item: -ITEM_BYTES[item[1].dtype]))  # keeps each one aligned
     total = sum(math.prod(recipe.shape) for recipe in recipes.values())
     with path.open("wb") as file, progress("Writing weights", total) as advance:
         file.write(encode_header({name: (recipe.dtype, recipe.shape) for name, recipe in ordered.items()}))
         for name, recipe in ordered.items():
-            for block in blocks(recipe, checkpoint):
+            for block in blocks(_on_rank(recipe, rank), checkpoint):
                 stored = block.to(getattr(torch, recipe.dtype)).contiguous()
                 if stored.dtype == torch.float16 != block.dtype and (stored.isinf() & block.isfinite()).any():
                     raise SoarError(f"{name} has values too large for float16. Use --dtype bfloat16.")
                 file.write(stored.view(torch.uint8).numpy().data)
                 advance(block.numel())
+
+
+def _on_rank(recipe: Node, rank: int) -> Node:
+    """The recipe with each of its shards settled."""
+    settled = replace(recipe, inputs=[_on_rank(source, rank) for source in recipe.inputs])
+    if recipe.op == "shard":
+        own = recipe.attrs["columns"].index.reshape(-1, recipe.width)[rank]
+        settled.op, settled.attrs = "take", {"columns": Columns(own)}
+    if recipe.op == "shard_inputs":
+        settled.attrs = {"first": rank * recipe.shape[1]}
+    return settled
 
 
 def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
@@ -53,6 +66,8 @@ def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
         return _stored(matrix, checkpoint)[torch.from_numpy(index)]
     if matrix.op == "take":
         return _rows(matrix.inputs[0], matrix.attrs["columns"].index[index], checkpoint)
+    if matrix.op == "shard_inputs":
+        return _rows(matrix.inputs[0], index, checkpoint).narrow(1, matrix.attrs["first"], matrix.shape[1])
     assert matrix.op == "concat"
     block, first = torch.empty(len(index), matrix.shape[1], dtype=torch.float32), 0
     for part in matrix.inputs:

@@ -106,7 +106,7 @@ def test_engine_defaults():
     expected = {
         **{"backend": "auto", "dtype": "auto", "download_dir": None, "max_model_len": None, "max_num_seqs": 256},
         **{"max_num_batched_tokens": 8192, "gpu_memory_utilization": 0.9, "kv_cache_tokens": None},
-        **{"enable_prefix_caching": True, "enforce_eager": False, "seed": 0, "tensor_parallel_size": 1},
+        **{"enable_prefix_caching": True, "enforce_eager": False, "seed": 0, "tensor_parallel_size": None},
     }
     assert defaults.items() >= expected.items()
 

@@ -1,5 +1,6 @@
 """Real weights on the CPU in float32: every way of scheduling gives transformers' greedy tokens."""
 
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
@@ -26,6 +27,7 @@ PARAMS = SamplingParams(temperature=0, max_tokens=COUNT, ignore_eos=True)
 
 
 class Real(NamedTuple):
+    name: str
     llm: LLM
     tokenizer: PreTrainedTokenizerBase
     prompts: list[list[int]]
@@ -40,7 +42,7 @@ def real(request):
     # The second outgrows a page as it decodes, and the last two share one.
     prompts = [tokenizer.encode("1, 2, 3, 4,"), story[-60:], story[:70], story[:85]]
     replies = [greedy(model, prompt, COUNT) for prompt in prompts]
-    return Real(LLM(request.param, backend="cpu"), tokenizer, prompts, replies)
+    return Real(request.param, LLM(request.param, backend="cpu"), tokenizer, prompts, replies)
 
 
 def ids(results):
@@ -90,3 +92,15 @@ def test_a_chat_ends_by_itself(real):
     (result,) = real.llm.chat(chat, SamplingParams(temperature=0))
     assert result.prompt == real.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+@pytest.mark.parametrize(
+    ("real", "ranks"),
+    [(MODELS[0], 3), *(pytest.param("openai-community/gpt2", ranks, marks=pytest.mark.slow) for ranks in (2, 4))],
+    indirect=["real"],
+)
+def test_split_across_ranks(real, ranks):
+    options = {"max_num_batched_tokens": 48, "kv_cache_tokens": 4 * PAGE_TOKENS, "tensor_parallel_size": ranks}
+    with closing(LLM(real.name, backend="cpu", **options)) as llm:
+        assert ids(llm.generate(real.prompts, PARAMS)) == real.replies
+        assert llm.artifact.model.ranks == ranks and llm.engine.scheduler.preemptions

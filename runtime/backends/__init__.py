@@ -14,6 +14,7 @@ from soar.runtime.phases import Phases
 from soar.runtime.state import StateLayout
 
 BACKENDS = ("auto", "cuda", "cpu", "interpreter")
+SPLIT_ON_CPU = "A tensor_parallel_size above 1 has no kernels yet, and runs only on the cpu backend."
 logger = logging.getLogger("soar")
 
 
@@ -41,7 +42,7 @@ class Backend(Protocol):
 def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, str]:
     """The backend and the target that a name means on this machine, for an artifact's targets if they are given."""
     if name in ("cpu", "interpreter"):
-        return name, "cpu" if targets is None or "cpu" in targets else targets[0]
+        return name, "cpu" if not targets or "cpu" in targets else targets[0]
     from soar.runtime.backends.cuda import find_gpu
 
     gpu = find_gpu()
@@ -57,6 +58,12 @@ def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, st
 
 def open_backend(name: str, artifact: Artifact, options: EngineOptions, phases: Phases) -> Backend:
     name, target = choose_backend(name, artifact.targets)
+    if artifact.model.ranks > 1:
+        if name != "cpu":
+            raise SoarError(f"{artifact.path} is split across ranks. {SPLIT_ON_CPU} Choose that backend.")
+        from soar.runtime.ranks.start import start_ranks
+
+        return start_ranks(artifact, options, phases)
     if name == "cpu":
         from soar.runtime.backends.cpu import CpuBackend
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from soar.runtime import reference
-from soar.runtime.artifact import WEIGHTS, Artifact
+from soar.runtime.artifact import Artifact
 from soar.runtime.backends import engine_reference
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, CacheShape, Node
 from soar.runtime.messages import Wait, Work
@@ -36,12 +36,12 @@ class CpuBackend:
     span_tokens = 128  # bounds the memory that attention's scores take
     head_rows = 256
 
-    def __init__(self, artifact: Artifact, options: EngineOptions) -> None:
+    def __init__(self, artifact: Artifact, options: EngineOptions, group: reference.Collectives | None = None) -> None:
         model, graph = artifact.model, artifact.graph()
         self.layout = options.layout(model)
         self._words = np.zeros(self.layout.words, np.int32)
         self.state = self.layout.arrays(self._words)
-        nodes, tensors = graph.nodes(), _load_weights(artifact)
+        nodes, tensors = graph.nodes(), _load_weights(artifact, group.rank if group else 0)
         self._weights = {
             node: tensors[node.attrs["name"]] if node.op == "weight" else reference.operation(node)()
             for node in nodes
@@ -54,8 +54,8 @@ class CpuBackend:
         body, head = (
             [node for node in nodes if node.rows == rows and node.op != "input"] for rows in (TOKENS, LOGIT_ROWS)
         )
-        self._body = reference.Routine(body, self.cache, keep=[source for node in head for source in node.inputs])
-        self._head, self._output = reference.Routine(head), graph.output
+        self._body = reference.Routine(body, self.cache, [source for node in head for source in node.inputs], group)
+        self._head, self._output = reference.Routine(head, group=group), graph.output
         self._hidden: dict[Node, Tensor] = {}
         self._logits = np.empty((0, model.vocab_size), np.float32)
         mask_rows = max(self.layout.max_seqs, self.head_rows)
@@ -79,7 +79,8 @@ class CpuBackend:
                 self._receive(head.message)
             values = self._head(self._weights | self._hidden | self._step_inputs(LOGIT_ROWS, head.rows))
             self._logits = values[self._output].numpy()
-            parts.append(engine_reference.sample(self.state, self._logits, self.masks if work.masked else None))
+            if head.stages:
+                parts.append(engine_reference.sample(self.state, self._logits, self.masks if work.masked else None))
         return lambda: np.concatenate(parts)
 
     def _receive(self, message: np.ndarray) -> None:
@@ -108,11 +109,12 @@ class CpuBackend:
         self.cache.layers.clear()
 
 
-def _load_weights(artifact: Artifact) -> dict[str, Tensor]:
-    if WEIGHTS in artifact.files:
-        artifact.checked(WEIGHTS)
+def _load_weights(artifact: Artifact, rank: int) -> dict[str, Tensor]:
+    if (file := artifact.model.weight_files()[rank]) in artifact.files:
+        artifact.checked(file)
     tensors = {
-        name: reference.as_tensor(stored).to(torch.float32, copy=True) for name, stored in artifact.tensors().items()
+        name: reference.as_tensor(stored).to(torch.float32, copy=True)
+        for name, stored in artifact.tensors(rank).items()
     }
     for name, weight in artifact.random_weights.items():
         tensors[name] = (

@@ -45,6 +45,8 @@ class Launch:
     def __init__(self, config: SpeculativeConfig, target: Artifact, draft: Artifact | None, backend: str) -> None:
         self._config, self._target, self._draft = config, target, draft
         self._backend, self._card = choose_backend(backend, target.targets)
+        if draft and max(draft.model.ranks, target.model.ranks) > 1:
+            raise SoarError("A draft model does not combine with a tensor_parallel_size above 1. Use the method ngram.")
         if draft:
             draft.check_all_but_weights()
             _check_vocabulary(draft, target)

@@ -30,6 +30,8 @@ def explain(
     check_number("--concurrency", concurrency, 1, MOST_SEQUENCES, whole=True)
     check_number("--context", DEFAULT_CONTEXT if context is None else context, 2, whole=True)
     notes, dtype, artifact = Notes(), dtype_name(dtype), Artifact(model) if is_artifact(model) else None
+    if artifact and artifact.model.ranks > 1:
+        raise SoarError(f"soar explain does not cover a tensor_parallel_size above 1, as {model} has. Give the model.")
     if artifact:
         built = frontend.from_artifact(artifact, dtype, True, artifact.manifest["options"]["disabled_passes"], notes)
     else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import networkx as nx
 
-from soar.runtime.graph import Graph, Node
+from soar.runtime.graph import COLLECTIVES, Graph, Node
 
 CORES = ("linear", "paged_attention")  # the ops with a template of their own
 
@@ -34,7 +34,7 @@ class Fusion:
         return self._members[node.kernel]
 
     def is_rowwise(self, node: Node) -> bool:
-        return not any(member.op in CORES for member in self.members(node))
+        return not any(member.op in CORES + COLLECTIVES for member in self.members(node))
 
     def merge(self, first: Node, second: Node) -> str | None:
         """Makes one kernel of two, or says why that cannot be."""

@@ -55,12 +55,28 @@ def _own_scales(recipe: Node, grids: Grids) -> Node:
         grid = ops.weight(ops.scales_name(name), grids[name], "float32")
         return ops.take(grid, np.arange(recipe.width) // (recipe.width // grid.width))
     parts = [_own_scales(source, grids) for source in recipe.inputs]
+    if recipe.op == "shard_inputs":
+        return _split_scales(recipe, parts[0])
     if len({part.shape[1] for part in parts}) > 1:
         raise _mixed(recipe)
     return replace(recipe, inputs=parts, shape=(recipe.width, parts[0].shape[1]), dtype="float32")
 
 
+def _split_scales(shard: Node, scales: Node) -> Node:
+    ranks, blocks = shard.inputs[0].shape[1] // shard.shape[1], scales.shape[1]
+    if blocks > 1 and blocks % ranks:
+        raise SoarError(
+            f"A row of {_name(shard)} has {blocks} blocks of FP8, which {ranks} ranks cannot share. "
+            "Lower tensor_parallel_size, or use the unquantised model."
+        )
+    return scales if blocks == 1 else ops.shard_inputs(scales, ranks)
+
+
+def _name(recipe: Node) -> str:
+    return next(step.attrs["name"] for step in in_order([recipe]) if step.op == "weight")
+
+
 def _mixed(recipe: Node) -> SoarError:
-    name = next(step.attrs["name"] for step in in_order([recipe]) if step.op == "weight")
+    name = _name(recipe)
     remedy = "Use --disable-pass merge_projections, or the unquantised model."
     return SoarError(f"{name} is transposed, or is not quantised like the matrices that it is merged with. {remedy}")

@@ -1,0 +1,100 @@
+"""The ranks' connection, on torch.distributed: the graph's collectives, and control messages in JSON."""
+
+import json
+import os
+from datetime import timedelta
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributed
+
+# A rank that dies is noticed at once, since its sockets close. This is for one that hangs, or loads slowly.
+PATIENCE = timedelta(minutes=10)
+
+
+class LostRankError(RuntimeError):
+    """Another rank has exited, or has stopped answering."""
+
+
+class Group:
+    """Not torch's default group, so that a program may have several, and one of its own."""
+
+    def __init__(self, store: distributed.Store, rank: int, size: int, on_this_machine: int) -> None:
+        self.rank, self.size, self.on_this_machine = rank, size, on_this_machine
+        self._gloo = _connect(store, rank, size, on_loopback=on_this_machine == size)
+
+    @classmethod
+    def through_file(cls, path: str, rank: int, size: int) -> Self:
+        store = distributed.FileStore(path, size)
+        store.set_timeout(PATIENCE)
+        return cls(store, rank, size, size)
+
+    @classmethod
+    def through_torchrun(cls) -> Self:
+        store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlasts a restart
+        return cls(distributed.PrefixStore(f"soar/{attempt}", store), rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))
+
+    def share_cores(self) -> None:
+        """Or each rank's idle threads would spin on the cores that another needs."""
+        cores = len(os.sched_getaffinity(0)) // self.on_this_machine
+        torch.set_num_threads(max(1, min(cores, torch.get_num_threads())))
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        self._run("broadcast", [x])
+        return x
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        x = x.clone(memory_format=torch.contiguous_format)
+        self._run("allreduce", [x])
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        parts = [x.new_empty(x.shape) for _ in range(self.size)]
+        self._run("allgather", [parts], [x.contiguous()])
+        return torch.cat(parts, 1)
+
+    def tell(self, message: Any = None) -> Any:
+        """Every rank gets the message that rank 0 gives."""
+        data = _encode(message)
+        length = int(self.broadcast(torch.tensor([len(data)])))
+        return _decode(self.broadcast(_padded(data, length)))
+
+    def exchange(self, message: Any = None) -> list[Any]:
+        """Every rank gets the messages of all."""
+        data = _encode(message)
+        length = int(self.all_gather(torch.tensor([[len(data)]])).max())
+        return [_decode(each) for each in self.all_gather(_padded(data, length)[None]).view(self.size, length)]
+
+    def close(self) -> None:
+        """The other ranks find their connections closed."""
+        del self._gloo
+
+    def _run(self, collective: str, *tensors: Any) -> None:
+        try:
+            getattr(self._gloo, collective)(*tensors).wait()
+        except RuntimeError as error:
+            raise LostRankError(f"Rank {self.rank} has lost touch with another rank: {error}") from None
+
+
+def _connect(store: distributed.Store, rank: int, size: int, on_loopback: bool) -> Any:
+    """By default gloo listens at the host's name, or at GLOO_SOCKET_IFNAME. Only its private options choose for it."""
+    gloo: Any = distributed.ProcessGroupGloo
+    if not on_loopback:
+        return gloo(store, rank, size, PATIENCE)
+    options = gloo._Options()
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE
+    return gloo(store, rank, size, options)
+
+
+def _encode(message: Any) -> bytes:
+    return json.dumps(message).encode()
+
+
+def _padded(data: bytes, length: int) -> Tensor:
+    return torch.frombuffer(bytearray(data.ljust(length)[:length]), dtype=torch.uint8)
+
+
+def _decode(data: Tensor) -> Any:
+    return json.loads(data.numpy().tobytes())

@@ -1,0 +1,105 @@
+"""The backend that the engine sees on rank 0. It has the followers run each step that it runs."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from soar.runtime.backends import Backend
+from soar.runtime.messages import Wait, Work
+from soar.runtime.ranks.commands import CHECK, FORWARD, SAMPLE, STOP, encode_work
+
+if TYPE_CHECKING:
+    from soar.runtime.ranks.group import Group
+
+logger = logging.getLogger("soar")
+
+CHECK_SECONDS = 1  # how often idle ranks make sure that all are alive
+
+
+class Leader:
+    def __init__(self, backend: Backend, group: "Group", cleanup: ExitStack) -> None:
+        self.layout, self.pages, self.masks = backend.layout, backend.pages, backend.masks
+        self.span_tokens, self.head_rows = backend.span_tokens, backend.head_rows
+        self._backend, self._steps = backend, _StepThread(group, cleanup)
+        self._release = weakref.finalize(self, self._steps.stop)
+
+    def forward(self, work: Work) -> None:
+        self._steps.submit([FORWARD, encode_work(work)], partial(self._backend.forward, work))
+
+    def sample(self, work: Work) -> Wait:
+        wait = self._steps.submit([SAMPLE], partial(self._backend.sample, work))
+        return lambda: wait.result()()
+
+    def logits(self, rows: int) -> np.ndarray:
+        self.synchronise()
+        return self._backend.logits(rows)
+
+    def synchronise(self) -> None:
+        self._steps.check().result()
+
+    def when_broken(self, callback: Callable[[], None]) -> None:
+        """Calls back, from any thread, if a rank is lost. From then on every wait raises the cause."""
+        self._steps.failure.add_done_callback(lambda _: callback())
+
+    def close(self) -> None:
+        self._release()
+
+
+class _Job(NamedTuple):
+    message: list[Any]  # for the followers
+    action: Callable[[], Any]  # rank 0's own part
+    result: Future[Any]
+
+
+class _StepThread:
+    """Ctrl-C reaches only the main thread. There it could end a step between two collectives, and strand the others."""
+
+    def __init__(self, group: "Group", cleanup: ExitStack) -> None:
+        self.failure: Future[Exception] = Future()
+        self._group, self._cleanup = group, cleanup
+        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="soar-ranks", daemon=True)
+        self._thread.start()
+
+    def submit(self, message: list[Any], action: Callable[[], Any]) -> Future[Any]:
+        self._jobs.put(job := _Job(message, action, Future()))
+        return job.result
+
+    def check(self) -> Future[Any]:
+        return self.submit([CHECK], self._group.exchange)
+
+    def stop(self) -> None:
+        self.submit([STOP], self._cleanup.close)
+        if threading.current_thread() is not self._thread:  # the garbage collector may call from there
+            self._thread.join()
+
+    def _run(self) -> None:
+        self._group.share_cores()
+        while True:
+            try:
+                job = self._jobs.get(timeout=CHECK_SECONDS)
+            except Empty:
+                self.check()
+                continue
+            self._do(job)
+            if job.message == [STOP]:
+                return
+
+    def _do(self, job: _Job) -> None:
+        if not self.failure.done():
+            try:
+                self._group.tell(job.message)
+                return job.result.set_result(job.action())
+            except Exception as error:
+                logger.error("The ranks are stopping. %s", error)
+                self._cleanup.close()
+                self.failure.set_result(error)
+        return job.result.set_exception(self.failure.result())

@@ -1,0 +1,104 @@
+"""Tensor parallelism: turns the graph into the one that every rank runs, each on its own share of the weights.
+
+A block, such as attention or an MLP, leaves the residual stream by some matmuls and returns to it by another. That
+closing matmul is split by its inputs, and an all-reduce adds up the ranks' results. `Shares` splits the rest of the
+block to suit. The head is split by vocabulary, and the embedding by width.
+"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from soar import ops
+from soar.passes.matcher import op
+from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
+from soar.passes.shares import Shares, StaysWhole
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import TOKENS, Graph, Node
+
+logger = logging.getLogger("soar")
+
+
+def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
+    nodes = graph.nodes()
+    head = next((node for node in nodes[::-1] if node.op == "linear" and node.width == graph.output.width), None)
+    inner, closing = _find_blocks(nodes, head)
+    _check_size(ranks, [node for node in nodes if node.op == "attention" or node in closing])
+    tokens = {node for node in nodes if _is_tokens(node)}
+    embeddings = {node for node in nodes if node.op == "lookup" and node.inputs[1] in tokens}
+    shares = Shares(inner)
+
+    @rule(op("input"))
+    def share_tokens(m: Match) -> Outcome:
+        """Only rank 0 samples, so the ranks cannot come to disagree on the text."""
+        return ops.broadcast(m.root) if m.root in tokens and m.users[m.root][0].op != "broadcast" else None
+
+    @rule(op("lookup", "table", "index"))
+    def split_embedding(m: Match) -> Outcome:
+        if m.root not in embeddings:
+            return None
+        if m.root.width % ranks:
+            return f"its width, {m.root.width}, is no multiple of {ranks}"
+        return ops.all_gather(ops.lookup(ops.shard_inputs(m["table"], ranks), m["index"]), ranks)
+
+    @rule(op("linear", "x", "matrix"))
+    def split_block(m: Match) -> Outcome:
+        if m.root not in closing:
+            return None
+        try:
+            x = shares.of(m["x"], np.arange(m["x"].width).reshape(ranks, -1))
+        except StaysWhole as reason:
+            return str(reason)
+        return ops.all_reduce(replace(m.root, inputs=[x, ops.shard_inputs(m["matrix"], ranks)], dtype="float32"))
+
+    @rule(op("linear", "x", "matrix"))
+    def split_head(m: Match) -> Outcome:
+        """The last token's row is repeated until the ranks have equal shares."""
+        if m.root is not head:
+            return None
+        rows, width = m.root.shape
+        index = np.arange(width + -width % ranks).clip(max=width - 1).reshape(ranks, -1)
+        part = replace(m.root, inputs=[m["x"], ops.shard(m["matrix"], index)], shape=(rows, index.shape[1]))
+        return ops.take(ops.all_gather(part, ranks), np.arange(width))
+
+    graph = rewrite(graph, [share_tokens, split_embedding, split_block, split_head], report)
+    if whole := [(module, reason) for (_, module), reason in report.declined.items()]:
+        logger.warning("Every rank computes the whole of %d blocks. The first ends in %s: %s.", len(whole), *whole[0])
+    return graph
+
+
+def _is_tokens(node: Node) -> bool:
+    return node.op == "input" and node.attrs["name"] == "tokens"
+
+
+def _find_blocks(nodes: list[Node], head: Node | None) -> tuple[set[Node], set[Node]]:
+    """The nodes inside blocks, and the matmuls that close them. The stream is what the tokens reach by no matmul."""
+    stream, inner, closing = set[Node](), set[Node](), set[Node]()
+    for node in (node for node in nodes if node.rows == TOKENS and node is not head):
+        if node.op == "linear":
+            (closing if node.inputs[0] in inner else inner).add(node)
+        elif _is_tokens(node) or any(source in stream or source in closing for source in node.inputs):
+            stream.add(node)
+        elif any(source in inner for source in node.inputs):
+            inner.add(node)
+    return inner, closing
+
+
+def _check_size(ranks: int, cores: list[Node]) -> None:
+    if obstacle := _obstacle(ranks, cores):
+        most = min(core.inputs[0].width // core.attrs.get("head_size", 1) for core in cores)
+        sizes = ", ".join(str(size) for size in range(1, most + 1) if not _obstacle(size, cores))
+        raise SoarError(f"tensor_parallel_size is {ranks}, and {obstacle}. The sizes that divide this model: {sizes}.")
+
+
+def _obstacle(ranks: int, cores: list[Node]) -> str | None:
+    for core in cores:
+        width = core.inputs[0].width
+        if core.op == "attention":
+            heads, kv_heads = width // core.attrs["head_size"], core.attrs["kv_heads"]
+            if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+                return f"{core.module} has {heads} heads and {kv_heads} KV heads"
+        elif width % ranks:
+            return f"{core.module} has {width} inputs"
+    return None

@@ -1,0 +1,51 @@
+"""Followers as threads, which start in no time; and what a test needs to know of those that are processes."""
+
+import threading
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from soar import SoarError
+from soar.runtime.ranks.follower import follow
+from soar.runtime.ranks.group import Group, LostRankError
+
+
+def followers_as_threads(artifact, cleanup):
+    """Stands in for `start._start_followers`. The connection, the commands and the backends are the real ones."""
+    store, size = cleanup.enter_context(TemporaryDirectory()) + "/store", artifact.model.ranks
+
+    def run(rank):
+        with suppress(SoarError, LostRankError):
+            follow(artifact, Group.through_file(store, rank, size))
+
+    for rank in range(1, size):
+        (thread := threading.Thread(target=run, args=[rank], daemon=True)).start()
+        cleanup.callback(thread.join, 60)
+    return Group.through_file(store, 0, size)
+
+
+def _status(pid):
+    """The process's state and its parent."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[:2]
+    return "Z", "0"
+
+
+def is_running(pid):
+    return _status(pid)[0] != "Z"
+
+
+def children(parent, program):
+    pids = [int(each.name) for each in Path("/proc").glob("[0-9]*") if _status(each.name)[1] == str(parent)]
+    return sorted(pid for pid in pids if program in Path(f"/proc/{pid}/cmdline").read_text())
+
+
+def listening(pid):
+    """The addresses at which a process takes TCP connections, in the kernel's hexadecimal."""
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(OSError):
+            sockets.add(str(descriptor.readlink()))
+    tables = (table for name in ("tcp", "tcp6") if (table := Path(f"/proc/{pid}/net", name)).exists())
+    rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}

@@ -1,0 +1,204 @@
+"""The runtime of a split model: what works across ranks, what is refused, and what happens when one is lost."""
+
+import gc
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+import soar
+from soar import LLM, SamplingParams, SoarError
+from soar.explain.command import explain
+from soar.runtime.artifact import Artifact
+from soar.runtime.backends.cpu import CpuBackend
+from soar.runtime.ranks import start
+from soar.runtime.ranks.group import LostRankError
+from tests.constraints import byte_model, check_a_mixed_batch
+from tests.families import greedy, random_prompts
+from tests.ranks import children, followers_as_threads, is_running, listening
+from tests.servers import ROOT, serving, until
+from tests.test_speculation import NGRAM
+
+FOLLOWER = "soar.runtime.ranks.follower"
+LOOPBACK = "0100007F"
+GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def artifact(tiny, tmp_path_factory):
+    return soar.compile(tiny("llama").folder, tmp_path_factory.mktemp("split"), target="cpu", tensor_parallel_size=2)
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    monkeypatch.setattr(start, "_start_followers", followers_as_threads)
+
+
+def reply(llm, prompt):
+    return llm.generate([prompt], GREEDY, use_tqdm=False)[0].outputs[0].token_ids
+
+
+def test_sampled_tokens_are_those_of_one_rank(artifact, tiny, threads):
+    params = SamplingParams(n=3, seed=5, top_p=0.9, repetition_penalty=1.2, max_tokens=20, prompt_logprobs=0)
+    prompts = random_prompts([300, 70, 2])  # the first needs two heads
+
+    def tokens(path):
+        with closing(LLM(path, backend="cpu", kv_cache_tokens=512)) as llm:
+            return [[each.token_ids for each in out.outputs] for out in llm.generate(prompts, params)]
+
+    assert tokens(artifact) == tokens(tiny("llama").artifact)
+
+
+def test_with_lookup_drafts(artifact, tiny, threads, always):
+    prompt = [3, 4, 5] * 6 + greedy(tiny("llama").model, [3, 4, 5] * 6, 30)
+    with closing(LLM(artifact, backend="cpu", speculative_config=NGRAM)) as llm:
+        (out,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=60, ignore_eos=True))
+        assert out.outputs[0].token_ids == greedy(tiny("llama").model, prompt, 60)
+        assert llm.get_draft_counts().drafts
+
+
+def test_with_constraints(tmp_path, threads):
+    model, artifact = byte_model(tmp_path, target="cpu", tensor_parallel_size=2)
+    with closing(LLM(artifact, backend="cpu")) as llm:
+        check_a_mixed_batch(llm, model, [5, 70, 2, 9])
+
+
+def test_an_interrupt_between_the_halves_of_a_step_strands_no_rank(artifact, tiny, threads, monkeypatch):
+    def interrupt(work):
+        raise KeyboardInterrupt
+
+    with closing(LLM(artifact, backend="cpu")) as llm:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llm.engine.backend, "sample", interrupt)
+            reply(llm, [1, 2, 3])
+        assert reply(llm, [4, 5]) == greedy(tiny("llama").model, [4, 5], 8)
+
+
+def test_a_dropped_llm_stops_its_ranks(artifact, threads):
+    before = set(threading.enumerate())
+    llm = LLM(artifact, backend="cpu")
+    started = set(threading.enumerate()) - before
+    del llm
+    gc.collect()
+    assert len(started) == 2 and not any(thread.is_alive() for thread in started)
+
+
+def test_the_pool_is_the_smallest_of_the_ranks(artifact, threads, monkeypatch):
+    def short_of_memory(self, artifact, options, group):
+        original(self, artifact, options, group)
+        self.pages -= 3 * group.rank
+
+    original = CpuBackend.__init__
+    monkeypatch.setattr(CpuBackend, "__init__", short_of_memory)
+    with closing(LLM(artifact, backend="cpu", kv_cache_tokens=640)) as llm:
+        assert llm.engine.max_length == 7 * 64
+
+
+def test_damage_to_another_ranks_weights_is_reported(artifact, threads, tmp_path):
+    file = shutil.copytree(artifact, tmp_path / "copy") / "weights.1.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + b"\1\2\3\4")
+    with pytest.raises(SoarError, match=r"Rank 1: .*weights\.1\.safetensors has checksum"):
+        LLM(tmp_path / "copy", backend="cpu")
+
+
+def test_ranks_with_different_artifacts_are_refused(artifact, tiny, tmp_path, monkeypatch):
+    other = Artifact(soar.compile(tiny("qwen2").folder, tmp_path, target="cpu", tensor_parallel_size=2))
+    monkeypatch.setattr(start, "_start_followers", lambda _, cleanup: followers_as_threads(other, cleanup))
+    with pytest.raises(SoarError, match="Ranks 0 and 1 differ"):
+        LLM(artifact, backend="cpu")
+
+
+def test_what_does_not_combine_is_refused_by_name(artifact, tiny, tmp_path):
+    whole = tiny("llama")
+    for cause, attempt in [
+        ("--tensor-parallel-size 1", lambda: LLM(artifact, backend="cpu", tensor_parallel_size=1)),
+        ("must be an integer", lambda: LLM(artifact, backend="cpu", tensor_parallel_size=0)),
+        ("only on the cpu backend", lambda: LLM(artifact, backend="interpreter")),
+        ("only on the cpu", lambda: soar.compile(whole.folder, tmp_path, target="sm90", tensor_parallel_size=2)),
+        ("only on the cpu", lambda: soar.compile(artifact, tmp_path, target="sm90")),
+        ("A draft model", lambda: LLM(artifact, backend="cpu", speculative_config={"model": str(whole.artifact)})),
+        ("A draft model", lambda: LLM(whole.artifact, backend="cpu", speculative_config={"model": str(artifact)})),
+        ("soar explain", lambda: explain(str(artifact))),
+    ]:
+        with pytest.raises(SoarError, match=cause):
+            attempt()
+
+
+def test_a_killed_rank_fails_the_request_and_ends_the_others(tiny, tmp_path):
+    artifact = soar.compile(tiny("llama").folder, tmp_path, target="cpu", tensor_parallel_size=4)
+    with closing(LLM(artifact, backend="cpu")) as llm:
+        followers = children(os.getpid(), FOLLOWER)
+        assert len(followers) == 3 and all(listening(pid) == {LOOPBACK} for pid in followers)
+        os.kill(followers[0], signal.SIGINT)  # as a terminal does
+        assert reply(llm, [1, 2, 3]) == greedy(tiny("llama").model, [1, 2, 3], 8)
+        stream = llm.stream([1, 2, 3], SamplingParams(max_tokens=1000, ignore_eos=True))
+        next(stream)
+        os.kill(followers[1], signal.SIGKILL)
+        with pytest.raises(LostRankError):
+            list(stream)
+        assert not any(map(is_running, followers))
+        with pytest.raises(LostRankError):
+            reply(llm, [1])
+
+
+def test_an_idle_server_exits_when_a_rank_is_killed(artifact, tiny):
+    with serving(artifact, "--backend=cpu", "--tensor-parallel-size=2") as server:
+        assert listening(server.process.pid) == {LOOPBACK}
+        assert server.complete([1, 2, 3], max_tokens=4, ignore_eos=True).json()["usage"]["completion_tokens"] == 4
+        os.kill(*children(server.process.pid, FOLLOWER), signal.SIGKILL)
+        assert server.process.wait(60) == 1 and "lost touch" in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_followers_end_with_their_leader(artifact, number):
+    with serving(artifact, "--backend=cpu") as server, ThreadPoolExecutor() as pool:
+        (follower,) = children(server.process.pid, FOLLOWER)
+        asked = pool.submit(server.complete, [1], max_tokens=1000, ignore_eos=True)
+        until(lambda: server.metrics()["num_requests_running"])
+        server.process.send_signal(number)
+        if number == signal.SIGTERM:
+            os.kill(follower, number)  # as systemd does
+            assert asked.result().json()["usage"]["completion_tokens"] == 1000 and server.process.wait(60) == 0
+        until(lambda: not is_running(follower))
+
+
+SCRIPT = """
+import sys
+from soar import LLM, SamplingParams
+llm = LLM(sys.argv[1], backend="cpu")
+(out,) = llm.generate([[1, 2, 3]], SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+print(out.outputs[0].token_ids)
+"""
+
+
+@pytest.mark.parametrize("machines", [2, pytest.param(1, marks=pytest.mark.slow)])
+def test_under_torchrun(machines, artifact, tiny, tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    torchrun += [f"--nnodes={machines}", f"--nproc-per-node={2 // machines}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+
+    def run(machine):
+        command = [*torchrun, f"--node-rank={machine}", tmp_path / "script.py", artifact]
+        return subprocess.check_output(command, env=environment, text=True, timeout=300)
+
+    with ThreadPoolExecutor() as pool:
+        assert json.loads("".join(pool.map(run, range(machines)))) == greedy(tiny("llama").model, [1, 2, 3], 8)
+
+
+def test_torchrun_must_start_the_artifacts_ranks(artifact, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(SoarError, match="torchrun has started 3 ranks"):
+        LLM(artifact, backend="cpu")
