@@ -8,12 +8,13 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import soar
 from soar.runtime.artifact import Artifact
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import COMPILER_PACKAGES, SoarError, not_installed
 
 logger = logging.getLogger("soar")
 
@@ -53,6 +54,9 @@ def start_module(module: str, **environment: str) -> "subprocess.Popen[str]":
 
 def compile_on_first_use(model: str, **options: Any) -> Artifact:
     """The artifact for a model folder or a hub id. `options` are those of `soar.compile`."""
+    for package in COMPILER_PACKAGES:  # before the hub is asked or the cache is made
+        if not find_spec(package):
+            raise not_installed(package, f"{model} is not an artifact, and compiling it")
     folder = Path(model).expanduser()
     is_local = bool(model) and folder.is_dir()
     identity = digest(folder.resolve() if is_local else model, options)

@@ -1,5 +1,28 @@
-"""The error for mistakes that a user can mend."""
+"""The error for mistakes that a user can mend, and the one that a runtime-only install gives."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+COMPILER_PACKAGES = ("torch", "triton", "transformers", "sympy", "networkx", "safetensors", "huggingface_hub")
 
 
 class SoarError(ValueError):
     """Its message gives the cause and the remedy. The command line prints it and exits with status 2."""
+
+
+def not_installed(package: str, task: str) -> SoarError:
+    return SoarError(
+        f"{task} needs {package}, which is not installed. A runtime-only install runs only artifacts, and only on an "
+        "NVIDIA GPU that it can see (docker run --gpus). For the rest, use the full image, or pip install . in SOAR's "
+        "checkout."
+    )
+
+
+@contextmanager
+def explain_missing_packages(task: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in COMPILER_PACKAGES:
+            raise
+        raise not_installed(error.name, task) from None

@@ -60,4 +60,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'soar' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    from soar.runtime.errors import explain_missing_packages
+
+    with explain_missing_packages(f"soar.{name}"):
+        return getattr(import_module(_HOMES[name]), name)

@@ -28,7 +28,7 @@ from soar.flags import (
     verify_flags,
     with_flags,
 )
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import SoarError, explain_missing_packages
 
 if TYPE_CHECKING:
     from soar import LLM, SamplingParams
@@ -268,7 +268,8 @@ def _print_reply(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> str:
 
 def main() -> None:
     try:
-        app(prog_name="soar")
+        with explain_missing_packages("This command"):
+            app(prog_name="soar")
     except SoarError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
