@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from soar import cli
 
-TOKEN = ord("a")
+TOKEN = 97
 MEMORY_BYTES = 1 << 30
 OK = cu.CUresult.CUDA_SUCCESS
 

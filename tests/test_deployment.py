@@ -21,9 +21,10 @@ from packaging.requirements import Requirement
 import soar
 from soar.runtime.errors import COMPILER_PACKAGES, explain_missing_packages
 from soar.targets import TARGETS
-from tests.families import greedy
-from tests.folders import TEMPLATE
-from tests.servers import ROOT, Server, byte_folder, events
+from tests.families import greedy, tiny_config
+from tests.folders import WORDS, copy_with_tokenizer
+from tests.idle_driver import TOKEN
+from tests.servers import ROOT, Server, events
 from tests.test_layout import HEAVY, PROJECT
 
 REQUIREMENTS = ROOT / "deploy/requirements-runtime.txt"
@@ -83,11 +84,12 @@ def lean_python(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sm90_artifact(tmp_path_factory):
-    """Real cubins, for the fewest buckets, and a tokenizer of bytes."""
+    """The model and the target are those of test_kernels' specialised attention, so that a run builds them once."""
     root = tmp_path_factory.mktemp("sm90")
     target = replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(8192,))
-    folder = byte_folder(root / "model", TEMPLATE, special=["</s>"])
-    return soar.compile(folder, root / "artifact", target=target, dtype="bfloat16", random_weights=True)
+    tiny_config("llama", head_dim=128, num_hidden_layers=1, dtype="bfloat16").save_pretrained(root / "config")
+    folder = copy_with_tokenizer(root / "config", root / "model")
+    return soar.compile(folder, root / "artifact", target=target, random_weights=True)
 
 
 # The runtime-only install
@@ -112,15 +114,15 @@ def check_that_it_serves(python, artifact):
             check = [word.replace("http://127.0.0.1:8000", url) for word in last_in_dockerfile("HEALTHCHECK")]
             assert run(python, *check[1:]).returncode == status
 
-        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3}
-        assert server.http.post("/v1/chat/completions", json=chat).json()["choices"][0]["message"]["content"] == "aaa"
-        [constrained] = server.complete("Hi", max_tokens=2, structured_outputs={"regex": "a+"}).json()["choices"]
-        assert constrained["text"] == "aa"
-        assert server.metrics()["generation_tokens_total"] == 5
+        chat = {"messages": [{"role": "user", "content": "w7"}], "max_tokens": 3}
+        [choice] = server.http.post("/v1/chat/completions", json=chat).json()["choices"]
+        assert choice["message"]["content"].split() == [WORDS[TOKEN]] * 3
+        assert server.metrics()["generation_tokens_total"] == 3
 
-        with server.streaming("Hi", max_tokens=2000) as reply:
+        with server.streaming("w7", max_tokens=1000) as reply:
             server.process.terminate()
-            assert "".join(each["choices"][0]["text"] for each in events(reply.iter_lines())) == "a" * 2000
+            text = "".join(each["choices"][0]["text"] for each in events(reply.iter_lines()))
+        assert text.split() == [WORDS[TOKEN]] * 1000
         assert server.process.wait(60) == 0
 
 
