@@ -97,10 +97,7 @@ def sm90_artifact(tmp_path_factory):
 
 def test_the_requirements_are_the_projects_without_the_compilers():
     declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    bounds = {each.name.replace("-", "_"): set(each.specifier) for each in declared}
-    listed = {each.name.replace("-", "_"): set(each.specifier) for each in runtime_requirements()}
-    assert sorted([*listed, *COMPILER_PACKAGES]) == sorted(bounds)
-    assert [name for name in listed if not bounds[name] <= listed[name]] == []
+    assert [each for each in declared if each.name.replace("-", "_") not in COMPILER_PACKAGES] == runtime_requirements()
 
 
 def check_that_it_serves(python, artifact):
@@ -155,9 +152,9 @@ def test_a_real_install_is_small_and_serves(sm90_artifact, tmp_path):
         ("verify {model}", "This command"),
         ("serve {model} --port 0", "{model} is not an artifact, and compiling it"),
         ("generate some/hub-id -p Hello", "some/hub-id is not an artifact, and compiling it"),
-        ("serve {artifact} --port 0", ""),  # a container that was given no GPU
-        ("generate {artifact} -p Hello --backend cpu", ""),
-        ("generate {artifact} -p Hello --backend interpreter", ""),
+        ("serve {artifact} --port 0", "Running without a GPU"),  # a container that was given no GPU
+        ("generate {artifact} -p Hello --backend cpu", "Running without a GPU"),
+        ("generate {artifact} -p Hello --backend interpreter", "Running without a GPU"),
     ],
 )
 def test_a_command_that_needs_more_says_so(lean_python, sm90_artifact, tmp_path, line, task):

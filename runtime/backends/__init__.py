@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from soar.runtime.artifact import Artifact
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import SoarError, explain_missing_packages
 from soar.runtime.messages import Wait, Work
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -56,6 +56,7 @@ def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, st
     return "cuda", gpu.target
 
 
+@explain_missing_packages("Running without a GPU")
 def open_backend(name: str, artifact: Artifact, options: EngineOptions, phases: Phases) -> Backend:
     name, target = choose_backend(name, artifact.targets)
     if artifact.model.ranks > 1:
