@@ -27,9 +27,7 @@ class KeyCheck:
         self._app, self._key = app, key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        has_key = scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)
-        if has_key or scope["path"] == "/health":
+        if scope["type"] == "lifespan" or route_path(scope) == "/health" or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
             refusal = error_response(
@@ -37,6 +35,10 @@ class KeyCheck:
             )
             refusal.headers["www-authenticate"] = "Bearer"
             await refusal(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)
 
 
 class ErrorReplies:
@@ -65,6 +67,11 @@ def build_app(routes: Routes, options: ServerOptions) -> FastAPI:
     bodies: list[Any] = [(body, "validation") for body in (Chat, Completion, Tokenize, Detokenize)]
     schemas = app.openapi().setdefault("components", {}).setdefault("schemas", {})
     schemas |= models_json_schema(bodies, ref_template=SCHEMA)[1]["$defs"]
+    return guard(app, options)
+
+
+def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
+    """Adds errors in OpenAI's shape, the key and CORS."""
     app.add_exception_handler(HTTPException, _on_error)  # or FastAPI answers these in its own shape
     app.add_middleware(ErrorReplies)
     if options.api_key:
@@ -74,6 +81,11 @@ def build_app(routes: Routes, options: ServerOptions) -> FastAPI:
             CORSMiddleware, allow_origins=options.allowed_origin, allow_methods=["*"], allow_headers=["*"]
         )
     return app
+
+
+def route_path(scope: Scope) -> str:
+    """A request's path, without the prefix that the application is mounted at."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def _takes(body: type[Body]) -> dict[str, Any]:

@@ -54,6 +54,11 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
+def error_events(error: Exception) -> str:
+    """The end of a stream that has failed."""
+    return f"data: {to_json(ApiError.of(error).body())}\n\ndata: [DONE]\n\n"
+
+
 def error_response(error: Exception) -> Response:
     known = ApiError.of(error)
     response = json_response(known.body(), known.status)

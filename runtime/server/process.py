@@ -48,7 +48,7 @@ def serve(model: str, engine_options: dict[str, Any], options: ServerOptions) ->
     """Serves until a signal comes or the engine fails, and returns the exit status."""
     with _bind(options.host, options.port) as listener:
         engine = AsyncLLM(model, seed=None, **engine_options)
-        _warm_up(engine.llm)
+        warm_up(engine.llm)
         with _refusing(options.host, options.port):  # two servers that load at once can both bind
             listener.listen(BACKLOG)
         metrics = Metrics(engine.llm.engine)
@@ -64,7 +64,7 @@ def serve(model: str, engine_options: dict[str, Any], options: ServerOptions) ->
             timeout_graceful_shutdown=int(options.shutdown_timeout) + GRACE_SECONDS,
         )
         config.load()
-        _tune_process()
+        tune_process()
         status = asyncio.run(_run(_Server(config), listener, engine, metrics, options))
         engine.shutdown()
         return status
@@ -88,7 +88,7 @@ def _refusing(host: str, port: int) -> Iterator[None]:
         raise SoarError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
 
 
-def _warm_up(llm: LLM) -> None:
+def warm_up(llm: LLM) -> None:
     """Runs sampling, and prepares the chat template and constraints, while the engine's thread is still idle."""
     params = SamplingParams(max_tokens=2, top_p=0.9, repetition_penalty=1.1, logprobs=1)
     llm.generate([[0] * min(8, llm.engine.max_length - 1)], params, use_tqdm=False)
@@ -99,7 +99,7 @@ def _warm_up(llm: LLM) -> None:
         llm.engine.grammars()
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection walks all that start-up made, while every stream waits

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from soar.runtime.async_llm import EngineThread, Stream
-from soar.runtime.server.errors import ApiError, to_json
+from soar.runtime.server.errors import error_events
 from soar.runtime.server.replies import News, Reply
 
 EVENT_HEADERS = (
@@ -63,7 +63,7 @@ class Generating(Response):
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
             events += reply.last_events()
         except Exception as error:
-            events = f"data: {to_json(ApiError.of(error).body())}\n\ndata: [DONE]\n\n"
+            events = error_events(error)
         await send({"type": "http.response.body", "body": events.encode()})
 
     async def _write(self, write: Callable[[News], str], news: News) -> str:

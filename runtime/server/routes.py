@@ -75,7 +75,8 @@ class Routes:
     async def _read(self, request: Request, kind: type[Asked], handle: Callable[[Asked], T]) -> T:
         """Parses and handles a body on other threads."""
         run = asyncio.get_running_loop().run_in_executor
-        raw = await _receive(request, self._options.max_body_bytes)
+        _check_type(request)
+        raw = await receive_body(request, self._options.max_body_bytes)
         self._check_room(self._reading + 1)
         self._reading += 1
         try:
@@ -164,10 +165,13 @@ class Routes:
             raise ApiError(429, f"The queue is full, at {self._options.max_queued} sequences. Try again later.")
 
 
-async def _receive(request: Request, limit: int) -> bytes:
+def _check_type(request: Request) -> None:
     # A web page may post the other types to a local server without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the header Content-Type: application/json.")
+
+
+async def receive_body(request: Request, limit: int) -> bytes:
     too_large, body = ApiError(413, f"The body is larger than {limit} bytes."), bytearray()
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
