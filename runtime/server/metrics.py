@@ -3,7 +3,7 @@
 import logging
 import time
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 
@@ -80,6 +80,9 @@ class Metrics:
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
 
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
+
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
         yield from (histogram.family() for histogram in (self._first_token, self._gap, self._whole))
@@ -133,6 +136,25 @@ class Metrics:
                 busy = pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu / 100
                 return pynvml.nvmlDeviceGetMemoryInfo(self._gpu).used, busy
         return None
+
+
+class ReplicaMetrics:
+    """The `families` of several engines, with each sample labelled by its replica."""
+
+    def __init__(self, by_replica: dict[str, list[Metric]]) -> None:
+        self._by_replica = by_replica
+
+    def exposition(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for replica, families in self._by_replica.items():
+            for family in families:
+                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    whole.add_sample(sample.name, {"replica": replica, **sample.labels}, sample.value)
+        return merged.values()
 
 
 def _nvml_handle(engine: Engine) -> object:

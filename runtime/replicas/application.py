@@ -1,0 +1,49 @@
+"""The two deployments, and what Ray is told about them."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from soar.runtime.backends import choose_backend
+from soar.runtime.replicas.ingress import Ingress
+from soar.runtime.replicas.replica import Replica
+from soar.runtime.replicas.router import ConversationRouter
+from soar.runtime.replicas.settings import Settings
+
+logger = logging.getLogger("soar")
+
+HEALTH_CHECK_SECONDS = 1  # Ray replaces a replica that fails three in a row
+MOST_OPEN_REQUESTS = 1 << 16  # Ray's default is 5. Out of reach, so that the engine's own limit is what answers: 429.
+
+
+def bind(settings: Settings) -> serve.Application:
+    takes_gpu = _takes_gpu(settings.engine["backend"])
+    if settings.engine["backend"] == "auto" and not takes_gpu:
+        logger.warning("No GPU was found, so the replicas run on the CPU. backend=cuda makes each wait for a GPU.")
+        settings = replace(settings, engine=settings.engine | {"backend": "cpu"})  # never on a GPU that is not theirs
+    common: dict[str, Any] = {
+        "max_ongoing_requests": MOST_OPEN_REQUESTS,
+        "graceful_shutdown_timeout_s": settings.server.shutdown_timeout,
+        "logging_config": {"enable_access_log": False},
+    }
+    replicas = serve.deployment(
+        num_replicas=settings.num_replicas,
+        ray_actor_options={"num_cpus": 1, "num_gpus": int(takes_gpu)},
+        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
+        health_check_period_s=HEALTH_CHECK_SECONDS,
+        **common,
+    )(Replica)
+    ingress = serve.deployment(ray_actor_options={"num_cpus": 0}, **common)(serve.ingress()(Ingress))
+    return ingress.bind(replicas.bind(settings), settings.server)
+
+
+def _takes_gpu(backend: str) -> bool:
+    if backend != "auto":
+        return backend == "cuda"
+    if ray.is_initialized():
+        return ray.cluster_resources().get("GPU", 0) > 0
+    return choose_backend("auto")[0] == "cuda"  # `serve run` builds before it starts Ray, or connects to it

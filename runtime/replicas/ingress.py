@@ -1,0 +1,77 @@
+"""Takes each request from Ray's proxy, and finds a replica for it."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from soar.runtime.replicas.affinity import prompt_of
+from soar.runtime.server.app import route_path
+from soar.runtime.server.errors import ApiError
+from soar.runtime.server.metrics import ReplicaMetrics
+from soar.runtime.server.options import ServerOptions
+from soar.runtime.server.relay import Batches, Call, build_relay
+
+logger = logging.getLogger("soar")
+
+WAIT_SECONDS = 60  # for a replica to take a request, since one may be starting
+PROBE_SECONDS = 5  # the same for /health and /metrics
+NO_REPLICA = "No replica is available. Try again later."
+
+
+class Ingress:
+    def __init__(self, replicas: DeploymentHandle, options: ServerOptions) -> None:
+        self._replicas, self._options = replicas, options
+        self._streaming: Any = replicas.options(method_name="respond", stream=True)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return build_relay(self._respond, self._measure, self._options)
+
+    async def _respond(self, call: Call) -> Batches:
+        """A request that has begun is never sent again: it may be what brought its replica down."""
+        path = route_path(call.scope)
+        prompt = await asyncio.to_thread(prompt_of, path, call.body)
+        refused_by: set[str] = set()
+        while True:
+            answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))
+            with _following(answer):
+                async with asyncio.timeout(PROBE_SECONDS if path == "/health" else WAIT_SECONDS):
+                    receipt = await anext(answer)
+                async for batch in answer:
+                    yield batch
+            if receipt.is_accepted:
+                return
+            if receipt.replica in refused_by:
+                raise ApiError(503, NO_REPLICA)
+            refused_by.add(receipt.replica)
+
+    async def _measure(self) -> ReplicaMetrics:
+        try:
+            asked = self._replicas.broadcast("measure")
+            results = await asked.results_async(timeout_s=PROBE_SECONDS, return_exceptions=True)
+        except (TimeoutError, DeploymentUnavailableError):
+            raise ApiError(503, "The replicas did not answer. Try again later.") from None
+        return ReplicaMetrics(dict(result for result in results if not isinstance(result, BaseException)))
+
+
+@contextmanager
+def _following(answer: Any) -> Iterator[None]:
+    """Puts Ray's errors in the API's terms, and cancels a request that nobody waits for."""
+    try:
+        yield
+    except RayActorError as error:
+        logger.warning("A replica was lost during a request: %s", error)
+        raise ApiError(503, "The replica that had this request was lost. Send it again.") from None
+    except DeploymentUnavailableError:
+        raise ApiError(503, NO_REPLICA) from None
+    except TimeoutError:
+        answer.cancel()
+        raise ApiError(503, NO_REPLICA) from None
+    except BaseException:
+        answer.cancel()
+        raise

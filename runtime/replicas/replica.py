@@ -1,0 +1,68 @@
+"""One engine, behind the application that `soar serve` runs."""
+
+import asyncio
+import fcntl
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ray import serve
+
+from soar.runtime.artifact import is_artifact
+from soar.runtime.async_llm import AsyncLLM
+from soar.runtime.cache import cache_folder, digest
+from soar.runtime.replicas.settings import Settings
+from soar.runtime.server.app import build_app
+from soar.runtime.server.metrics import Metrics
+from soar.runtime.server.process import tune_process, warm_up
+from soar.runtime.server.relay import Batch, Call, replay
+from soar.runtime.server.routes import Routes
+
+HEADER = b"x-soar-replica"
+
+
+class Receipt(NamedTuple):
+    replica: str
+    is_accepted: bool  # if not, the request has not begun, so another replica may have it
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        self._id = serve.get_replica_context().replica_id.unique_id
+        with nullcontext() if is_artifact(settings.model) else first_alone(settings.model):
+            self.engine = AsyncLLM(settings.model, seed=None, **settings.engine)
+        warm_up(self.engine.llm)
+        self._metrics = Metrics(self.engine.llm.engine)
+        self.engine.thread.observe = self._metrics.observe
+        options = replace(settings.server, allowed_origin=None)  # the ingress adds the headers of CORS
+        self._app = build_app(Routes(self.engine, options, self._metrics), options)
+        tune_process()
+
+    async def respond(self, call: Call, **for_the_router: Any) -> AsyncGenerator[Receipt | Batch, None]:
+        """Yields a receipt, and then the response."""
+        receipt = Receipt(self._id, is_accepted=self.engine.thread.error is None)
+        yield receipt
+        if receipt.is_accepted:
+            async with aclosing(replay(self._app, call, (HEADER, self._id.encode()))) as batches:
+                async for batch in batches:
+                    yield batch
+
+    async def measure(self) -> tuple[str, list[Any]]:
+        return self._id, await asyncio.to_thread(self._metrics.families)
+
+    async def check_health(self) -> None:
+        """Ray calls this, and replaces the replica if it keeps raising."""
+        await self.engine.check_health()
+
+
+@contextmanager
+def first_alone(model: str) -> Iterator[None]:
+    """The first process to enter compiles the model. Those that share its cache wait for it, then enter together."""
+    with (cache_folder("locks") / digest(model)).open("a+") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            fcntl.flock(lock, fcntl.LOCK_UN)
+        yield

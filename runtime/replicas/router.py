@@ -1,0 +1,29 @@
+"""`Affinity`, in the shape of Ray's request routers. Each ingress has one, which only the router's loop calls."""
+
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from soar.runtime.replicas.affinity import Affinity
+
+
+class ConversationRouter(RequestRouter):
+    """Reads two keywords of a call: its `prompt`, and the replicas to `avoid` unless there are no others."""
+
+    def initialize_state(self, **kwargs: Any) -> None:
+        self._affinity = Affinity()
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        hints: dict[str, Any] = {}
+        if pending_request:
+            hints = pending_request.kwargs
+            pending_request.routing_context.should_backoff = True  # or Ray spins while no replica answers
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        usable = [name for name in replicas if name not in hints.get("avoid", ())] or replicas
+        loads = {name: self.replica_queue_len_cache.get(replicas[name].replica_id) or 0 for name in usable}
+        return [[replicas[name]] for name in self._affinity.rank(hints.get("prompt", b""), loads)]
+
+    def on_request_routed(self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any) -> None:
+        self._affinity.remember(pending_request.kwargs.get("prompt", b""), replica_id.unique_id)

@@ -1,0 +1,85 @@
+"""The arguments of the application builder: the flags of `soar serve`, and the number of replicas."""
+
+import inspect
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any, Self, get_args, get_type_hints
+
+from soar.runtime.backends import BACKENDS
+from soar.runtime.errors import SoarError
+from soar.runtime.options import EngineOptions, choice, dtype_name
+from soar.runtime.sampling_params import check_number
+from soar.runtime.server.options import ServerOptions
+from soar.runtime.speculation.config import SpeculativeConfig
+
+RAYS_OWN = {"host", "port"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    num_replicas: int
+    engine: dict[str, Any]  # the arguments of `LLM`
+    server: ServerOptions
+
+    @classmethod
+    def read(cls, args: Mapping[str, Any]) -> Self:
+        """Checks all that needs no model, since Ray reports a replica's error only after it has tried again."""
+        if RAYS_OWN & args.keys():
+            raise SoarError("Ray's proxy has the host and the port. Set them in Serve's http_options.")
+        flags = import_module("soar.flags")  # by name, because the runtime does not depend on the command line
+        own, engine, server = (_values(group, args) for group in (_own_flags, flags.engine_flags, flags.server_flags))
+        known = (own.keys() | engine.keys() | server.keys()) - RAYS_OWN
+        if unknown := [str(name) for name in args if name not in known]:
+            raise SoarError(f"Replicas do not take {', '.join(unknown)}. They take {', '.join(sorted(known))}.")
+        if not own["model"]:
+            raise SoarError("Replicas need model=PATH: an artifact, a model folder or a hub id.")
+        _check_engine(engine)
+        server["served_model_name"] = server["served_model_name"] or own["model"]
+        if server["api_key"] is None:
+            server["api_key"] = os.environ.get("SOAR_API_KEY") or None
+        num_replicas = check_number("num_replicas", own["num_replicas"], 1, whole=True)
+        return cls(own["model"], num_replicas, engine, ServerOptions(**server))
+
+
+def _own_flags(model: str | None = None, num_replicas: int = 1) -> None:
+    """The arguments that `soar serve` has no flag for."""
+
+
+def _values(group: Any, args: Mapping[str, Any]) -> dict[str, Any]:
+    """A value for each flag of a group, which is a function whose signature gives their types and defaults."""
+    types = get_type_hints(group)
+    return {
+        name: flag.default if args.get(name) is None else _convert(name, args[name], types[name])
+        for name, flag in inspect.signature(group).parameters.items()
+    }
+
+
+def _convert(name: str, value: Any, hint: Any) -> Any:
+    """`serve run` gives every value as text. Python and config files give it with its type."""
+    kinds = {hint, *get_args(hint)}
+    if list[str] in kinds:
+        items = value.split(",") if isinstance(value, str) else value
+        if not isinstance(items, list | tuple):
+            raise SoarError(f"{name} must be a list, or text with commas.")
+        return [_convert(name, item, str) for item in items]
+    if str in kinds and name != "speculative_config":  # which may be a mapping too
+        if not isinstance(value, str | os.PathLike):
+            raise SoarError(f"{name} must be text, not {type(value).__name__}. In YAML, put it in quotes.")
+        return os.fspath(value)
+    if str not in kinds and isinstance(value, str):
+        with suppress(ValueError):  # the option's own check says what is wrong
+            return json.loads(value.lower())
+    return value
+
+
+def _check_engine(engine: dict[str, Any]) -> None:
+    choice("backend", engine["backend"], BACKENDS)
+    dtype_name(engine["dtype"])
+    EngineOptions(**{field.name: engine[field.name] for field in fields(EngineOptions) if field.name in engine})
+    if engine["speculative_config"] is not None:
+        SpeculativeConfig.read(engine["speculative_config"])

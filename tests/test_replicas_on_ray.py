@@ -1,0 +1,159 @@
+"""Two CPU replicas on a local Ray. It is one test, because each worker of pytest-xdist would start a Ray of its own."""
+
+import http.client
+import json
+import time
+from contextlib import closing
+from itertools import count
+
+import httpx
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from soar import LLM, SamplingParams
+from tests.cluster import replicas
+from tests.servers import NAME, byte_artifact, until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what openai says of /v1/completions
+
+KEY, ORIGIN, MAX_BODY = "1234", "http://localhost", 20_000
+SYSTEM = {"role": "system", "content": "Answer briefly. " * 20}
+GREEDY = {"model": NAME, "temperature": 0, "max_tokens": 6}
+ENDLESS = GREEDY | {"max_tokens": 16_000}
+PATIENCE = 180
+
+
+class Service:
+    def __init__(self, cluster):
+        self.tell, self._numbers = cluster.tell, count()
+        self.stranger = httpx.Client(base_url=cluster.url, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(
+            base_url=cluster.url, timeout=PATIENCE, trust_env=False, headers={"authorization": f"Bearer {KEY}"}
+        )
+        self.client = openai.OpenAI(base_url=f"{cluster.url}/v1", api_key=KEY, max_retries=0, timeout=PATIENCE)
+
+    def opening(self):
+        return [SYSTEM, {"role": "user", "content": f"Question {next(self._numbers)}. " * 10}]
+
+    def turn(self, messages):
+        """Adds a reply and a question. Returns the replica, and how many tokens it had cached."""
+        raw = self.client.chat.completions.with_raw_response.create(messages=messages, **GREEDY)
+        reply = raw.parse()
+        messages += [{"role": "assistant", "content": reply.choices[0].message.content}]
+        messages += [{"role": "user", "content": "Go on. " * 10}]
+        return raw.headers["x-soar-replica"], reply.usage.prompt_tokens_details.cached_tokens
+
+    def metric(self, name, **labels):
+        """By replica."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [each for family in families for each in family.samples if each.name == f"soar_{name}"]
+        return {each.labels["replica"]: each.value for each in samples if labels.items() <= each.labels.items()}
+
+    def running(self):
+        return self.metric("num_requests_running")
+
+
+def test_two_replicas(tmp_path_factory):
+    artifact = byte_artifact(tmp_path_factory.getbasetemp())
+    server = {"served_model_name": NAME, "api_key": KEY, "allowed_origin": ORIGIN, "max_body_bytes": MAX_BODY}
+    with replicas(model=artifact, num_replicas=2, kv_cache_tokens=65536, **server) as cluster:
+        service = Service(cluster)
+        replies_are_those_of_one_llm(service, LLM(artifact, backend="cpu", kv_cache_tokens=4096))
+        chats_spread_and_stay(service)
+        completions_follow_what_they_extend(service)
+        the_guards_hold(service)
+        leaving_cancels(service)
+        service_outlasts(service, "kill")
+        service_outlasts(service, "stop_engine")
+
+
+def replies_are_those_of_one_llm(service, llm):
+    client, params = service.client, SamplingParams(temperature=0, max_tokens=6)
+    fields = GREEDY | {"extra_body": {"return_token_ids": True}}
+    for _ in range(4):
+        messages = service.opening()
+        expected = llm.chat(messages, params, use_tqdm=False)[0].outputs[0]
+        choice = client.chat.completions.create(messages=messages, **fields).choices[0]
+        assert (choice.message.content, choice.token_ids) == (expected.text, expected.token_ids)
+    expected = llm.generate("A compiler is", params, use_tqdm=False)[0].outputs[0]
+    chunks = [chunk.choices[0] for chunk in client.completions.create(prompt="A compiler is", stream=True, **fields)]
+    assert [token for chunk in chunks for token in chunk.token_ids] == expected.token_ids
+    assert ("".join(chunk.text for chunk in chunks), chunks[-1].finish_reason) == (expected.text, "length")
+    assert [model.id for model in client.models.list()] == [NAME]
+    assert "/v1/completions" in service.http.get("/openapi.json").json()["paths"]
+
+
+def chats_spread_and_stay(service):
+    chats = [service.opening() for _ in range(9)]  # an odd number, so that mere taking of turns would move them
+    homes = [service.turn(chat)[0] for chat in chats]
+    assert set(homes) == service.running().keys() and len(set(homes)) == 2
+    for _ in range(2):
+        for chat, home in zip(chats, homes, strict=True):
+            replica, cached = service.turn(chat)
+            assert replica == home and cached >= len(SYSTEM["content"]) + 64
+
+
+def completions_follow_what_they_extend(service):
+    create = service.client.completions.with_raw_response.create
+    for prompt, more in ("Once upon a time. " * 9, "The end."), (list(range(150)), [7, 8]):
+        first, *later = (create(prompt=prompt + more * times, **GREEDY) for times in range(4))
+        assert {each.headers["x-soar-replica"] for each in later} == {first.headers["x-soar-replica"]}
+        assert {each.parse().usage.prompt_tokens_details.cached_tokens for each in later} == {128}
+
+
+def the_guards_hold(service):
+    with pytest.raises(openai.AuthenticationError, match="Bearer KEY"):
+        service.client.with_options(api_key="wrong").models.list()
+    assert [service.stranger.get(path).status_code for path in ("/health", "/metrics", "/docs")] == [200, 401, 401]
+    with pytest.raises(openai.BadRequestError, match="temperature must be"):
+        service.client.completions.create(prompt="a", **GREEDY | {"temperature": -1})
+    typed = {"content-type": "application/json", "origin": ORIGIN}
+    refusals = [
+        (400, "/v1/completions", b"{", typed),
+        (404, "/v1/nothing", b"{}", typed),
+        (413, "/v1/completions", b" " * (MAX_BODY + 1), typed),
+        (413, "/v1/completions", iter([b" " * MAX_BODY, b" "]), typed),
+        (415, "/v1/completions", b"{}", {"origin": ORIGIN}),
+    ]
+    for status, path, content, headers in refusals:
+        response = service.http.post(path, content=content, headers=headers)
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, ORIGIN)
+        assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+
+
+def leaving_cancels(service):
+    with service.client.completions.create(prompt="Streamed", stream=True, **ENDLESS) as stream:
+        next(stream)
+        assert sum(service.running().values()) == 1
+    until(lambda: not any(service.running().values()))
+    with unanswered(service, {"prompt": "Whole", **ENDLESS}):
+        until(lambda: any(service.running().values()))
+    until(lambda: not any(service.running().values()))
+    assert sum(service.metric("requests_finished_total", reason="abort").values()) == 2
+
+
+def unanswered(service, body):
+    """A connection that has sent a request, and does not read."""
+    connection = http.client.HTTPConnection(service.http.base_url.host, service.http.base_url.port)
+    headers = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
+    connection.request("POST", "/v1/completions", json.dumps(body), headers)
+    return closing(connection)
+
+
+def service_outlasts(service, mishap):
+    chat, before = service.opening(), service.running().keys()
+    victim, _ = service.turn(chat)
+    (survivor,) = before - {victim}
+    with service.client.chat.completions.create(messages=chat, stream=True, **ENDLESS) as stream:
+        next(stream)
+        service.tell(mishap, victim)
+        with pytest.raises(openai.APIError) as raised:
+            list(stream)
+        assert raised.value.type == "server_error"
+    home, _ = service.turn(chat)
+    assert home != victim and service.stranger.get("/health").status_code == 200
+    (replacement,) = until(lambda: time.sleep(0.2) or service.running().keys() - before, PATIENCE)
+    assert service.running().keys() == {survivor, replacement}
+    assert service.turn(chat)[0] == home
+    until(lambda: service.turn(service.opening())[0] == replacement)
