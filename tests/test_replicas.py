@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from prometheus_client.core import CounterMetricFamily
 
 from soar.runtime.errors import SoarError
 from soar.runtime.replicas import build
@@ -21,6 +22,8 @@ from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.relay import Call, replay
 from tests.servers import events, until
 from tests.test_layout import imports, modules
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using extra keyword arguments on `Field`")  # Ray does
 
 IDLE = {"a": 0, "b": 0, "c": 0}
 SYSTEM = "Answer briefly. " * 100
@@ -123,6 +126,12 @@ class Replicas:
         self.avoided.append(avoid)
         return self
 
+    def broadcast(self, method):
+        return self
+
+    async def results_async(self, **options):
+        return next(self._scripts)
+
     def cancel(self):
         self.cancelled += 1
 
@@ -140,12 +149,12 @@ def receipt(replica, is_accepted=True):
     return SimpleNamespace(replica=replica, is_accepted=is_accepted)
 
 
-def ask(replicas, path="/v1/completions", content=b"{}", root_path="", **options):
+def ask(replicas, path="/v1/completions", content=b"{}", method="POST", root_path="", **options):
     from soar.runtime.replicas.ingress import Ingress
 
     app = Ingress(replicas, Settings.read({"model": "m", **options}).server).__serve_build_asgi_app__()
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app, root_path=root_path), base_url="http://localhost")
-    return asyncio.run(client.post(path, content=content))
+    return asyncio.run(client.request(method, path, content=content))
 
 
 def test_a_request_that_a_dead_engine_refuses_goes_elsewhere():
@@ -169,6 +178,26 @@ def test_health_fails_without_a_replica_and_needs_no_key_under_a_prefix(monkeypa
     assert (ask(replicas, "/llm/health", root_path="/llm", api_key="k").status_code, replicas.cancelled) == (503, 1)
 
 
+def test_metrics_are_labelled_by_replica_and_fail_only_if_none_answers():
+    measured = [(name, [CounterMetricFamily("soar_x", "Help.", value)]) for name, value in (("a", 1), ("b", 2))]
+    lines = ask(Replicas([*measured, OSError()]), "/metrics", method="GET").text.splitlines()
+    assert lines[1:] == [
+        "# TYPE soar_x_total counter",
+        'soar_x_total{replica="a"} 1.0',
+        'soar_x_total{replica="b"} 2.0',
+    ]
+    assert ask(Replicas([OSError()]), "/metrics", method="GET").status_code == 503
+
+
+def test_streams_take_turns_within_a_share_of_the_batches(monkeypatch):
+    from soar.runtime.replicas import replica
+
+    monkeypatch.setattr(replica, "time", SimpleNamespace(monotonic=iter([10, 10, 10, 20]).__next__))
+    monkeypatch.setattr("ray.serve.get_replica_context", lambda: SimpleNamespace(world_size=5))
+    state = SimpleNamespace(_last_turn=0.0)
+    assert [replica.Replica._pause(state) for _ in range(4)] == pytest.approx([0.01, 0.02, 0.03, 0.01])
+
+
 @pytest.mark.parametrize(("options", "status", "pieces"), [({}, 413, 3), ({"api_key": "k"}, 401, 0)])
 def test_the_ingress_stops_reading_an_endless_body(options, status, pieces):
     read = []
@@ -178,26 +207,30 @@ def test_the_ingress_stops_reading_an_endless_body(options, status, pieces):
             read.append(b" " * 400)
             yield read[-1]
 
-    assert (ask(Replicas(), content=endless(), max_body_bytes=1000, **options).status_code, len(read)) == (
-        status,
-        pieces,
-    )
+    response = ask(Replicas(), content=endless(), max_body_bytes=1000, **options)
+    assert (response.status_code, len(read)) == (status, pieces)
 
 
-def test_a_replay_gives_a_whole_response_at_once_and_raises_what_follows():
+def test_a_pause_gathers_events_but_delays_neither_the_first_nor_the_end():
     async def app(scope, receive, send):
         await send(START)
-        await send({"type": "http.response.body", "body": (await receive())["body"]})
+        for letter in (await receive())["body"]:
+            await asyncio.sleep(0)
+            await send({"type": "http.response.body", "body": bytes([letter]), "more_body": True})
+            await has_begun.wait()
         raise LookupError
 
     async def run():
-        batches = replay(app, Call({}, b"echo"), (b"name", b"value"))
-        start, body = await anext(batches)
-        assert (start["headers"], body["body"]) == ([(b"name", b"value")], b"echo")
+        batches = replay(app, Call({}, b"echo"), (b"name", b"value"), pause=lambda: 3600)
+        start, first = await anext(batches)
+        has_begun.set()
+        (rest,) = await anext(batches)
+        assert (start["headers"], first["body"], rest["body"]) == ([(b"name", b"value")], b"e", b"cho")
         with pytest.raises(LookupError):
             await anext(batches)
 
-    asyncio.run(run())
+    has_begun = asyncio.Event()
+    asyncio.run(asyncio.wait_for(run(), 60))
 
 
 def test_the_first_replica_loads_alone_and_the_others_together():
@@ -228,11 +261,8 @@ def test_arguments_are_the_same_as_text_and_with_types(monkeypatch):
     text = {name: str(value) for name, value in given.items()}
     assert settings == Settings.read(text | {"allowed_origin": "http://a,http://b"})
     assert (settings.num_replicas, settings.engine["enforce_eager"], settings.engine["max_model_len"]) == (2, True, 64)
-    assert (settings.server.served_model_name, settings.server.api_key, settings.server.max_queued) == (
-        "7",
-        "1234",
-        4096,
-    )
+    server = settings.server
+    assert (server.served_model_name, server.api_key, server.max_queued) == ("7", "1234", 4096)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 import http.client
 import json
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import count
 
 import httpx
@@ -12,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from soar import LLM, SamplingParams
+from soar.runtime.replicas.affinity import OVERLOAD_SLACK
 from tests.cluster import replicas
 from tests.servers import NAME, byte_artifact, until
 
@@ -20,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what openai says
 KEY, ORIGIN, MAX_BODY = "1234", "http://localhost", 20_000
 SYSTEM = {"role": "system", "content": "Answer briefly. " * 20}
 GREEDY = {"model": NAME, "temperature": 0, "max_tokens": 6}
-ENDLESS = GREEDY | {"max_tokens": 16_000}
+ENDLESS = GREEDY | {"max_tokens": 15_000, "extra_body": {"ignore_eos": True}}
 PATIENCE = 180
 
 
@@ -46,12 +48,17 @@ class Service:
 
     def metric(self, name, **labels):
         """By replica."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        families = text_string_to_metric_families(probe(self.http, "/metrics").text)
         samples = [each for family in families for each in family.samples if each.name == f"soar_{name}"]
         return {each.labels["replica"]: each.value for each in samples if labels.items() <= each.labels.items()}
 
     def running(self):
         return self.metric("num_requests_running")
+
+
+def probe(client, path):
+    """Waits for a 200, since on a busy machine a probe may run out of time."""
+    return until(lambda: (response := client.get(path)).status_code == 200 and response, PATIENCE)
 
 
 def test_two_replicas(tmp_path_factory):
@@ -62,6 +69,7 @@ def test_two_replicas(tmp_path_factory):
         replies_are_those_of_one_llm(service, LLM(artifact, backend="cpu", kv_cache_tokens=4096))
         chats_spread_and_stay(service)
         completions_follow_what_they_extend(service)
+        a_crowded_replica_is_left(service)
         the_guards_hold(service)
         leaving_cancels(service)
         service_outlasts(service, "kill")
@@ -102,10 +110,19 @@ def completions_follow_what_they_extend(service):
         assert {each.parse().usage.prompt_tokens_details.cached_tokens for each in later} == {128}
 
 
+def a_crowded_replica_is_left(service):
+    create = partial(service.client.completions.create, prompt="The same", stream=True, **ENDLESS)
+    with ExitStack() as streams:
+        homes = [streams.enter_context(create()).response.headers["x-soar-replica"] for _ in range(OVERLOAD_SLACK + 2)]
+    assert len(set(homes[:3])) == 1 and len(set(homes)) == 2
+    until(lambda: not any(service.running().values()))
+
+
 def the_guards_hold(service):
     with pytest.raises(openai.AuthenticationError, match="Bearer KEY"):
         service.client.with_options(api_key="wrong").models.list()
-    assert [service.stranger.get(path).status_code for path in ("/health", "/metrics", "/docs")] == [200, 401, 401]
+    probe(service.stranger, "/health")
+    assert [service.stranger.get(path).status_code for path in ("/metrics", "/docs")] == [401, 401]
     with pytest.raises(openai.BadRequestError, match="temperature must be"):
         service.client.completions.create(prompt="a", **GREEDY | {"temperature": -1})
     typed = {"content-type": "application/json", "origin": ORIGIN}
@@ -123,14 +140,15 @@ def the_guards_hold(service):
 
 
 def leaving_cancels(service):
+    before = sum(service.metric("requests_finished_total", reason="abort").values())
     with service.client.completions.create(prompt="Streamed", stream=True, **ENDLESS) as stream:
         next(stream)
         assert sum(service.running().values()) == 1
     until(lambda: not any(service.running().values()))
-    with unanswered(service, {"prompt": "Whole", **ENDLESS}):
+    with unanswered(service, {"prompt": "Whole", "ignore_eos": True, "max_tokens": 15_000}):
         until(lambda: any(service.running().values()))
     until(lambda: not any(service.running().values()))
-    assert sum(service.metric("requests_finished_total", reason="abort").values()) == 2
+    assert sum(service.metric("requests_finished_total", reason="abort").values()) == before + 2
 
 
 def unanswered(service, body):
@@ -152,8 +170,9 @@ def service_outlasts(service, mishap):
             list(stream)
         assert raised.value.type == "server_error"
     home, _ = service.turn(chat)
-    assert home != victim and service.stranger.get("/health").status_code == 200
-    (replacement,) = until(lambda: time.sleep(0.2) or service.running().keys() - before, PATIENCE)
+    assert home != victim
+    probe(service.stranger, "/health")
+    (replacement,) = until(lambda: time.sleep(0.5) or service.running().keys() - before, PATIENCE)
     assert service.running().keys() == {survivor, replacement}
     assert service.turn(chat)[0] == home
     until(lambda: service.turn(service.opening())[0] == replacement)

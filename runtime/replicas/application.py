@@ -6,7 +6,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from soar.runtime.backends import choose_backend
 from soar.runtime.replicas.ingress import Ingress
@@ -33,7 +32,7 @@ def bind(settings: Settings) -> serve.Application:
     replicas = serve.deployment(
         num_replicas=settings.num_replicas,
         ray_actor_options={"num_cpus": 1, "num_gpus": int(takes_gpu)},
-        request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
+        request_router_config={"request_router_class": ConversationRouter},
         health_check_period_s=HEALTH_CHECK_SECONDS,
         **common,
     )(Replica)

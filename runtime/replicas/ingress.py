@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -51,12 +51,12 @@ class Ingress:
             refused_by.add(receipt.replica)
 
     async def _measure(self) -> ReplicaMetrics:
-        try:
+        with suppress(TimeoutError, DeploymentUnavailableError):
             asked = self._replicas.broadcast("measure")
             results = await asked.results_async(timeout_s=PROBE_SECONDS, return_exceptions=True)
-        except (TimeoutError, DeploymentUnavailableError):
-            raise ApiError(503, "The replicas did not answer. Try again later.") from None
-        return ReplicaMetrics(dict(result for result in results if not isinstance(result, BaseException)))
+            if by_replica := dict(result for result in results if not isinstance(result, BaseException)):
+                return ReplicaMetrics(by_replica)
+        raise ApiError(503, "The replicas did not answer. Try again later.")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
 from dataclasses import replace
@@ -20,6 +21,8 @@ from soar.runtime.server.relay import Batch, Call, replay
 from soar.runtime.server.routes import Routes
 
 HEADER = b"x-soar-replica"
+# Of all streams together. Each costs the ingress up to a millisecond, and Ray queues without end what it cannot take.
+BATCHES_PER_SECOND = 500
 
 
 class Receipt(NamedTuple):
@@ -37,6 +40,7 @@ class Replica:
         self.engine.thread.observe = self._metrics.observe
         options = replace(settings.server, allowed_origin=None)  # the ingress adds the headers of CORS
         self._app = build_app(Routes(self.engine, options, self._metrics), options)
+        self._last_turn = 0.0
         tune_process()
 
     async def respond(self, call: Call, **for_the_router: Any) -> AsyncGenerator[Receipt | Batch, None]:
@@ -44,7 +48,7 @@ class Replica:
         receipt = Receipt(self._id, is_accepted=self.engine.thread.error is None)
         yield receipt
         if receipt.is_accepted:
-            async with aclosing(replay(self._app, call, (HEADER, self._id.encode()))) as batches:
+            async with aclosing(replay(self._app, call, (HEADER, self._id.encode()), self._pause)) as batches:
                 async for batch in batches:
                     yield batch
 
@@ -54,6 +58,12 @@ class Replica:
     async def check_health(self) -> None:
         """Ray calls this, and replaces the replica if it keeps raising."""
         await self.engine.check_health()
+
+    def _pause(self) -> float:
+        """The seconds until a stream's next turn, within this replica's share of the batches."""
+        now = time.monotonic()
+        self._last_turn = max(self._last_turn, now) + serve.get_replica_context().world_size / BATCHES_PER_SECOND
+        return self._last_turn - now
 
 
 @contextmanager

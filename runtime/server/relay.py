@@ -19,7 +19,7 @@ from soar.runtime.server.routes import receive_body
 # The rest of a scope holds objects of the process that made it.
 CARRIED = "type", "http_version", "method", "scheme", "server", "path", "root_path", "query_string", "headers"
 
-Batch = list[Message]  # what an application sent without pausing: some events, or all of any other response
+Batch = list[Message]  # some events of a stream, or all of any other response; the first has the headers too
 Batches = AsyncGenerator[Batch, None]
 
 
@@ -49,7 +49,7 @@ class Relay:
         except Exception as error:
             if last is None:
                 raise
-            if last["type"] == "http.response.start" or last.get("more_body"):
+            if last.get("more_body"):
                 await send({"type": "http.response.body", "body": error_events(error).encode()})
 
 
@@ -67,8 +67,11 @@ def build_relay(
     return guard(app, options)
 
 
-async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes]) -> Batches:
-    """The far end: runs a call, and adds a header to its response. Closing or cancelling it cancels the request."""
+async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: Callable[[], float]) -> Batches:
+    """The far end: runs a call, and adds a header to its response. Closing or cancelling it cancels the request.
+
+    After each batch of a stream, events gather for `pause()` seconds, or until the stream ends.
+    """
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": call.body})
     unsent: Batch = []
@@ -76,8 +79,10 @@ async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes]) -> Batch
 
     async def send(message: Message) -> None:
         if message["type"] == "http.response.start":
-            message = {**message, "headers": [*message["headers"], header]}
-        unsent.append(message)
+            unsent.append({**message, "headers": [*message["headers"], header]})
+            return
+        earlier = unsent.pop()["body"] if unsent and "body" in unsent[-1] else b""
+        unsent.append({**message, "body": earlier + message["body"]})
         changed.set()
 
     running = asyncio.ensure_future(app(dict(call.scope), incoming.get, send))
@@ -89,6 +94,8 @@ async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes]) -> Batch
             if batch := unsent.copy():
                 unsent.clear()
                 yield batch
+                if not running.done():
+                    await asyncio.wait([running], timeout=pause())
         running.result()
     finally:
         running.cancel()
