@@ -61,6 +61,7 @@ def probe(client, path):
     return until(lambda: (response := client.get(path)).status_code == 200 and response, PATIENCE)
 
 
+@pytest.mark.slow  # and Ray opens ports on every interface
 def test_two_replicas(tmp_path_factory):
     artifact = byte_artifact(tmp_path_factory.getbasetemp())
     server = {"served_model_name": NAME, "api_key": KEY, "allowed_origin": ORIGIN, "max_body_bytes": MAX_BODY}
