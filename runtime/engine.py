@@ -52,7 +52,6 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, whatever state an interruption left them in."""
-        self.backend.synchronise()
         self._in_flight: Work | None = None  # the newest step, whose results have not been read
         self._wait: Wait | None = None  # for those results
         layout, pool = self.backend.layout, KVPool(self.backend.pages, self.options.enable_prefix_caching)
@@ -60,6 +59,7 @@ class Engine:
         self._encoder = Encoder(layout, self.backend.span_tokens, self.backend.head_rows)
         if self.speculator:
             self.speculator.reset()
+        self.backend.synchronise()  # last, since a second Ctrl-C may come while it waits
 
     def close(self) -> None:
         self.backend.close()

@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend, and the one that a runtime-only install gives."""
+"""The error for mistakes that a user can mend, the one that a runtime-only install gives, and a lost rank's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,10 @@ COMPILER_PACKAGES = ("torch", "triton", "transformers", "sympy", "networkx", "sa
 
 class SoarError(ValueError):
     """Its message gives the cause and the remedy. The command line prints it and exits with status 2."""
+
+
+class LostRankError(RuntimeError):
+    """Another rank of a split model has exited, or does not answer."""
 
 
 def not_installed(package: str, task: str) -> SoarError:

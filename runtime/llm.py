@@ -97,9 +97,13 @@ class LLM:
         runner = open_backend(
             backend, self.artifact, launch.target_options(options) if launch else options, self.phases
         )
-        speculator = launch.start(runner, options, self.phases) if launch else None
         vocab_size, eos_token_ids = self.artifact.model.vocab_size, generation["eos_token_ids"]
-        self.engine = Engine(runner, options, vocab_size, eos_token_ids, tokenizer, speculator)
+        try:
+            speculator = launch.start(runner, options, self.phases) if launch else None
+            self.engine = Engine(runner, options, vocab_size, eos_token_ids, tokenizer, speculator)
+        except BaseException:  # a notebook keeps the traceback, and with it the model
+            runner.close()
+            raise
         self._request_ids, self._calls = count(), Calls(self.engine)
         self.phases.end("engine")
         logger.info("Ready in %s, with a KV pool of %d tokens.", self.phases, runner.pages * PAGE_TOKENS)

@@ -17,7 +17,8 @@ def headline(artifact: Artifact) -> str:
     weights = "random weights" if artifact.random_weights else _size(artifact.files[model.weight_files()[0]]["bytes"])
     targets = ", ".join(artifact.targets)
     if model.ranks > 1:
-        weights, targets = f"{weights} on each rank", f"{model.ranks} ranks on {targets or 'the CPU'}"
+        weights += "" if artifact.random_weights else " on each rank"
+        targets = f"{model.ranks} ranks on {targets or 'the CPU'}"
     dtype = f"FP8 and {model.dtype}" if any(each.dtype == FP8 for each in _tensors(artifact).values()) else model.dtype
     return f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}), for {targets}"
 

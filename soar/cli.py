@@ -28,7 +28,7 @@ from soar.flags import (
     verify_flags,
     with_flags,
 )
-from soar.runtime.errors import SoarError, explain_missing_packages
+from soar.runtime.errors import LostRankError, SoarError, explain_missing_packages
 
 if TYPE_CHECKING:
     from soar import LLM, SamplingParams
@@ -270,6 +270,6 @@ def main() -> None:
     try:
         with explain_missing_packages("This command"):
             app(prog_name="soar")
-    except SoarError as error:
+    except (SoarError, LostRankError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, SoarError) else 1)

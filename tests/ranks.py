@@ -5,23 +5,23 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from soar import SoarError
+from soar.runtime.errors import LostRankError, SoarError
 from soar.runtime.ranks.follower import follow
-from soar.runtime.ranks.group import Group, LostRankError
+from soar.runtime.ranks.group import Group
 
 
 def followers_as_threads(artifact, cleanup):
     """Stands in for `start._start_followers`. The connection, the commands and the backends are the real ones."""
-    store, size = cleanup.enter_context(TemporaryDirectory()) + "/store", artifact.model.ranks
+    folder, size = cleanup.enter_context(TemporaryDirectory()), artifact.model.ranks
 
     def run(rank):
         with suppress(SoarError, LostRankError):
-            follow(artifact, Group.through_file(store, rank, size))
+            follow(artifact, Group.through_folder(folder, rank, size))
 
     for rank in range(1, size):
         (thread := threading.Thread(target=run, args=[rank], daemon=True)).start()
         cleanup.callback(thread.join, 60)
-    return Group.through_file(store, 0, size)
+    return Group.through_folder(folder, 0, size)
 
 
 def _status(pid):

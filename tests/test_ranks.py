@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,9 +19,10 @@ import soar
 from soar import LLM, SamplingParams, SoarError
 from soar.explain.command import explain
 from soar.runtime.artifact import Artifact
+from soar.runtime.backends import cuda
 from soar.runtime.backends.cpu import CpuBackend
+from soar.runtime.errors import LostRankError
 from soar.runtime.ranks import start
-from soar.runtime.ranks.group import LostRankError
 from tests.constraints import byte_model, check_a_mixed_batch
 from tests.families import greedy, random_prompts
 from tests.ranks import children, followers_as_threads, is_running, listening
@@ -29,6 +31,14 @@ from tests.test_speculation import NGRAM
 
 FOLLOWER = "soar.runtime.ranks.follower"
 LOOPBACK = "0100007F"
+DYING = """
+import subprocess, sys
+from soar import cli
+from soar.runtime.ranks import start
+start.start_module = lambda _: subprocess.Popen(["sh", "-c", "read line; exit 9"], stdin=subprocess.PIPE, text=True)
+sys.argv[1:] = ["serve", sys.argv[1], "--port=0"]
+cli.main()
+"""
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 
 
@@ -71,15 +81,47 @@ def test_with_constraints(tmp_path, threads):
         check_a_mixed_batch(llm, model, [5, 70, 2, 9])
 
 
-def test_an_interrupt_between_the_halves_of_a_step_strands_no_rank(artifact, tiny, threads, monkeypatch):
-    def interrupt(work):
+@pytest.mark.parametrize("during", [["sample"], ["forward", "synchronise"]], ids=["once", "twice"])
+def test_an_interrupt_strands_no_rank_and_caches_no_empty_page(during, artifact, tiny, threads, monkeypatch):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
+    (prompt,) = random_prompts([150])
     with closing(LLM(artifact, backend="cpu")) as llm:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(llm.engine.backend, "sample", interrupt)
-            reply(llm, [1, 2, 3])
+            for method in during:
+                patch.setattr(llm.engine.backend, method, interrupt)
+            reply(llm, prompt)
+        assert not llm.engine.has_work and reply(llm, prompt) == greedy(tiny("llama").model, prompt, 8)
+
+
+def test_it_runs_on_the_cpu_beside_a_gpu(artifact, tiny, threads, monkeypatch):
+    monkeypatch.setattr(cuda, "find_gpu", lambda: SimpleNamespace(target="sm90"))
+    with closing(LLM(artifact)) as llm:
         assert reply(llm, [4, 5]) == greedy(tiny("llama").model, [4, 5], 8)
+
+
+def test_a_forked_child_is_refused_and_leaves_the_ranks_alone(artifact, tiny, threads, monkeypatch):
+    with closing(LLM(artifact, backend="cpu")) as llm:
+        with monkeypatch.context() as patch, pytest.raises(SoarError, match="fork"):
+            patch.setattr(os, "getpid", lambda: 0)
+            reply(llm, [4, 5])
+        assert reply(llm, [4, 5]) == greedy(tiny("llama").model, [4, 5], 8)
+
+
+def test_a_refused_llm_stops_its_ranks_at_once(artifact, threads):
+    before = set(threading.enumerate())
+    with pytest.raises(SoarError, match="max_model_len") as kept:
+        LLM(artifact, backend="cpu", max_model_len=1000, kv_cache_tokens=128)
+    assert kept.tb and set(threading.enumerate()) <= before
+
+
+def test_a_rank_that_dies_before_it_connects_is_reported(artifact, tmp_path):
+    (tmp_path / "script.py").write_text(DYING)
+    ended = subprocess.run(
+        [sys.executable, tmp_path / "script.py", artifact], capture_output=True, text=True, timeout=120
+    )
+    assert (ended.returncode, ended.stderr) == (1, "error: Rank 1 exited as it started, with status 9.\n")
 
 
 def test_a_dropped_llm_stops_its_ranks(artifact, threads):
@@ -154,7 +196,7 @@ def test_an_idle_server_exits_when_a_rank_is_killed(artifact, tiny):
         assert listening(server.process.pid) == {LOOPBACK}
         assert server.complete([1, 2, 3], max_tokens=4, ignore_eos=True).json()["usage"]["completion_tokens"] == 4
         os.kill(*children(server.process.pid, FOLLOWER), signal.SIGKILL)
-        assert server.process.wait(60) == 1 and "lost touch" in server.log
+        assert server.process.wait(60) == 1 and "cannot reach" in server.log
 
 
 @pytest.mark.slow
@@ -176,7 +218,11 @@ import sys
 from soar import LLM, SamplingParams
 llm = LLM(sys.argv[1], backend="cpu")
 (out,) = llm.generate([[1, 2, 3]], SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
-print(out.outputs[0].token_ids)
+try:
+    LLM(sys.argv[1], backend="cpu")
+except ValueError as error:
+    assert "one split model" in str(error)
+    print(out.outputs[0].token_ids)
 """
 
 

@@ -11,10 +11,11 @@ from soar import LLM, SamplingParams
 from soar.runtime.state import PAGE_TOKENS
 from tests.families import greedy
 
+GPT2 = "openai-community/gpt2"
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "EleutherAI/pythia-14m",
-    pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
+    pytest.param(GPT2, marks=pytest.mark.slow),
 ]
 STORY = (
     "The lighthouse stood on a rock two miles from the harbour, and for forty years the same family had kept its lamp. "
@@ -94,11 +95,8 @@ def test_a_chat_ends_by_itself(real):
     assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("The capital of France is Paris.", "stop")
 
 
-@pytest.mark.parametrize(
-    ("real", "ranks"),
-    [(MODELS[0], 3), *(pytest.param("openai-community/gpt2", ranks, marks=pytest.mark.slow) for ranks in (2, 4))],
-    indirect=["real"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("real", "ranks"), [(MODELS[0], 3), (GPT2, 2), (GPT2, 4)], indirect=["real"])
 def test_split_across_ranks(real, ranks):
     options = {"max_num_batched_tokens": 48, "kv_cache_tokens": 4 * PAGE_TOKENS, "tensor_parallel_size": ranks}
     with closing(LLM(real.name, backend="cpu", **options)) as llm:

@@ -43,6 +43,8 @@ def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, st
     """The backend and the target that a name means on this machine, for an artifact's targets if they are given."""
     if name in ("cpu", "interpreter"):
         return name, "cpu" if not targets or "cpu" in targets else targets[0]
+    if name == "auto" and targets == []:  # a model that is split across ranks
+        return "cpu", "cpu"
     from soar.runtime.backends.cuda import find_gpu
 
     gpu = find_gpu()

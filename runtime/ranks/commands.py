@@ -7,6 +7,7 @@ import numpy as np
 from soar.runtime.messages import Head, Work
 
 FORWARD, SAMPLE, CHECK, STOP = "forward", "sample", "check", "stop"
+CHECK_SECONDS = 1  # how often idle ranks make sure that all are alive
 
 
 def encode_work(work: Work) -> list[Any]:

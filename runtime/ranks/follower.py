@@ -2,15 +2,17 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from soar.runtime.artifact import Artifact
-from soar.runtime.errors import SoarError
-from soar.runtime.ranks.commands import FORWARD, SAMPLE, STOP, decode_work
+from soar.runtime.errors import LostRankError, SoarError
+from soar.runtime.ranks.commands import CHECK_SECONDS, FORWARD, SAMPLE, STOP, decode_work
 
 if TYPE_CHECKING:
     from soar.runtime.ranks.group import Group
@@ -20,16 +22,16 @@ def follow(artifact: Artifact, group: "Group") -> None:
     """Runs the leader's steps, until it says to stop."""
     from soar.runtime.ranks.loading import load_share
 
-    group.share_cores()
-    backend = load_share(artifact, group)
-    _ignore_signals()
-    while (message := group.tell()) != [STOP]:
-        if message[0] == FORWARD:
-            backend.forward(work := decode_work(message[1]))
-        elif message[0] == SAMPLE:
-            backend.sample(work)()
-        else:
-            group.exchange()
+    with group.sharing_cores():
+        backend = load_share(artifact, group)
+        _ignore_signals()
+        while (message := group.tell()) != [STOP]:
+            if message[0] == FORWARD:
+                backend.forward(work := decode_work(message[1]))
+            elif message[0] == SAMPLE:
+                backend.sample(work)()
+            else:
+                group.exchange()
 
 
 def _ignore_signals() -> None:
@@ -39,22 +41,24 @@ def _ignore_signals() -> None:
             signal.signal(number, signal.SIG_IGN)
 
 
-def _exit_with_leader() -> None:
-    """The leader holds the other end of the pipe. This works even while a rank loads, or waits to connect."""
-    os.read(sys.stdin.fileno(), 1)
+def _exit_with(leader: int, folder: str) -> None:
+    """Its sockets would not tell a rank that is still loading, or whose leader has left a forked child."""
+    while os.getppid() == leader:
+        time.sleep(CHECK_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 
 
 def main() -> None:
     _ignore_signals()
-    path, store, rank = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_leader, daemon=True).start()
-    from soar.runtime.ranks.group import Group, LostRankError  # after those, since torch takes seconds to import
+    path, rank, leader, folder = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_with, args=[leader, folder], daemon=True).start()
+    from soar.runtime.ranks.group import Group  # after those, since torch takes seconds to import
 
-    artifact = Artifact(path)
-    print("ready", flush=True)
     with suppress(SoarError, LostRankError):  # the leader reports these
-        follow(artifact, Group.through_file(store, rank, artifact.model.ranks))
+        artifact = Artifact(path)
+        follow(artifact, Group.through_folder(folder, rank, artifact.model.ranks))
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)  # at once: the ranks that wait on this one learn of the fault only when its sockets close
 
 

@@ -2,18 +2,18 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Self
 
 import torch
 from torch import Tensor, distributed
 
+from soar.runtime.errors import LostRankError, SoarError
+
 # A rank that dies is noticed at once, since its sockets close. This is for one that hangs, or loads slowly.
 PATIENCE = timedelta(minutes=10)
-
-
-class LostRankError(RuntimeError):
-    """Another rank has exited, or has stopped answering."""
 
 
 class Group:
@@ -21,24 +21,33 @@ class Group:
 
     def __init__(self, store: distributed.Store, rank: int, size: int, on_this_machine: int) -> None:
         self.rank, self.size, self.on_this_machine = rank, size, on_this_machine
-        self._gloo = _connect(store, rank, size, on_loopback=on_this_machine == size)
+        with self._reaching_others():
+            self._gloo = _connect(store, rank, size, on_loopback=on_this_machine == size)
 
     @classmethod
-    def through_file(cls, path: str, rank: int, size: int) -> Self:
-        store = distributed.FileStore(path, size)
+    def through_folder(cls, folder: str, rank: int, size: int) -> Self:
+        store = distributed.FileStore(f"{folder}/store", size)
         store.set_timeout(PATIENCE)
         return cls(store, rank, size, size)
 
     @classmethod
     def through_torchrun(cls) -> Self:
         store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlasts a restart
-        return cls(distributed.PrefixStore(f"soar/{attempt}", store), rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))
+        run = f"soar/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # the store outlasts a restart
+        if store.add(f"{run}/rank {rank}/process {os.getpid()}", 1) > 1:
+            raise SoarError("Under torchrun, a program can open one split model: the other ranks serve only that one.")
+        turn = store.add(f"{run}/rank {rank}", 1)  # each rank may start a child that joins, as `soar bench` does
+        return cls(distributed.PrefixStore(f"{run}/{turn}", store), rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))
 
-    def share_cores(self) -> None:
+    @contextmanager
+    def sharing_cores(self) -> Iterator[None]:
         """Or each rank's idle threads would spin on the cores that another needs."""
-        cores = len(os.sched_getaffinity(0)) // self.on_this_machine
-        torch.set_num_threads(max(1, min(cores, torch.get_num_threads())))
+        before, cores = torch.get_num_threads(), len(os.sched_getaffinity(0)) // self.on_this_machine
+        torch.set_num_threads(max(1, min(cores, before)))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def broadcast(self, x: Tensor) -> Tensor:
         x = x.clone(memory_format=torch.contiguous_format)
@@ -72,10 +81,15 @@ class Group:
         del self._gloo
 
     def _run(self, collective: str, *tensors: Any) -> None:
-        try:
+        with self._reaching_others():
             getattr(self._gloo, collective)(*tensors).wait()
+
+    @contextmanager
+    def _reaching_others(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
-            raise LostRankError(f"Rank {self.rank} has lost touch with another rank: {error}") from None
+            raise LostRankError(f"Rank {self.rank} cannot reach another rank: {error}") from None
 
 
 def _connect(store: distributed.Store, rank: int, size: int, on_loopback: bool) -> Any:

@@ -1,6 +1,7 @@
 """The backend that the engine sees on rank 0. It has the followers run each step that it runs."""
 
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,15 +14,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from soar.runtime.backends import Backend
+from soar.runtime.errors import SoarError
 from soar.runtime.messages import Wait, Work
-from soar.runtime.ranks.commands import CHECK, FORWARD, SAMPLE, STOP, encode_work
+from soar.runtime.ranks.commands import CHECK, CHECK_SECONDS, FORWARD, SAMPLE, STOP, encode_work
 
 if TYPE_CHECKING:
     from soar.runtime.ranks.group import Group
 
 logger = logging.getLogger("soar")
-
-CHECK_SECONDS = 1  # how often idle ranks make sure that all are alive
 
 
 class Leader:
@@ -64,12 +64,14 @@ class _StepThread:
 
     def __init__(self, group: "Group", cleanup: ExitStack) -> None:
         self.failure: Future[Exception] = Future()
-        self._group, self._cleanup = group, cleanup
+        self._group, self._cleanup, self._pid = group, cleanup, os.getpid()
         self._jobs: SimpleQueue[_Job] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="soar-ranks", daemon=True)
         self._thread.start()
 
     def submit(self, message: list[Any], action: Callable[[], Any]) -> Future[Any]:
+        if os.getpid() != self._pid:
+            raise SoarError("A model that is split across ranks does not survive a fork. Make the LLM in the child.")
         self._jobs.put(job := _Job(message, action, Future()))
         return job.result
 
@@ -77,12 +79,14 @@ class _StepThread:
         return self.submit([CHECK], self._group.exchange)
 
     def stop(self) -> None:
+        if os.getpid() != self._pid:  # the ranks are the parent's
+            return
         self.submit([STOP], self._cleanup.close)
         if threading.current_thread() is not self._thread:  # the garbage collector may call from there
             self._thread.join()
 
     def _run(self) -> None:
-        self._group.share_cores()
+        self._cleanup.enter_context(self._group.sharing_cores())
         while True:
             try:
                 job = self._jobs.get(timeout=CHECK_SECONDS)

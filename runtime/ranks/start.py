@@ -2,17 +2,20 @@
 
 import json
 import os
+import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+import threading
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
 
 from soar.runtime.artifact import Artifact
 from soar.runtime.cache import start_module
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import LostRankError, SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.ranks.follower import follow
-from soar.runtime.ranks.group import Group, LostRankError
+from soar.runtime.ranks.group import Group
 from soar.runtime.ranks.leader import Leader
 from soar.runtime.ranks.loading import load_share
 
@@ -35,22 +38,36 @@ def _join(artifact: Artifact) -> Group:
     group = Group.through_torchrun()
     if group.rank == 0:
         return group
-    try:
+    with closing(group):
         follow(artifact, group)
-    except LostRankError as error:
-        group.close()
-        sys.exit(str(error))
     sys.exit(0)
 
 
 def _start_followers(artifact: Artifact, cleanup: ExitStack) -> Group:
     """They meet through a file that only this user can read, so no store listens on any port."""
-    store, followers = f"{cleanup.enter_context(tempfile.TemporaryDirectory(prefix='soar-ranks-'))}/store", []
+    folder, followers = tempfile.mkdtemp(prefix="soar-ranks-"), {}
+    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     for rank in range(1, artifact.model.ranks):
-        followers.append(follower := cleanup.enter_context(start_module("soar.runtime.ranks.follower")))
+        follower = followers[rank] = cleanup.enter_context(start_module("soar.runtime.ranks.follower"))
         cleanup.callback(follower.kill)
-        print(json.dumps([str(artifact.path.absolute()), store, rank]), file=follower.stdin, flush=True)
-    for rank, follower in enumerate(followers, 1):
-        if follower.stdout is None or "ready\n" not in follower.stdout:
-            raise LostRankError(f"Rank {rank} exited as it started, with status {follower.wait()}.")
-    return Group.through_file(store, 0, artifact.model.ranks)
+        print(json.dumps([str(artifact.path.absolute()), rank, os.getpid(), folder]), file=follower.stdin, flush=True)
+    group = _connect_aside(folder, artifact.model.ranks)
+    while not wait([group], timeout=0.1).done:
+        for rank, follower in followers.items():
+            if follower.poll() is not None:
+                raise LostRankError(f"Rank {rank} exited as it started, with status {follower.returncode}.")
+    return group.result()
+
+
+def _connect_aside(folder: str, ranks: int) -> Future[Group]:
+    """On another thread, since gloo's wait heeds neither Ctrl-C nor a rank that has died before connecting."""
+    group: Future[Group] = Future()
+
+    def connect() -> None:
+        try:
+            group.set_result(Group.through_folder(folder, 0, ranks))
+        except Exception as error:
+            group.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    return group

@@ -29,10 +29,10 @@ class DraftModel:
         self.reset()
 
     def reset(self) -> None:
-        self.backend.synchronise()
         self.pool = KVPool(self.backend.pages, caching=True)
         self._encoder = Encoder(self.backend.layout, self.backend.span_tokens, self.backend.head_rows)
         self._shadows: dict[Sequence, Shadow] = {}
+        self.backend.synchronise()
 
     def close(self) -> None:
         self.backend.close()
