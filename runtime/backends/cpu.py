@@ -109,7 +109,7 @@ class CpuBackend:
         self.cache.layers.clear()
 
 
-def _load_weights(artifact: Artifact, rank: int) -> dict[str, Tensor]:
+def _load_weights(artifact: Artifact, rank: int = 0) -> dict[str, Tensor]:
     if (file := artifact.model.weight_files()[rank]) in artifact.files:
         artifact.checked(file)
     tensors = {
