@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -127,14 +128,31 @@ def _argument(kind: str, value: int | float | Matrix) -> Any:
 
 @contextmanager
 def _interpreting(fixes: Fixes) -> Iterator[None]:
+    builder = interpreter.interpreter_builder
+    # Outside its debug mode, Triton checks each integer operation for overflow, and then drops the answer.
+    options = replace(builder.options, sanitize_overflow=False)
     # Rows past the live ones hold stale values, so numpy's warnings about them mean nothing.
     with _ONE_AT_A_TIME, ExitStack() as undo, np.errstate(all="ignore"):
         undo.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         undo.enter_context(patch.object(triton.JITFunction, "__call__", _call))
         undo.enter_context(patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
+        undo.enter_context(patch.object(builder, "options", options))
+        undo.enter_context(patch.object(interpreter, "_get_np_dtype", _remembering(interpreter._get_np_dtype)))
         for name, fix in fixes.items():
             undo.enter_context(patch.object(InterpreterBuilder, name, _around(getattr(InterpreterBuilder, name), fix)))
         yield
+
+
+def _remembering(numpy_type: Callable[[Any], np.dtype]) -> Callable[[Any], np.dtype]:
+    """Triton builds its table of types again for each lookup."""
+    known: dict[str, np.dtype] = {}
+
+    def look_up(kind: Any) -> np.dtype:
+        if (name := kind.scalar.name) not in known:
+            known[name] = numpy_type(kind)
+        return known[name]
+
+    return look_up
 
 
 def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
