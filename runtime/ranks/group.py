@@ -34,10 +34,12 @@ class Group:
     def through_torchrun(cls) -> Self:
         store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
         run = f"soar/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # the store outlasts a restart
-        if store.add(f"{run}/rank {rank}/process {os.getpid()}", 1) > 1:
-            raise SoarError("Under torchrun, a program can open one split model: the other ranks serve only that one.")
-        turn = store.add(f"{run}/rank {rank}", 1)  # each rank may start a child that joins, as `soar bench` does
-        return cls(distributed.PrefixStore(f"{run}/{turn}", store), rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))
+        if store.add(f"{run}/joined/{rank}", 1) > 1:
+            raise SoarError(
+                "Under torchrun, a program and its children can open one split model, once. "
+                "For soar bench, name workloads other than start."
+            )
+        return cls(distributed.PrefixStore(run, store), rank, size, int(os.environ["LOCAL_WORLD_SIZE"]))
 
     @contextmanager
     def sharing_cores(self) -> Iterator[None]:
