@@ -68,12 +68,15 @@ class Server:
         until(lambda: not any(map(self.metrics().get, gauges)))
 
 
-@contextmanager
 def serving(artifact, *flags, parrot_step=None):
     module = ["soar"] if parrot_step is None else ["tests.parrot", str(parrot_step)]
-    command = [sys.executable, "-m", *module, "serve", artifact, "--port=0", f"--served-model-name={NAME}", *flags]
+    return started(sys.executable, "-m", *module, "serve", artifact, "--port=0", f"--served-model-name={NAME}", *flags)
+
+
+@contextmanager
+def started(*command, **environment):
     with tempfile.NamedTemporaryFile() as log:
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "SOAR_API_KEY": ""}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "SOAR_API_KEY": ""} | environment
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
         try:
             server = Server(process, Path(log.name))

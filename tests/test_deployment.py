@@ -6,13 +6,10 @@ import re
 import shlex
 import subprocess
 import sys
-import tempfile
 import tomllib
 import venv
-from contextlib import contextmanager
 from dataclasses import replace
 from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
 import yaml
@@ -24,7 +21,7 @@ from soar.targets import TARGETS
 from tests.families import greedy, tiny_config
 from tests.folders import WORDS, copy_with_tokenizer
 from tests.idle_driver import TOKEN
-from tests.servers import ROOT, Server, events
+from tests.servers import ROOT, events, started
 from tests.test_layout import HEAVY, PROJECT
 
 REQUIREMENTS = ROOT / "deploy/requirements-runtime.txt"
@@ -54,19 +51,6 @@ def last_in_dockerfile(instruction):
 
 def run(*command, **environment):
     return subprocess.run(command, cwd=ROOT, env=os.environ | ISOLATED | environment, capture_output=True, text=True)
-
-
-@contextmanager
-def started(*command):
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=os.environ | ISOLATED)
-        try:
-            server = Server(process, Path(log.name))
-            with server.http:
-                yield server
-        finally:
-            process.kill()
-            process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +90,8 @@ def check_that_it_serves(python, artifact):
     assert run(python, "-c", probe, "numpy", "pytest", *HEAVY).stdout == "['numpy']\n"
     entrypoint = last_in_dockerfile("ENTRYPOINT")
     arguments = [artifact if word == "/artifact" else word for word in entrypoint[entrypoint.index("soar") + 1 :]]
-    with started(python, "-P", ROOT / "tests/idle_driver.py", *arguments, "--host=127.0.0.1", "--port=0") as server:
+    command = python, "-P", ROOT / "tests/idle_driver.py", *arguments, "--host=127.0.0.1", "--port=0"
+    with started(*command, **ISOLATED) as server:
         for url, status in ((server.url, 0), (f"{server.url}/elsewhere", 1)):
             check = [word.replace("http://127.0.0.1:8000", url) for word in last_in_dockerfile("HEALTHCHECK")]
             assert run(python, *check[1:]).returncode == status
@@ -197,7 +182,7 @@ def test_gpustacks_command_serves(tiny, given):
     values = {"model_path": getattr(llama, given), "worker_ip": "127.0.0.1", "port": 0, "model_name": "deployed"}
     command = re.sub("{{(.*?)}}", lambda match: str(values.pop(match[1])), backend["default_run_command"])
     assert not values
-    with started(sys.executable, "-m", *shlex.split(command)) as server:
+    with started(sys.executable, "-m", *shlex.split(command), **ISOLATED) as server:
         assert server.http.get(backend["health_check_path"]).status_code == 200
         reply = server.complete([7, 9], model="deployed", max_tokens=4, temperature=0, return_token_ids=True)
     assert reply.json()["choices"][0]["token_ids"] == greedy(llama.model, [7, 9], 4)
