@@ -31,8 +31,11 @@ def is_fp8(scheme: Any) -> bool:
 
 def split_scales(tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], Scales]:
     """The model's own tensors, and the scales of those that are in FP8."""
+    matrices = {key: each for key, each in tensors.items() if each.dtype == FP8}
+    if not matrices:
+        return dict(tensors), {}
     rest, scales = {key: each for key, each in tensors.items() if not re.search(ACTIVATION_SCALE, key)}, {}
-    for key, matrix in ((key, each) for key, each in tensors.items() if each.dtype == FP8):
+    for key, matrix in matrices.items():
         found = next((key + suffix for suffix in SCALE_KEYS if key + suffix in rest), None)
         if found is None:
             raise SoarError(f"{key} is in FP8, and the checkpoint has no scales for it. Download it again.")
@@ -40,7 +43,7 @@ def split_scales(tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredT
         if not _fits(matrix.shape, own):
             facts = f"{own.dtype} {own.shape}, for a matrix of {matrix.shape}"
             raise SoarError(f"SOAR cannot read the scales {found}, which are {facts}. Use the unquantised model.")
-    return (rest if scales else dict(tensors)), scales
+    return rest, scales
 
 
 def grid(scales: StoredTensor) -> tuple[int, int]:

@@ -18,7 +18,7 @@ def headline(artifact: Artifact) -> str:
     targets = ", ".join(artifact.targets)
     if model.ranks > 1:
         weights += "" if artifact.random_weights else " on each rank"
-        targets = f"{model.ranks} ranks on {targets or 'the CPU'}"
+        targets = f"{model.ranks} ranks on the CPU"
     dtype = f"FP8 and {model.dtype}" if any(each.dtype == FP8 for each in _tensors(artifact).values()) else model.dtype
     return f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}), for {targets}"
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from soar.runtime.columns import Columns
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
+from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
 from soar.runtime.tensor_file import FP8
 
 KEYS, VALUES = 0, 1
@@ -21,6 +21,11 @@ def step_input(name: str) -> Node:
 def weight(name: str, shape: tuple[int, ...], dtype: str) -> Node:
     """A stored vector, or a matrix [outputs, inputs]."""
     return Node("weight", [], shape, dtype, {"name": name})
+
+
+def weight_names(node: Node) -> list[str]:
+    """Of the weights that it is made from."""
+    return [step.attrs["name"] for step in in_order([node]) if step.op == "weight"]
 
 
 def transposed(matrix: Node) -> Node:

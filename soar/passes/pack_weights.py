@@ -30,10 +30,9 @@ def pack_weights(graph: Graph, report: Report) -> PackedGraph:
 
 
 def _pack(recipe: Node, recipes: dict[str, Node]) -> Node:
-    steps = in_order([recipe])
-    sources = [step.attrs["name"] for step in steps if step.op == "weight"]
+    sources = ops.weight_names(recipe)
     if not sources:
-        return ops.constant(reference.Routine(steps)({})[recipe].numpy()) if recipe.inputs else recipe
+        return ops.constant(reference.Routine(in_order([recipe]))({})[recipe].numpy()) if recipe.inputs else recipe
     stem = _joint_name(sources)
     name = next(name for part in count(1) if (name := f"{stem}.{part}" if part > 1 else stem) not in recipes)
     recipes[name] = recipe

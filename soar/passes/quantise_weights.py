@@ -13,7 +13,7 @@ from soar import ops
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import Report
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import TOKENS, Graph, Node, in_order
+from soar.runtime.graph import TOKENS, Graph, Node
 from soar.runtime.tensor_file import FP8
 
 Grids = Mapping[str, tuple[int, int]]  # for each matrix that a checkpoint has in FP8, the shape of its scales
@@ -27,7 +27,7 @@ def quantise_weights(graph: Graph, report: Report, grids: Grids) -> Graph:
             continue
         name = matrix.attrs["name"]
         recipe, is_product = graph.recipes[name], all(user.op == "linear" for user in users)
-        if any(step.attrs.get("name") in grids for step in in_order([recipe])):
+        if any(source in grids for source in ops.weight_names(recipe)):
             if not is_product:
                 raise SoarError(
                     f"{name} is in FP8, which SOAR reads only in a matrix product. Use the unquantised model."
@@ -66,17 +66,13 @@ def _split_scales(shard: Node, scales: Node) -> Node:
     ranks, blocks = shard.inputs[0].shape[1] // shard.shape[1], scales.shape[1]
     if blocks > 1 and blocks % ranks:
         raise SoarError(
-            f"A row of {_name(shard)} has {blocks} blocks of FP8, which {ranks} ranks cannot share. "
+            f"A row of {ops.weight_names(shard)[0]} has {blocks} blocks of FP8, which {ranks} ranks cannot share. "
             "Lower tensor_parallel_size, or use the unquantised model."
         )
     return scales if blocks == 1 else ops.shard_inputs(scales, ranks)
 
 
-def _name(recipe: Node) -> str:
-    return next(step.attrs["name"] for step in in_order([recipe]) if step.op == "weight")
-
-
 def _mixed(recipe: Node) -> SoarError:
-    name = _name(recipe)
+    name = ops.weight_names(recipe)[0]
     remedy = "Use --disable-pass merge_projections, or the unquantised model."
     return SoarError(f"{name} is transposed, or is not quantised like the matrices that it is merged with. {remedy}")

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from soar import ops
-from soar.runtime.graph import Node, in_order
+from soar.runtime.graph import Node
 from soar.runtime.pointwise import POINTWISE
 
 
@@ -75,7 +75,7 @@ def _choose(whole: Node, index: np.ndarray) -> Node:
     """Columns of a value that every rank has, such as a weight or the cosines of rotary."""
     source, columns = ops.untake(whole)
     index = columns[index]
-    if (index != index[0]).any() and source.is_static and any(step.op == "weight" for step in in_order([source])):
+    if (index != index[0]).any() and source.is_static and ops.weight_names(source):
         return ops.shard(source, index)
     return ops.take(source, _on_every_rank(whole, index))
 

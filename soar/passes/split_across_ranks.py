@@ -23,9 +23,9 @@ logger = logging.getLogger("soar")
 def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
     nodes = graph.nodes()
     head = next((node for node in nodes[::-1] if node.op == "linear" and node.width == graph.output.width), None)
-    inner, closing = _find_blocks(nodes, head)
+    tokens = {node for node in nodes if node.op == "input" and node.attrs["name"] == "tokens"}
+    inner, closing = _find_blocks(nodes, tokens, head)
     _check_size(ranks, [node for node in nodes if node.op == "attention" or node in closing])
-    tokens = {node for node in nodes if _is_tokens(node)}
     embeddings = {node for node in nodes if node.op == "lookup" and node.inputs[1] in tokens}
     shares = Shares(inner)
 
@@ -68,17 +68,13 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
     return graph
 
 
-def _is_tokens(node: Node) -> bool:
-    return node.op == "input" and node.attrs["name"] == "tokens"
-
-
-def _find_blocks(nodes: list[Node], head: Node | None) -> tuple[set[Node], set[Node]]:
+def _find_blocks(nodes: list[Node], tokens: set[Node], head: Node | None) -> tuple[set[Node], set[Node]]:
     """The nodes inside blocks, and the matmuls that close them. The stream is what the tokens reach by no matmul."""
     stream, inner, closing = set[Node](), set[Node](), set[Node]()
     for node in (node for node in nodes if node.rows == TOKENS and node is not head):
         if node.op == "linear":
             (closing if node.inputs[0] in inner else inner).add(node)
-        elif _is_tokens(node) or any(source in stream or source in closing for source in node.inputs):
+        elif node in tokens or any(source in stream or source in closing for source in node.inputs):
             stream.add(node)
         elif any(source in inner for source in node.inputs):
             inner.add(node)
