@@ -50,6 +50,11 @@ def build(
     }
 
 
+def explain(error: BaseException) -> str:
+    """Triton raises an error for each function that it was in. The last has the reason."""
+    return f"{error}\n{explain(error.__cause__)}" if error.__cause__ else str(error)
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Triton prints too
@@ -57,7 +62,7 @@ def main() -> None:
         try:
             answer = build(**json.loads(line))
         except Exception as error:
-            answer = {"error": f"{error}\n{error.__cause__ or ''}"}
+            answer = {"error": explain(error)}
         print(json.dumps(answer), file=answers, flush=True)
     os._exit(0)  # in an orderly exit, Triton 3.9's bindings print pages of harmless leaks
 
