@@ -54,6 +54,23 @@ def every_variant():
         yield
 
 
+SPECIALISED = {40: (64, 1), 48: (64, 4), 140: (128, 2), 300: (256, 1)}  # by the rows of the bucket: m and split
+
+
+def compile_specialised(folder, output, **options):
+    """For narrow weights. With 3 SMs, a persistent program takes many tiles."""
+    rule = tiles.choose_matmul
+
+    def choose(problem, target):
+        m, split = SPECIALISED.get(problem.rows, (0, 0))
+        fitting = [each for each in tiles.specialised_matmuls(problem, TARGETS["sm90"]) if each.m == m]
+        return [each for each in fitting if each.split <= split][-1] if fitting else rule(problem, target)
+
+    target = replace(SMALL, decode_buckets=(48,), mixed_buckets=(40, 140, 300))
+    with patch.object(tiles, "choose_matmul", choose):
+        return soar.compile(folder, output, target=target, **options)
+
+
 def compile_variants(folder, output, cubins=False, **options):
     with every_variant():
         return soar.compile(folder, output, target=SMALL if cubins else replace(SMALL, capability=None), **options)

@@ -53,8 +53,7 @@ def unpack_rows(fused: Fused, pdl: bool) -> Call:
 def widened_matmul(fused: Fused, tiles: MatmulTiles, many_row_tiles: bool, sms: int, pdl: bool) -> list[Call]:
     """One launch widens all the weights into scratch memory, and the next is the matmul of 16-bit weights."""
     hooks, operands = fused.translation
-    stored = slice(1, 1 + (len(EXACT12_ROLES) if hooks.exact12 else 2))
-    pointers, arguments = list(hooks.pointers), list[Value](operands)
+    pointers, arguments, stored = list(hooks.pointers), list[Value](operands), hooks.weight_parts
     scratch = Scratch(sympy.Integer(2 * math.prod(hooks.matrix)))
     source = _widen_source(replace(hooks, pointers=hooks.pointers[stored]), False, pdl)
     widen = Call(source, sympy.Integer(hooks.matrix[0]), (*arguments[stored], scratch))
@@ -106,7 +105,7 @@ def _widen_source(hooks: Hooks, indexed: bool, pdl: bool) -> Source:
 def _rowwise_source(hooks: Hooks, tiles: RowTiles, pdl: bool) -> tuple[Source, sympy.Expr]:
     counts = [ceil_div(len(section.columns), section.group or tiles.n) for section in hooks.sections]
     sections = [_row_section(section, sum(counts[:i]), sum(counts), tiles) for i, section in enumerate(hooks.sections)]
-    signature = Signature(_name("rows", hooks), _parameters(hooks) | {"count_ptr": "*i32"}, pdl)
+    signature = Signature(name_of("rows", hooks), _parameters(hooks) | {"count_ptr": "*i32"}, pdl)
     values = {"hooks": hooks, "tiles": tiles, "sections": sections, "col_tiles": sum(counts)}
     source = render("rowwise", signature, tiles.warps, formulas=_formulas(hooks), **values)
     return source, sympy.ceiling(ROWS / tiles.m) * sum(counts)
@@ -130,8 +129,8 @@ def _row_section(section: Section, first_tile: int, all_tiles: int, tiles: RowTi
 
 @cache
 def _matvec_source(hooks: Hooks, tiles: MatmulTiles, pdl: bool) -> tuple[Source, sympy.Expr]:
-    signature = Signature(_name("matvec", hooks), _parameters(hooks), pdl)
-    values = _matmul_values(hooks, tiles, Scope(("1", "BLOCK_N"), None))
+    signature = Signature(name_of("matvec", hooks), _parameters(hooks), pdl)
+    values = matmul_values(hooks, tiles, Scope(("1", "BLOCK_N"), None))
     return render("matvec", signature, tiles.warps, **values), sympy.Integer(ceil_div(hooks.matrix[0], tiles.n))
 
 
@@ -153,17 +152,17 @@ def _matmul_source(
         parameters = descriptors | dict(list(parameters.items())[2:])
     if tiles.split > 1:
         parameters |= {"partial_ptr": "*fp32", "arrivals_ptr": "*i32"}
-    values = _matmul_values(hooks, tiles, Scope(("BLOCK_M", "HALF_N" if tiles.halves else "BLOCK_N"), "live"))
+    values = matmul_values(hooks, tiles, Scope(("BLOCK_M", "HALF_N" if tiles.halves else "BLOCK_N"), "live"))
     values |= {"dtype": dtype, "many_row_tiles": many_row_tiles, "col_tiles": ceil_div(n, tiles.n)}
     if tiles.tail:
         assert tiles.flipped and tiles.tma and not (tiles.persistent or tiles.halves) and hooks.eps is None
         values["tail_sections"] = _matmul_sections(hooks, tiles, Scope(("TAIL_M", "BLOCK_N"), "live", prefix="tail_"))
-    source = render("matmul", Signature(_name("matmul", hooks), parameters, pdl), tiles.warps, tiles.stages, **values)
+    source = render("matmul", Signature(name_of("matmul", hooks), parameters, pdl), tiles.warps, tiles.stages, **values)
     programs = sympy.ceiling(ROWS / tiles.m) * ceil_div(n, tiles.n) * tiles.split
     return source, at_most(programs, sms) if tiles.persistent else programs
 
 
-def _matmul_values(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> dict[str, object]:
+def matmul_values(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> dict[str, object]:
     n, k = hooks.matrix
     return _load_hook(hooks, Scope(scope.shape, None, "k", "k < K" if k % (tiles.k * tiles.split) else None)) | {
         "hooks": hooks,
@@ -189,7 +188,7 @@ def _matmul_sections(hooks: Hooks, tiles: MatmulTiles, scope: Scope) -> list[Pri
 
 
 def _matmul_section(section: Section, n: int, tiles: MatmulTiles, scope: Scope) -> Printed:
-    start, stop, block = section.columns.start, section.columns.stop, scope.shape[1]
+    start, stop = section.columns.start, section.columns.stop
     width, first = (tiles.n // 2, "half_col") if tiles.halves else (tiles.n, "first_col")
     masks = [
         " & ".join(
@@ -200,9 +199,9 @@ def _matmul_section(section: Section, n: int, tiles: MatmulTiles, scope: Scope) 
     origin = f"{first} - {start}" if start else first
     lines = []
     if section.columns.step == 1:
-        lines += [f"col = {origin} + tl.arange(0, {block})[None, :]"] + [f"inside = {masks[0]}"] * bool(masks[0])
+        lines += [f"col = {origin} + {scope.lanes(paired=False)}"] + [f"inside = {masks[0]}"] * bool(masks[0])
     if _uses_pairs(section):
-        lines += [f"pair = {f'({origin})' if start else origin} // 2 + tl.arange(0, {block} // 2)[None, :]"]
+        lines += [f"pair = {f'({origin})' if start else origin} // 2 + {scope.lanes(paired=True)}"]
         lines += [f"pair_inside = {masks[1]}"] * bool(masks[1])
     scope = replace(scope, inside=masks[0] and "inside", pair_inside=masks[1] and "pair_inside")
     scope = replace(scope, accumulator="half" if tiles.halves else "acc")
@@ -225,7 +224,7 @@ def _parameters(hooks: Hooks) -> dict[str, str]:
     return {str(pointer): pointer_type(pointer.dtype) for pointer in hooks.pointers}
 
 
-def _name(template: str, hooks: Hooks) -> str:
+def name_of(template: str, hooks: Hooks) -> str:
     """Says what the kernel does, in order, as in norm_matvec_rotary_cache."""
     words = ["norm"] * (hooks.eps is not None) + [template]
     stores = [store for section in hooks.sections for store in section.stores]

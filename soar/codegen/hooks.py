@@ -46,6 +46,11 @@ class Hooks:
     scales: int = 0  # for each row of its weights, if those are in FP8
     exact12: bool = False
 
+    @property
+    def weight_parts(self) -> slice:
+        """Where a matmul's weights are among the pointers, with their scales and exceptions."""
+        return slice(1, 1 + (len(EXACT12_ROLES) if self.exact12 else 2 if self.scales else 1))
+
 
 class Fused:
     """The nodes of one kernel, in order."""

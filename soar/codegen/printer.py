@@ -44,6 +44,14 @@ class Scope:
     pair_inside: str | None = None  # the same for `pair`
     accumulator: str = "acc"
     prefix: str = ""  # of its variables, where a hook is printed for a second shape
+    gluon: bool = False  # then a tile has the layout TILE, and its pairs have PAIRS, `pair_rows` and `pair_live`
+
+    def lanes(self, paired: bool) -> str:
+        """Numbers the tile's columns, or its pairs."""
+        count = self.shape[1] + " // 2" * paired
+        if self.gluon:
+            return f"gl.arange(0, {count}, gl.SliceLayout(0, {'PAIRS' if paired else 'TILE'}))[None, :]"
+        return f"tl.arange(0, {count})[None, :]"
 
 
 class Printer:
@@ -79,7 +87,8 @@ class Printer:
                 return self._halves(expr.operand)[expr.odd]
             case Weave():
                 even, odd = (self._named(half, name) for half, name in ((expr.even, "first"), (expr.odd, "second")))
-                return self._bind("turned", f"tl.reshape(tl.join({even}, {odd}), [{', '.join(self.scope.shape)}])")
+                woven = f"tl.reshape(tl.join({even}, {odd}), [{', '.join(self.scope.shape)}])"
+                return self._bind("turned", f"gl.convert_layout({woven}, TILE)" if self.scope.gluon else woven)
 
     def _bind(self, role: str, text: str) -> str:
         name = self._fresh(role)
@@ -108,21 +117,27 @@ class Printer:
             rows, columns = self.scope.shape
             whole, names = self.text(expr), f"{self._fresh('even')}, {self._fresh('odd')}"
             self.lines.append(f"{names} = tl.split(tl.reshape({whole}, [{rows}, {columns} // 2, 2]))")
+            if self.scope.gluon:
+                self.lines += [f"{name} = gl.convert_layout({name}, PAIRS)" for name in names.split(", ")]
             self._text["halves", expr] = names
         return self._text["halves", expr].split(", ")
 
     def _lane(self, paired: bool) -> tuple[str, str | None]:
         return ("pair", self.scope.pair_inside) if paired else (self.scope.column, self.scope.inside)
 
-    def _row_values(self, pointer: Pointer, role: str) -> str:
+    def _rows(self, paired: bool) -> tuple[str, str | None]:
+        return ("pair_rows", "pair_live") if paired and self.scope.gluon else ("rows", self.scope.live)
+
+    def _row_values(self, pointer: Pointer, role: str, paired: bool) -> str:
         """One 64-bit integer for each row."""
-        if pointer not in self._text:
-            loaded = f"tl.load({pointer} + rows{_masked([self.scope.live], 0)}).to(tl.int64)"
-            self._text[pointer] = self._bind(role, loaded)
-        return self._text[pointer]
+        rows, live = self._rows(paired)
+        if (pointer, rows) not in self._text:
+            loaded = f"tl.load({pointer} + {rows}{_masked([live], 0)}).to(tl.int64)"
+            self._text[pointer, rows] = self._bind(role, loaded)
+        return self._text[pointer, rows]
 
     def _load(self, load: Load) -> str:
-        lane, inside = self._lane(load.paired)
+        (rows, live), (lane, inside) = self._rows(load.paired), self._lane(load.paired)
         if isinstance(load.columns, Pointer):
             column = self._bind("source_col", f"tl.load({load.columns} + {lane}{_masked([inside], 0)})")
         else:
@@ -133,31 +148,30 @@ class Printer:
             other = load.padding[1]
         terms = [str(load.pointer), column]
         if load.stride is not None:
-            row = self._row_values(load.row_index, load.row_index.role) if load.row_index else "rows"
+            row = self._row_values(load.row_index, load.row_index.role, load.paired) if load.row_index else rows
             terms.insert(1, _times(row, load.stride))
-            masks.insert(0, self.scope.live)
+            masks.insert(0, live)
         cast = "" if load.pointer.dtype == "float32" else ".to(tl.float32)"
         return f"tl.load({_sum(terms)}{_masked(masks, other)}){cast}"
 
     def store(self, store: Store | CacheStore, section: Section) -> None:
-        lane, inside = self._lane(section.columns.step == 2)
+        paired = section.columns.step == 2
+        (rows, live), (lane, inside) = self._rows(paired), self._lane(paired)
         value = self._named(store.value, "result")
         if isinstance(store, CacheStore):
-            slot, size, width = self._row_values(store.slots, "slot"), store.head_size, len(section.columns)
+            slot, size, width = self._row_values(store.slots, "slot", paired), store.head_size, len(section.columns)
             page = f"{slot} // {PAGE_TOKENS} * {2 * width * PAGE_TOKENS}"
             head = _formula(
                 Strided(store.part * width * PAGE_TOKENS, ((width // size, PAGE_TOKENS * size), (size, 1))), lane
             )
             terms = [self._bind("token_at", f"{page} + {slot} % {PAGE_TOKENS} * {size}"), f"({head})"]
         elif isinstance(store.value, Reduce):
-            terms, inside = [_times("rows", store.stride), "tile"], None
+            terms, inside = [_times(rows, store.stride), "tile"], None
         else:
-            terms = [_times("rows", store.stride), str(store.offset), lane]
+            terms = [_times(rows, store.stride), str(store.offset), lane]
         dtype = "float8e4nv" if store.pointer.dtype == FP8 else store.pointer.dtype
         cast = "" if dtype == "float32" else f".to(tl.{dtype})"
-        self.lines.append(
-            f"tl.store({_sum([str(store.pointer), *terms])}, {value}{cast}{_masked([self.scope.live, inside])})"
-        )
+        self.lines.append(f"tl.store({_sum([str(store.pointer), *terms])}, {value}{cast}{_masked([live, inside])})")
 
 
 def print_stores(section: Section, scope: Scope) -> list[str]:

@@ -1,6 +1,7 @@
 """Tile sizes: the rules that choose them from a kernel's shape and the target."""
 
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from soar.runtime.exact12 import GROUP
@@ -21,6 +22,7 @@ class MatmulTiles:
     persistent: bool = False  # one program for each SM, looping over tiles
     halves: bool = False  # the store hooks run on half a tile at a time
     norm_first: bool = False  # a fused RMSNorm runs as a row kernel before the matmul
+    specialised: bool = False  # some warps copy and others multiply
 
     @property
     def tail(self) -> int:
@@ -54,6 +56,7 @@ class MatmulProblem(NamedTuple):
     scales: int = 0  # for each row of its weights, if those are in FP8
     exact12: bool = False
     deterministic: bool = False
+    cast: bool = False  # whether narrow weights meet an x of another dtype
 
     @property
     def weight_size(self) -> float:
@@ -68,7 +71,7 @@ class MatmulProblem(NamedTuple):
     def key(self) -> str:
         fp8 = f" fp8/{self.k // self.scales}" if self.scales > 1 else " fp8" * self.scales
         kind = self.dtype + fp8 + " exact12" * self.exact12 + " deterministic" * self.deterministic
-        return f"matmul {kind} {self.n}x{self.k}{' normed' * self.normed} rows={self.rows}"
+        return f"matmul {kind} {self.n}x{self.k}{' normed' * self.normed}{' cast' * self.cast} rows={self.rows}"
 
 
 class AttentionProblem(NamedTuple):
@@ -100,6 +103,7 @@ MANY_ROW_TILES = (
     MatmulTiles(64, 64, 128, stages=6, tma=True),
     MatmulTiles(64, 32, 128, stages=6, tma=True),
 )
+SPLIT_COLUMNS = 1400  # adding up a specialised matmul's parts takes as long as multiplying this many
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -110,8 +114,10 @@ def power_of_two(at_least: int) -> int:
     return 1 << (max(at_least, 1) - 1).bit_length()
 
 
-def widens_first(problem: MatmulProblem) -> bool:
+def widens_first(problem: MatmulProblem, target: Target) -> bool:
     """With many rows it pays to widen the weights once, into memory. That rounds otherwise than the smaller buckets."""
+    if specialised_matmuls(problem, target):  # then only gathering for the exceptions costs more with each row
+        return problem.exact12 and problem.rows >= 2048
     least_rows = 384 if problem.exact12 else 1024
     return problem.widens and problem.rows >= least_rows and problem.dtype != "float32" and not problem.deterministic
 
@@ -121,15 +127,23 @@ def choose(problem: Problem, target: Target) -> Tiles:
 
 
 def choose_matmul(problem: MatmulProblem, target: Target) -> MatmulTiles:
-    rows, n, k, dtype, *_ = problem
+    rows, n, k, *_ = problem
     if problem.key in target.tiles:
         return MatmulTiles(**target.tiles[problem.key])
     if target.capability is None:
         m = 64 if problem.deterministic else 1 if rows == 1 else min(power_of_two(max(rows, 16)), 256)
         return fit_matmul(MatmulTiles(m, min(power_of_two(n), 1024), min(power_of_two(k), 1024)), problem, target)
     if problem.deterministic:
-        usual = choose_matmul(problem._replace(rows=max(rows, 4), deterministic=False), target)
-        return fit_matmul(usual, problem, target)
+        usual = problem._replace(rows=max(rows, 4), deterministic=False)
+        tiles = choose_matmul(usual, target)
+        return fit_matmul(_unspecialised(usual, target) if tiles.specialised else tiles, problem, target)
+    if shapes := specialised_matmuls(problem, target):
+        return min(shapes, key=lambda tiles: _specialised_cost(tiles, problem, target))
+    return _unspecialised(problem, target)
+
+
+def _unspecialised(problem: MatmulProblem, target: Target) -> MatmulTiles:
+    rows, n, k, dtype, *_ = problem
     if rows == 1 and problem.exact12:
         warps = min(power_of_two(ceil_div(k, 1024)), 4)
         return fit_matmul(MatmulTiles(1, 4, 1024 * warps, warps), problem, target)
@@ -167,6 +181,33 @@ def _fewest_loads(rows: int, n: int, target: Target) -> MatmulTiles:
     shapes = [*MANY_ROW_TILES, *with_tails(rows)] if target.tma else [each for each in MANY_ROW_TILES if each.n <= 128]
     best = min(shapes, key=lambda tiles: waves(tiles) * (tiles.m + tiles.n))
     return replace(best, persistent=True, halves=best.n > 128) if waves(best) > 1 and not best.tail else best
+
+
+def specialised_matmuls(problem: MatmulProblem, target: Target) -> list[MatmulTiles]:
+    """Tiles that widen narrow weights beside the product. Up to 32 rows that gains nothing: reading takes longer."""
+    plain = problem.scales <= 1 and ITEM_BYTES[problem.dtype] == 2 and not (problem.cast or problem.deterministic)
+    if not (problem.widens and plain and problem.rows > 32 and problem.k % 64 == 0 and _has_warp_groups(target)):
+        return []
+    found = []
+    for m, split in product((256, 128, 64), (1, 2, 4)):
+        k = 64 if m == 256 or problem.k % 128 else 128
+        jobs = ceil_div(problem.rows, m) * ceil_div(problem.n, 128) * split
+        if split == 1 or (jobs <= target.sms and problem.k % (k * split) == 0):
+            room = target.shared_bytes - (17 << 10 if split == 1 else 1 << 10)  # a whole tile is transposed there
+            stages = min(room // int(k * (2 * m + 128 * problem.weight_size)), 8)
+            shape = MatmulTiles(m, 128, k, 4, stages, flipped=True, split=split, tma=True, persistent=split == 1)
+            found.append(replace(shape, halves=True, norm_first=problem.normed, specialised=True))
+    return found
+
+
+def _specialised_cost(tiles: MatmulTiles, problem: MatmulProblem, target: Target) -> int:
+    """Fitted on an H200, where widening a column takes as long as multiplying it by 64 rows."""
+    waves = ceil_div(ceil_div(problem.rows, tiles.m) * ceil_div(problem.n, tiles.n) * tiles.split, target.sms)
+    return waves * (tiles.m + 64) * (problem.k // tiles.split + SPLIT_COLUMNS * (tiles.split > 1))
+
+
+def _has_warp_groups(target: Target) -> bool:
+    return target.capability == 90 and target.tma
 
 
 def with_tails(rows: int) -> list[MatmulTiles]:
@@ -237,7 +278,7 @@ def choose_attention(problem: AttentionProblem, target: Target) -> AttentionTile
 
 def can_specialise(problem: AttentionProblem, target: Target) -> bool:
     fits = problem.head_size in (64, 128) and problem.group <= 128 and ITEM_BYTES[problem.dtype] == 2
-    return fits and problem.plain and not problem.fp8 and target.capability == 90 and target.tma
+    return fits and problem.plain and not problem.fp8 and _has_warp_groups(target)
 
 
 def specialised(problem: AttentionProblem, target: Target, stages: int = 2) -> AttentionTiles:

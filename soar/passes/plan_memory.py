@@ -65,7 +65,7 @@ class _Memory:
         launches = []
         for call in bucket.calls:
             programs = _evaluate(call.programs, bucket.rows)
-            arguments = tuple(self._argument(value, offsets, rows) for value in call.arguments)
+            arguments = tuple(self._argument(value, offsets, bucket, rows) for value in call.arguments)
             if Argument("arrivals") in arguments:
                 self._reserve("arrivals", 4 * programs)
             launches.append(Launch(call.source.key, programs, arguments))
@@ -99,16 +99,16 @@ class _Memory:
     def _is_temporary(self, node: Node) -> bool:
         return not node.is_static and node.op not in ("input", "write_kv") and node not in self.lasting
 
-    def _argument(self, value: Value, offsets: dict[Node | Scratch, int], rows: int) -> Argument:
+    def _argument(self, value: Value, offsets: dict[Node | Scratch, int], bucket: Bucket, rows: int) -> Argument:
         if isinstance(value, Argument):
             return value
         if isinstance(value, Descriptor):
             node = value.node
-            if isinstance(node, Scratch):  # weights, widened to 16 bits
-                height = int(node.nbytes) // (2 * value.columns)
+            if isinstance(node, Scratch):  # of 16-bit values
+                height = _evaluate(node.nbytes, bucket.rows) // (2 * value.columns)
             else:
                 height = node.width if node.is_static else 0 if node.op == "write_kv" else rows
-            return self._argument(node, offsets, rows)._replace(matrix=(height, value.columns))
+            return self._argument(node, offsets, bucket, rows)._replace(matrix=(height, value.columns))
         value = _home(value)
         if isinstance(value, Columns) or (isinstance(value, Node) and value.op == "constant"):
             return self._table(value)

@@ -1,7 +1,7 @@
 """Chooses a template and tile sizes for each fused kernel in each bucket."""
 
 from soar import ops
-from soar.codegen import attention_kernels, collectives, engine_kernels, fused_kernels, tiles
+from soar.codegen import attention_kernels, collectives, engine_kernels, fused_kernels, specialised_matmul, tiles
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Call
 from soar.codegen.tiles import AttentionProblem, MatmulProblem, Problem
@@ -40,7 +40,8 @@ def problems(fused: Fused, bucket: Bucket, target: Target) -> list[Problem]:
             raise SoarError(f"{target.name} cannot read FP8. Use --target sm89 or sm90, or weights in 16 bits.")
         plain = MatmulProblem(bucket.rows, n, k, hooks.dtype, bool(fused.prologue), deterministic=target.deterministic)
         stored = plain._replace(scales=hooks.scales, exact12=hooks.exact12)
-        return [plain if tiles.widens_first(stored) else stored]
+        stored = stored._replace(cast=stored.widens and core.inputs[0].dtype != hooks.dtype)
+        return [plain if tiles.widens_first(stored, target) else stored]
     kv_heads, size = core.attrs["kv_heads"], core.attrs["head_size"]
     singles = min(bucket.rows, target.decode_buckets[-1])
     group, unlimited = core.width // (kv_heads * size), not (core.attrs["window"] or core.attrs["softcap"])
@@ -74,6 +75,8 @@ def _calls(fused: Fused, bucket: Bucket, target: Target) -> list[Call]:
         hooks, settings = fused.translation[0], (chosen, bucket.rows > chosen.m, target.sms, target.pdl)
         if (hooks.scales or hooks.exact12) and not problem.widens:
             calls += fused_kernels.widened_matmul(fused, *settings)
+        elif chosen.specialised:
+            calls += specialised_matmul.matmul(fused, chosen, target.sms, target.pdl)
         else:
             calls.append(fused_kernels.matmul(fused, *settings))
     return calls

@@ -17,6 +17,7 @@ from soar.codegen.tiles import (
     fit_matmul,
     power_of_two,
     specialised,
+    specialised_matmuls,
     with_tails,
 )
 from soar.targets import Target
@@ -28,7 +29,10 @@ def candidates(problem: Problem, target: Target) -> list[Tiles]:
     if problem.dtype == "float32" and problem.rows > 1:
         return []  # no tensor cores, and nobody serves it for speed
     found = _matvec(problem) if problem.rows == 1 and not problem.deterministic else _matmul(problem, target)
-    return list(dict.fromkeys(fit_matmul(tiles, problem, target) for tiles in found))
+    return [
+        *dict.fromkeys(fit_matmul(tiles, problem, target) for tiles in found),
+        *specialised_matmuls(problem, target),
+    ]
 
 
 def _matvec(problem: MatmulProblem) -> Iterator[MatmulTiles]:

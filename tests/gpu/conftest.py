@@ -31,3 +31,9 @@ def oracle_device():
 def reads_fp8():
     if not TARGETS[choose_backend("cuda")[1]].fp8:
         pytest.skip("this card cannot read FP8")
+
+
+@pytest.fixture
+def hopper():
+    if choose_backend("cuda")[1] != "sm90":
+        pytest.skip("some variants need PDL and TMA")

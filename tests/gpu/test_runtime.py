@@ -39,12 +39,6 @@ print("served")
 """
 
 
-@pytest.fixture
-def hopper():
-    if choose_backend("cuda")[1] != "sm90":
-        pytest.skip("some variants need PDL and TMA")
-
-
 def saved(config, folder):
     model = random_model(config)
     model.save_pretrained(folder / "model")
