@@ -102,7 +102,7 @@ class _Translator:
 
     def matmul(self, core: Node) -> Hooks:
         norm = self.fused.prologue[0] if self.fused.prologue else None
-        self._pointer((norm or core).inputs[0], "x")
+        self._pointer((norm or core).inputs[0], "x", key="input")  # no hook shares it, since it may become a descriptor
         matrix, scales = core.inputs[1], 0
         exact12 = matrix.op == "unpack"
         for part, role in zip(matrix.inputs or [matrix], EXACT12_ROLES, strict=False):
@@ -125,9 +125,9 @@ class _Translator:
         pointers, dtype = tuple(self._pointers.values()), ops.operand_dtype(core)
         return Hooks(pointers, sections, self.fused.origin, matrix.shape, load, eps, dtype, scales, exact12)
 
-    def _pointer(self, operand: Operand, role: str) -> Pointer:
+    def _pointer(self, operand: Operand, role: str, key: object = None) -> Pointer:
         # Keys and values of a layer are one buffer. Other operands have a pointer for each role that they play.
-        key = (
+        key = key or (
             ("kv", operand.attrs["layer"])
             if isinstance(operand, Node) and operand.op == "write_kv"
             else (operand, role)
