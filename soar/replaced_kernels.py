@@ -12,7 +12,7 @@ import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 
-from soar.codegen.build_worker import source_type
+from soar.codegen.build_worker import explain, source_type
 from soar.codegen.source import Source
 from soar.runtime.artifact import Artifact
 from soar.runtime.errors import SoarError
@@ -83,7 +83,7 @@ def _replace(emitted: Source, path: Path, target: Target) -> Source:
     try:
         _translate(kernel, emitted, target)
     except Exception as error:
-        raise cannot_build(path, target, f"{error}\n{error.__cause__ or ''}") from error
+        raise cannot_build(path, target, explain(error)) from error
     return Replacement(emitted.function, text, emitted.types, emitted.warps, emitted.stages, path)
 
 

@@ -6,12 +6,14 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import soar
 from soar import pipeline
 from soar.codegen import cubins, tiles
 from soar.codegen.tiles import MatmulProblem
 from soar.interpreter import InterpreterDevice
+from soar.replaced_kernels import with_replacements
 from soar.runtime.artifact import Artifact
 from soar.runtime.plan import Kernel
 from soar.targets import TARGETS
@@ -53,7 +55,8 @@ def test_it_is_chosen_for_narrow_weights_and_many_rows(problem):
         {"rows": 32},
         {"k": 4000},
         {"dtype": "float32"},
-        {"cast": True},
+        {"casts_x": True},
+        {"k": 65_600},
         {"deterministic": True},
     ],
 )
@@ -72,7 +75,6 @@ def test_it_is_not_chosen_for_an_input_in_float32(tmp_path):
 
 
 def test_its_parts_divide_the_depth_and_have_a_program_each():
-    """A split tile's two counters lie in the room that its programs reserve."""
     for rows, n, k in product((40, 200, 1024), (100, 4096), (64, 192, 640, 14336)):
         for each in tiles.specialised_matmuls(EXACT12._replace(rows=rows, n=n, k=k), SM90):
             assert k % (each.k * each.split) == 0 and each.stages >= 3 and each.persistent == (each.split == 1)
@@ -85,6 +87,24 @@ def test_it_builds(weight_format, function, tmp_path):
     """Of the two matmuls with a residual, the deep one is split."""
     found = sources("llama", weight_format, tmp_path, 64, intermediate_size=4096, num_hidden_layers=1)
     assert_they_build([each for each in specialised(found) if each.function == function])
+
+
+@pytest.mark.parametrize("weight_format", ["auto", "exact12"])
+def test_a_store_hook_can_read_the_input_of_a_matmul_that_takes_it_by_descriptor(weight_format, tmp_path, monkeypatch):
+    def forward(self, x):
+        hidden = self.gate_proj(x)
+        return self.down_proj(hidden * self.up_proj(hidden).sigmoid())
+
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    found = sources("llama", weight_format, tmp_path, 64, intermediate_size=64, num_hidden_layers=1)
+    assert_they_build([each for each in found if each.function == "matmul_sigmoid" and "x_desc" in each.text])
+
+
+def test_a_mistake_in_a_called_function_is_named(tmp_path):
+    source = specialised(sources("llama", "fp8", tmp_path, 64, num_hidden_layers=1))[0]
+    (path := tmp_path / f"{source.key}.py").write_text(source.text.replace("= rows < live_rows", "= rowz < live_rows"))
+    with pytest.raises(soar.SoarError, match="rowz is not defined"):
+        with_replacements([source], {source.key: path}, SM90)
 
 
 @pytest.mark.slow

@@ -51,8 +51,10 @@ def build(
 
 
 def explain(error: BaseException) -> str:
-    """Triton raises an error for each function that it was in. The last has the reason."""
-    return f"{error}\n{explain(error.__cause__)}" if error.__cause__ else str(error)
+    """Triton raises an error for each call that it was in. The last two have the place and the reason."""
+    while error.__cause__ and error.__cause__.__cause__:
+        error = error.__cause__
+    return f"{error}\n{error.__cause__ or ''}"
 
 
 def main() -> None:

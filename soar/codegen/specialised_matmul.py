@@ -35,6 +35,8 @@ def matmul(fused: Fused, tiles: MatmulTiles, sms: int, pdl: bool) -> list[Call]:
     hooks, operands = fused.translation
     x, weights = operands[:2]
     assert isinstance(x, Node) and isinstance(weights, Node)
+    assert tiles.n == 128 and tiles.halves and x.width % (tiles.k * tiles.split) == 0
+    assert tiles.split == 1 or not tiles.persistent  # a split tile has two counters, and the plan gives a program one
     calls, count = [], count_of_rows(fused.nodes[0])
     arguments: list[Value] = [Descriptor(x, x.width), Descriptor(weights, weights.shape[1])]
     if hooks.exact12:

@@ -56,7 +56,7 @@ class MatmulProblem(NamedTuple):
     scales: int = 0  # for each row of its weights, if those are in FP8
     exact12: bool = False
     deterministic: bool = False
-    cast: bool = False  # whether narrow weights meet an x of another dtype
+    casts_x: bool = False  # whether its narrow weights meet an x of another dtype
 
     @property
     def weight_size(self) -> float:
@@ -71,7 +71,7 @@ class MatmulProblem(NamedTuple):
     def key(self) -> str:
         fp8 = f" fp8/{self.k // self.scales}" if self.scales > 1 else " fp8" * self.scales
         kind = self.dtype + fp8 + " exact12" * self.exact12 + " deterministic" * self.deterministic
-        return f"matmul {kind} {self.n}x{self.k}{' normed' * self.normed}{' cast' * self.cast} rows={self.rows}"
+        return f"matmul {kind} {self.n}x{self.k}{' normed' * self.normed}{' cast' * self.casts_x} rows={self.rows}"
 
 
 class AttentionProblem(NamedTuple):
@@ -104,6 +104,8 @@ MANY_ROW_TILES = (
     MatmulTiles(64, 32, 128, stages=6, tma=True),
 )
 SPLIT_COLUMNS = 1400  # adding up a specialised matmul's parts takes as long as multiplying this many
+# Shared memory that a specialised matmul needs beside its ring: for barriers, and to transpose an unsplit tile.
+BARRIER_BYTES, TRANSPOSE_BYTES = 1 << 10, 16 << 10
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -116,7 +118,7 @@ def power_of_two(at_least: int) -> int:
 
 def widens_first(problem: MatmulProblem, target: Target) -> bool:
     """With many rows it pays to widen the weights once, into memory. That rounds otherwise than the smaller buckets."""
-    if specialised_matmuls(problem, target):  # then only gathering for the exceptions costs more with each row
+    if specialised_matmuls(problem, target):  # those widen at no cost, but gather for exact12's exceptions in each row
         return problem.exact12 and problem.rows >= 2048
     least_rows = 384 if problem.exact12 else 1024
     return problem.widens and problem.rows >= least_rows and problem.dtype != "float32" and not problem.deterministic
@@ -185,15 +187,16 @@ def _fewest_loads(rows: int, n: int, target: Target) -> MatmulTiles:
 
 def specialised_matmuls(problem: MatmulProblem, target: Target) -> list[MatmulTiles]:
     """Tiles that widen narrow weights beside the product. Up to 32 rows that gains nothing: reading takes longer."""
-    plain = problem.scales <= 1 and ITEM_BYTES[problem.dtype] == 2 and not (problem.cast or problem.deterministic)
-    if not (problem.widens and plain and problem.rows > 32 and problem.k % 64 == 0 and _has_warp_groups(target)):
+    plain = problem.scales <= 1 and ITEM_BYTES[problem.dtype] == 2 and not (problem.casts_x or problem.deterministic)
+    fits = problem.k % 64 == 0 and problem.k <= 1 << 16  # the gather holds a row of x in shared memory
+    if not (problem.widens and plain and fits and problem.rows > 32 and _has_warp_groups(target)):
         return []
     found = []
     for m, split in product((256, 128, 64), (1, 2, 4)):
         k = 64 if m == 256 or problem.k % 128 else 128
         jobs = ceil_div(problem.rows, m) * ceil_div(problem.n, 128) * split
         if split == 1 or (jobs <= target.sms and problem.k % (k * split) == 0):
-            room = target.shared_bytes - (17 << 10 if split == 1 else 1 << 10)  # a whole tile is transposed there
+            room = target.shared_bytes - BARRIER_BYTES - TRANSPOSE_BYTES * (split == 1)
             stages = min(room // int(k * (2 * m + 128 * problem.weight_size)), 8)
             shape = MatmulTiles(m, 128, k, 4, stages, flipped=True, split=split, tma=True, persistent=split == 1)
             found.append(replace(shape, halves=True, norm_first=problem.normed, specialised=True))

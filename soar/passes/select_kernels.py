@@ -40,7 +40,7 @@ def problems(fused: Fused, bucket: Bucket, target: Target) -> list[Problem]:
             raise SoarError(f"{target.name} cannot read FP8. Use --target sm89 or sm90, or weights in 16 bits.")
         plain = MatmulProblem(bucket.rows, n, k, hooks.dtype, bool(fused.prologue), deterministic=target.deterministic)
         stored = plain._replace(scales=hooks.scales, exact12=hooks.exact12)
-        stored = stored._replace(cast=stored.widens and core.inputs[0].dtype != hooks.dtype)
+        stored = stored._replace(casts_x=stored.widens and core.inputs[0].dtype != hooks.dtype)
         return [plain if tiles.widens_first(stored, target) else stored]
     kv_heads, size = core.attrs["kv_heads"], core.attrs["head_size"]
     singles = min(bucket.rows, target.decode_buckets[-1])
