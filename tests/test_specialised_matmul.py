@@ -13,7 +13,6 @@ from soar import pipeline
 from soar.codegen import cubins, tiles
 from soar.codegen.tiles import MatmulProblem
 from soar.interpreter import InterpreterDevice
-from soar.replaced_kernels import with_replacements
 from soar.runtime.artifact import Artifact
 from soar.runtime.plan import Kernel
 from soar.targets import TARGETS
@@ -102,9 +101,8 @@ def test_a_store_hook_can_read_the_input_of_a_matmul_that_takes_it_by_descriptor
 
 def test_a_mistake_in_a_called_function_is_named(tmp_path):
     source = specialised(sources("llama", "fp8", tmp_path, 64, num_hidden_layers=1))[0]
-    (path := tmp_path / f"{source.key}.py").write_text(source.text.replace("= rows < live_rows", "= rowz < live_rows"))
-    with pytest.raises(soar.SoarError, match="rowz is not defined"):
-        with_replacements([source], {source.key: path}, SM90)
+    broken = replace(source, text=source.text.replace("= rows < live_rows", "= rowz < live_rows"))
+    assert "rowz is not defined" in cubins.build_cubins([broken], SM90)[broken.key].facts["error"]
 
 
 @pytest.mark.slow
