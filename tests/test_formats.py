@@ -1,39 +1,50 @@
-"""An artifact of every released format still opens, runs and rebuilds.
-
-Each archive in formats/ holds a two-layer Llama compiled for the cpu target, and `expected.json`: a prompt and the
-tokens that transformers gave for it. An archive is never made again; a new format adds one.
-"""
-
-import json
-import tarfile
-from pathlib import Path
+"""An artifact of every released format still opens, runs and rebuilds."""
 
 import pytest
 
 import soar
-from soar import LLM, SamplingParams
-from soar.runtime.artifact import FORMAT
+from soar import LLM
+from soar.runtime.artifact import FORMAT, Artifact
 from soar.runtime.errors import SoarError
+from soar.runtime.ranks import start
+from soar.runtime.summary import describe
+from tests.frozen import NAMES, thaw
+from tests.ranks import followers_as_threads
 
 
-def reply(artifact, backend, prompt, count):
-    llm = LLM(artifact, backend=backend, kv_cache_tokens=1024)
-    params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
-    return llm.generate([prompt], params)[0].outputs[0].token_ids
+@pytest.fixture(autouse=True)
+def _threads(monkeypatch):
+    monkeypatch.setattr(start, "_start_followers", followers_as_threads)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_released_format_still_serves(version, tmp_path):
-    with tarfile.open(Path(__file__).with_name("formats") / f"{version}.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    prompt, tokens = json.loads((tmp_path / "expected.json").read_text())
-    rebuilt = soar.compile(tmp_path / "artifact", tmp_path / "rebuilt", target="cpu")
-    for artifact, backend in (
-        (tmp_path / "artifact", "cpu"),
-        (tmp_path / "artifact", "interpreter"),
-        (rebuilt, "interpreter"),
-    ):
-        assert reply(artifact, backend, prompt, len(tokens)) == tokens
-    if version == 1:  # its archive is older than the resident loop
-        with pytest.raises(SoarError, match=r"no kernel for resident\. Rebuild it: soar compile"):
-            LLM(tmp_path / "artifact", backend="interpreter", kv_cache_tokens=1024, resident=True)
+def test_every_format_has_an_archive():
+    assert {int(name.partition("-")[0]) for name in NAMES} == set(range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_released_artifact_opens_whole_and_gives_its_tokens(name, tmp_path):
+    frozen = thaw(name, tmp_path)
+    artifact = Artifact(frozen.artifact)
+    assert all(artifact.checked(file) for file in artifact.files)
+    assert all(artifact.plan(target).programs for target in artifact.targets) and describe(artifact)
+    assert frozen.reply("cpu") == frozen.tokens
+    assert frozen.reply("interpreter") == frozen.tokens
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "1" else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+)
+def test_a_released_artifact_rebuilds_in_place(name, tmp_path):
+    frozen = thaw(name, tmp_path)
+    soar.compile(frozen.artifact, frozen.artifact, target="cpu")
+    assert frozen.reply("interpreter") == frozen.tokens
+
+
+def test_a_released_artifact_still_chats(tmp_path):
+    llm = LLM(thaw("1-sm90", tmp_path).artifact, backend="cpu")
+    assert llm.chat_prompt([{"role": "user", "content": "w7"}])["prompt_token_ids"] == [4, 7, 5]
+
+
+def test_an_artifact_from_before_the_resident_loop_names_the_remedy(tmp_path):
+    with pytest.raises(SoarError, match=r"no kernel for resident\. Rebuild it: soar compile"):
+        thaw("1", tmp_path).reply("interpreter", resident=True)
