@@ -25,7 +25,6 @@ AddPass = Annotated[
 Kernels = Annotated[str | None, Option(metavar="DIR", help="A folder of edited kernels, to use instead of SOAR's.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")]
 DownloadDir = Annotated[str | None, Option(help="Where hub models are kept.")]
-ApiKey = Annotated[str | None, Option(envvar="SOAR_API_KEY", help="A key that every route but /health asks for.")]
 _load = partial(Option, rich_help_panel="With --url")
 
 
@@ -67,9 +66,13 @@ def server_flags(
     host: Annotated[str, Option(help="The address to listen on. 0.0.0.0 opens it to the network.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 takes any free port.")] = 8000,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API. By default PATH.")] = None,
-    api_key: ApiKey = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help="A key for every route but /health. May be repeated. By default SOAR_API_KEY and VLLM_API_KEY."),
+    ] = None,
     allowed_origin: Annotated[list[str] | None, Option(help="An origin that CORS lets in. May be repeated.")] = None,
     max_body_bytes: Annotated[int, Option(help="The largest request.")] = 8 << 20,
+    max_reply_bytes: Annotated[int, Option(help="The largest reply with several choices, by estimate.")] = 64 << 20,
     max_choices: Annotated[int, Option(help="The most prompts times n in one request.")] = 256,
     max_queued: Annotated[int, Option(help="The most sequences beyond --max-num-seqs; more get a 429.")] = 4096,
     shutdown_timeout: Annotated[float, Option(help="The seconds that running requests get after SIGTERM.")] = 30.0,

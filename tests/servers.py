@@ -76,7 +76,7 @@ def serving(artifact, *flags, parrot_step=None):
 @contextmanager
 def started(*command, **environment):
     with tempfile.NamedTemporaryFile() as log:
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "SOAR_API_KEY": ""} | environment
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "SOAR_API_KEY": "", "VLLM_API_KEY": ""} | environment
         process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
         try:
             server = Server(process, Path(log.name))

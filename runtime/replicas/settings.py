@@ -40,8 +40,6 @@ class Settings:
             raise SoarError("Replicas need model=PATH: an artifact, a model folder or a hub id.")
         _check_engine(engine)
         server["served_model_name"] = server["served_model_name"] or own["model"]
-        if server["api_key"] is None:
-            server["api_key"] = os.environ.get("SOAR_API_KEY") or None
         num_replicas = check_number("num_replicas", own["num_replicas"], 1, whole=True)
         return cls(own["model"], num_replicas, engine, ServerOptions(**server))
 

@@ -1,6 +1,7 @@
 """The FastAPI application: its routes, their schemas, and what guards them."""
 
 import hmac
+import os
 from typing import Any
 
 from fastapi import FastAPI
@@ -15,30 +16,37 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from soar.runtime.server.errors import ApiError, error_response
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Tokenize
-from soar.runtime.server.routes import Routes
+from soar.runtime.server.routes import TENANT, Routes
 
 SCHEMA = "#/components/schemas/{model}"
 
 
 class KeyCheck:
-    """Outside the router, so that no route can be left out."""
+    """Refuses a request with none of the keys, and notes which one any other has. No route can be left out of it."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, key.encode()
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app, self._keys = app, [os.fsencode(key) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or route_path(scope) == "/health" or self._has_key(scope):
+        if scope["type"] == "lifespan" or route_path(scope) == "/health":
             await self._app(scope, receive, send)
+        elif (tenant := self._tenant(scope)) is not None:
+            await self._app({**scope, TENANT: tenant}, receive, send)
         else:
             refusal = error_response(
-                ApiError(401, "Send the header Authorization: Bearer KEY.", None, "invalid_api_key")
+                ApiError(401, "Send the header Authorization: Bearer KEY, or x-api-key: KEY.", None, "invalid_api_key")
             )
             refusal.headers["www-authenticate"] = "Bearer"
             await refusal(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._key)
+    def _tenant(self, scope: Scope) -> int | None:
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for sent in bearer.lstrip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
+            for tenant, key in enumerate(self._keys):
+                if hmac.compare_digest(sent.encode("latin-1"), key):
+                    return tenant
+        return None
 
 
 class ErrorReplies:
@@ -75,7 +83,7 @@ def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
     app.add_exception_handler(HTTPException, _on_error)  # or FastAPI answers these in its own shape
     app.add_middleware(ErrorReplies)
     if options.api_key:
-        app.add_middleware(KeyCheck, key=options.api_key)
+        app.add_middleware(KeyCheck, keys=options.api_key)
     if options.allowed_origin:  # outermost, since a browser's preflight carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=options.allowed_origin, allow_methods=["*"], allow_headers=["*"]

@@ -2,25 +2,18 @@
 
 import asyncio
 import gc
-import ipaddress
 import logging
-import resource
-import signal
-import socket
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from types import FrameType
+from contextlib import suppress
 from typing import Any
-
-import uvicorn
 
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
 from soar.runtime.sampling_params import SamplingParams
 from soar.runtime.server.app import build_app
+from soar.runtime.server.http import GRACE_SECONDS, HttpServer, bind
 from soar.runtime.server.metrics import Metrics
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.routes import Routes
@@ -32,60 +25,20 @@ logger = logging.getLogger("soar")
 SWITCH_SECONDS = 0.001
 LOG_SECONDS = 5
 TICK_SECONDS = 0.1
-GRACE_SECONDS = 2  # for clients to hear that the engine has stopped
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they never reuse a closing one
-BACKLOG = 4096
-
-
-class _Server(uvicorn.Server):
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, this does not raise the signal again, so a drained server exits with status 0."""
-        self.force_exit = self.should_exit and sig == signal.SIGINT
-        self.should_exit = True
 
 
 def serve(model: str, engine_options: dict[str, Any], options: ServerOptions) -> int:
     """Serves until a signal comes or the engine fails, and returns the exit status."""
-    with _bind(options.host, options.port) as listener:
+    with bind(options.host, options.port) as listener:
         engine = AsyncLLM(model, seed=None, **engine_options)
         warm_up(engine.llm)
-        with _refusing(options.host, options.port):  # two servers that load at once can both bind
-            listener.listen(BACKLOG)
         metrics = Metrics(engine.llm.engine)
         engine.thread.observe = metrics.observe
-        config = uvicorn.Config(
-            build_app(Routes(engine, options, metrics), options),
-            lifespan="off",
-            ws="none",
-            log_level="warning",
-            access_log=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=int(options.shutdown_timeout) + GRACE_SECONDS,
-        )
-        config.load()
+        server = HttpServer(build_app(Routes(engine, options, metrics), options), listener, options)
         tune_process()
-        status = asyncio.run(_run(_Server(config), listener, engine, metrics, options))
+        status = asyncio.run(_run(server, engine, metrics, options))
         engine.shutdown()
         return status
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once. It refuses connections until it listens."""
-    with _refusing(host, port):
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is named
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    return listener
-
-
-@contextmanager
-def _refusing(host: str, port: int) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, UnicodeError) as error:
-        raise SoarError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
 
 
 def warm_up(llm: LLM) -> None:
@@ -103,19 +56,10 @@ def tune_process() -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection walks all that start-up made, while every stream waits
-    with suppress(ValueError, OSError):  # each client takes a file descriptor
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-async def _run(
-    server: _Server, listener: socket.socket, engine: AsyncLLM, metrics: Metrics, options: ServerOptions
-) -> int:
-    serving = asyncio.create_task(server.serve([listener]))
-    while not server.started and not serving.done():
-        await asyncio.sleep(0.01)
-    if server.started:
-        _announce(listener, options)
+async def _run(server: HttpServer, engine: AsyncLLM, metrics: Metrics, options: ServerOptions) -> int:
+    serving = await server.start()
     next_log = time.monotonic() + LOG_SECONDS
     while not (server.should_exit or serving.done() or engine.thread.error):
         await asyncio.sleep(TICK_SECONDS)
@@ -132,10 +76,3 @@ async def _run(
     await asyncio.to_thread(engine.thread.stop)
     await serving
     return int(has_failed)
-
-
-def _announce(listener: socket.socket, options: ServerOptions) -> None:
-    host, port = listener.getsockname()[:2]
-    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
-        logger.warning("Anyone who can reach this machine can use the model. --api-key would restrict that.")
-    logger.info("Serving %s at http://%s:%d", options.served_model_name, f"[{host}]" if ":" in host else host, port)

@@ -58,7 +58,7 @@ class Body(BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(cls, raw: bytes | bytearray) -> Self:
         given = {key: value for key, value in _read_object(raw).items() if value is not None}
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
@@ -272,7 +272,7 @@ def _check_tool(tool: dict[str, Any], where: str) -> None:
             raise ApiError(400, f"{where}.function.{key} must be {words}.", "tools")
 
 
-def _read_object(raw: bytes) -> dict[str, Any]:
+def _read_object(raw: bytes | bytearray) -> dict[str, Any]:
     too_deep = ApiError(400, f"The body nests deeper than {MAX_NESTING} levels.")
     try:
         value = json.loads(raw)

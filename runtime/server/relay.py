@@ -11,10 +11,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from soar.runtime.server.app import guard
+from soar.runtime.server.bodies import Bodies
 from soar.runtime.server.errors import error_events
 from soar.runtime.server.metrics import CONTENT_TYPE, ReplicaMetrics
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.routes import receive_body
 
 # The rest of a scope holds objects of the process that made it.
 CARRIED = "type", "http_version", "method", "scheme", "server", "path", "root_path", "query_string", "headers"
@@ -35,11 +35,11 @@ class Relay:
     """The near end: an ASGI application that reads a request within the limits, and sends what `respond` yields."""
 
     def __init__(self, respond: Callable[[Call], Batches], max_body_bytes: int) -> None:
-        self._respond, self._max_body_bytes = respond, max_body_bytes
+        self._respond, self._bodies = respond, Bodies(max_body_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await receive_body(Request(scope, receive), self._max_body_bytes)
-        call = Call({key: scope[key] for key in CARRIED if key in scope}, body)
+        async with self._bodies.receive(Request(scope, receive)) as body:
+            call = Call({key: scope[key] for key in CARRIED if key in scope}, bytes(body))
         last: Message | None = None
         try:
             async with aclosing(self._respond(call)) as batches:

@@ -7,21 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from soar.runtime.async_llm import AsyncLLM, Stream
 from soar.runtime.request import Request as EngineRequest
 from soar.runtime.sampling_params import SamplingParams
+from soar.runtime.server.bodies import Bodies
 from soar.runtime.server.errors import ApiError, json_response
 from soar.runtime.server.metrics import CONTENT_TYPE, Metrics
-from soar.runtime.server.options import BODY_SECONDS, ServerOptions
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Templated, Tokenize
 from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
 from soar.runtime.server.responses import Generating
 from soar.runtime.server.tools import ToolSupport
 
 LARGE_BODY_BYTES = 128 << 10
+TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any
 
 Asked = TypeVar("Asked", bound=Body)
 T = TypeVar("T")
@@ -33,6 +35,7 @@ class Routes:
         self._name, self._created = options.served_model_name, int(time.time())
         self._capacity = self._llm.engine.backend.layout.max_seqs + options.max_queued
         self._tools = ToolSupport(self._llm.engine.tokenizer, options.tool_call_parser)
+        self._bodies = Bodies(options.max_body_bytes)
         self._reading = 0  # bodies that wait for a thread, or are on one
         # Large bodies take turns on a thread of their own, so that however many come, small ones pass them.
         self._small, self._large = ThreadPoolExecutor(2, "soar-small"), ThreadPoolExecutor(1, "soar-large")
@@ -76,16 +79,16 @@ class Routes:
         """Parses and handles a body on other threads."""
         run = asyncio.get_running_loop().run_in_executor
         _check_type(request)
-        raw = await receive_body(request, self._options.max_body_bytes)
-        self._check_room(self._reading + 1)
-        self._reading += 1
-        try:
-            pool = self._large if len(raw) > LARGE_BODY_BYTES else self._small
-            body = await run(pool, kind.parse, raw)
-            self._check_name(body.model)
-            return await run(self._constrained if body.is_constrained else pool, handle, body)
-        finally:
-            self._reading -= 1
+        async with self._bodies.receive(request) as raw:
+            self._check_room(self._reading + 1)
+            self._reading += 1
+            try:
+                pool = self._large if len(raw) > LARGE_BODY_BYTES else self._small
+                body = await run(pool, kind.parse, raw)
+                self._check_name(body.model)
+                return await run(self._constrained if body.is_constrained else pool, handle, body)
+            finally:
+                self._reading -= 1
 
     def _start(self, arrived: float, reply: Reply[Any]) -> Response:
         stream = Stream(reply.requests, not reply.body.stream, arrived)
@@ -169,18 +172,3 @@ def _check_type(request: Request) -> None:
     # A web page may post the other types to a local server without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the header Content-Type: application/json.")
-
-
-async def receive_body(request: Request, limit: int) -> bytes:
-    too_large, body = ApiError(413, f"The body is larger than {limit} bytes."), bytearray()
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.stream():
-                body += piece
-                if len(body) > limit:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-    return bytes(body)

@@ -1,0 +1,92 @@
+"""Receives requests' bodies within limits, and holds each until it has been read."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive
+
+from soar.runtime.server.errors import ApiError
+from soar.runtime.server.options import BODIES_IN_FLIGHT, BODY_SECONDS, LEAST_BYTES_IN_FLIGHT
+
+
+@dataclass(eq=False)
+class _Body:
+    timeout: asyncio.Timeout
+    error: ApiError  # what its request gets if the timeout ends it
+    content: bytearray = field(default_factory=bytearray)
+    began: float = field(default_factory=time.monotonic)
+
+
+class Bodies:
+    """When they hold too much together, the one that has held most for longest is refused, and not the newest."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self._most_each = max_body_bytes
+        self._most_together = max(BODIES_IN_FLIGHT * max_body_bytes, LEAST_BYTES_IN_FLIGHT)
+        self._sizes: dict[_Body, int] = {}
+        self._together = 0
+
+    @asynccontextmanager
+    async def receive(self, request: Request) -> AsyncIterator[bytearray]:
+        """Yields the body, and empties it afterwards. The block is cancelled if the client leaves, or to make room."""
+        late = ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.")
+        body, watcher = _Body(asyncio.timeout(BODY_SECONDS), late), None
+        self._sizes[body] = 0
+        try:
+            async with body.timeout:
+                await self._fill(body, request)
+                watcher = asyncio.create_task(self._drop_on_disconnect(body, request))
+                yield body.content
+        except (TimeoutError, ClientDisconnect) as error:
+            if isinstance(error, TimeoutError) and not body.timeout.expired():
+                raise
+            raise body.error from None
+        finally:
+            self._together -= self._sizes.pop(body, 0)
+            body.content.clear()  # a cancelled job in a thread pool's queue still refers to it
+            if watcher:
+                watcher.cancel()
+
+    async def _fill(self, body: _Body, request: Request) -> None:
+        too_large = ApiError(413, f"The body is larger than {self._most_each} bytes.")
+        if int(request.headers.get("content-length", 0)) > self._most_each:
+            raise too_large
+        async for piece in request.stream():
+            if len(body.content) + len(piece) > self._most_each:
+                raise too_large
+            body.content += piece
+            self._count(body, len(piece))
+            if body not in self._sizes:
+                raise body.error
+        if not body.timeout.expired():
+            body.timeout.reschedule(None)
+
+    def _count(self, body: _Body, more: int) -> None:
+        if body in self._sizes:
+            self._sizes[body] += more
+            self._together += more
+        while self._together > self._most_together:
+            now = time.monotonic()
+            heaviest = max(self._sizes, key=lambda each: self._sizes[each] * (now - each.began))
+            limit = f"The server holds {self._most_together} bytes of bodies that it has yet to read."
+            self._drop(heaviest, ApiError(429, f"{limit} Try again later."))
+
+    async def _drop_on_disconnect(self, body: _Body, request: Request) -> None:
+        await disconnect(request.receive)
+        self._drop(body, ApiError(408, "The client has left."))
+
+    def _drop(self, body: _Body, error: ApiError) -> None:
+        self._together -= self._sizes.pop(body, 0)
+        body.error = error
+        if not body.timeout.expired():
+            body.timeout.reschedule(0)
+
+
+async def disconnect(receive: Receive) -> None:
+    """Waits until the client has left."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
