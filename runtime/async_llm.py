@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
@@ -21,7 +21,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
 from soar.runtime.outputs import CompletionOutput, RequestOutput
 from soar.runtime.ranks.leader import Leader
-from soar.runtime.request import START, Mark, Prompt, Request, completion, mark
+from soar.runtime.request import START, Cursor, Mark, Prompt, Request, mark
 from soar.runtime.sampling_params import RequestOutputKind, SamplingParams
 from soar.runtime.sequence import Sequence
 from soar.runtime.tokenizer import Tokenizer
@@ -46,17 +46,16 @@ class Choice:
     sequence: Sequence
     index: int  # in the stream
     written: Mark = START  # by the engine's thread
-    read: Mark = START
-    logprob: float = 0.0  # of all that has been read
+    cursor: Cursor = field(init=False)  # the reader's
     # For whoever observes the steps
     last_token_time: float | None = None
     counted_tokens: int = 0
 
-    def take(self) -> CompletionOutput:
-        since, self.read = self.read, self.written
-        delta = completion(self.sequence, self.read, since, self.logprob)
-        self.logprob = delta.cumulative_logprob or 0.0
-        return delta
+    def __post_init__(self) -> None:
+        self.cursor = Cursor(self.sequence)
+
+
+News = list[tuple[Choice, CompletionOutput]]
 
 
 class Stream:
@@ -70,13 +69,14 @@ class Stream:
         self.error: EngineDeadError | None = None
         self.changed = asyncio.Event()
 
-    async def read(self) -> list[tuple[Choice, CompletionOutput]]:
-        """Waits for news, and returns what each choice has gained."""
-        while not (news := [(each, each.take()) for each in self.choices if each.written is not each.read]):
+    async def read(self, take: Callable[[Cursor, Mark], CompletionOutput] = Cursor.delta) -> News:
+        """Waits for news, and returns each choice that has any, with what it has gained."""
+        while not (changed := [each for each in self.choices if each.written is not each.cursor.read]):
             if self.error:
                 raise self.error
             await self.changed.wait()
             self.changed.clear()
+        news = [(each, take(each.cursor, each.written)) for each in changed]
         for _, delta in news:
             self.unfinished -= delta.finish_reason is not None
         return news
@@ -199,11 +199,12 @@ def _wake_readers(streams: Iterable[Stream]) -> None:
 
 
 async def _next_result(stream: Stream, request: Request, kind: RequestOutputKind) -> RequestOutput:
-    outputs = [delta for _, delta in await stream.read()]
+    if kind is RequestOutputKind.DELTA:
+        return request.output_of([delta for _, delta in await stream.read()], not stream.unfinished)
+    await stream.read(Cursor.whole)
     while stream.final_only and stream.unfinished:
-        await stream.read()
-    if kind is not RequestOutputKind.DELTA:
-        outputs = [completion(choice.sequence, choice.read) for choice in stream.choices]
+        await stream.read(Cursor.whole)
+    outputs = [choice.cursor.whole(choice.cursor.read) for choice in stream.choices]
     return request.output_of(outputs, not stream.unfinished)
 
 

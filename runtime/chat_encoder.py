@@ -4,9 +4,12 @@ A tokenizer cuts its text at added tokens before all else. So a cut before one c
 """
 
 import re
+import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from soar.runtime.control_tokens import SECRET, unquote
+from soar.runtime.errors import TooManyTokensError
 from soar.runtime.tokenizer import Tokenizer, check_text
 
 MEMORY_BYTES = 64 << 20  # when it is full, all is forgotten
@@ -17,22 +20,32 @@ class ChatEncoder:
     """Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, turn_ends: Iterable[int]) -> None:
-        self._backend = tokenizer.backend
+        self._tokenizer = tokenizer
         marks = "|".join(map(re.escape, _safe_marks(tokenizer, turn_ends)))
         self._cut = re.compile(f"(?={marks})") if marks else None
-        self._known: dict[str, array[int]] = {}
+        self._known: dict[tuple[str | None, str], array[int]] = {}
         self._bytes = 0
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, most: int = sys.maxsize, salt: str | None = None) -> list[int]:
+        """The ids of a rendered chat, if at most `most`. Salts share no turns, since the time would show a hit."""
         check_text(text)
         if self._bytes > MEMORY_BYTES:
             self._known, self._bytes = {}, 0
         turns, known = self._cut.split(text) if self._cut else [text], self._known
-        new = [turn for turn in dict.fromkeys(turns) if turn not in known]
-        for turn, encoding in zip(new, self._backend.encode_batch_fast(new, add_special_tokens=False), strict=True):
-            known[turn] = array("i", encoding.ids)
-            self._bytes += ENTRY_BYTES + len(turn) + 4 * len(encoding)
-        return array("i", b"".join(known[turn] for turn in turns)).tolist()
+        new = [turn for turn in dict.fromkeys(turns) if (salt, turn) not in known]
+        self._tokenizer.check_length(unquote("".join(new)), most)
+        for turn, ids in self._encode_each(new):
+            known[salt, turn] = array("i", ids)
+            self._bytes += ENTRY_BYTES + len(turn) + len(salt or "") + 4 * len(ids)
+        if (length := sum(len(known[salt, turn]) for turn in turns)) > most:
+            raise TooManyTokensError(length, most)
+        return array("i", b"".join(known[salt, turn] for turn in turns)).tolist()
+
+    def _encode_each(self, turns: list[str]) -> Iterator[tuple[str, list[int]]]:
+        plain = [turn for turn in turns if SECRET not in turn]
+        encodings = self._tokenizer.backend.encode_batch_fast(plain, add_special_tokens=False)
+        yield from zip(plain, (encoding.ids for encoding in encodings), strict=True)
+        yield from ((turn, self._tokenizer.encode_quoted(turn)) for turn in turns if SECRET in turn)
 
 
 def _safe_marks(tokenizer: Tokenizer, ids: Iterable[int]) -> list[str]:

@@ -1,10 +1,13 @@
 """Renders a conversation with the model's own Jinja template, in the environment that transformers gives it."""
 
 import json
-from collections.abc import Mapping
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
@@ -12,10 +15,21 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
+from soar.runtime.chat_fitting import Tools, fit
+from soar.runtime.chat_messages import Chat, text_of
+from soar.runtime.control_tokens import unquote
 from soar.runtime.errors import SoarError
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 END_MARK = "SOAR_END_OF_FINAL_MESSAGE"
+RENDER_SECONDS = 10  # for one chat; some templates take time that grows with the square of its messages
+
+_deadline = ContextVar("deadline", default=float("inf"))
+
+
+class RenderedChat(NamedTuple):
+    quoted: str  # the prompt, with the quotes of `ControlTokens`
+    opening: str  # its end, after the text of the last finished message
+    prefill: str  # the part of that which the client wrote, for the reply to continue
 
 
 class ChatTemplates:
@@ -43,104 +57,66 @@ class ChatTemplate:
     def __init__(self, source: str) -> None:
         self._source = source
 
-    def render(self, messages: Any, variables: Mapping[str, Any], continue_final_message: bool = False) -> str:
-        if not isinstance(messages, list | tuple) or not messages:
-            raise SoarError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].')
-        chat = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-        with_parts = [message for message in chat if isinstance(message.get("content"), list)]
-        if with_parts and not self._reads_parts(variables):
-            for message in with_parts:
-                message["content"] = "\n".join(part["text"] for part in message["content"])
-        return self._continue(chat, variables) if continue_final_message else self._run(chat, variables)
+    def render(self, chat: Chat, tools: Tools, variables: Mapping[str, Any], continues: bool) -> RenderedChat:
+        """The prompt, with all of the chat's text in it. `continues` leaves the last message open."""
+        if not re.search("[\"']developer[\"']", self._source):
+            chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
+        run = partial(self.run, variables=variables)
+        token = _deadline.set(time.monotonic() + RENDER_SECONDS)
+        try:
+            chat, opening = fit(run, chat, tools, continues)
+            if continues:
+                return RenderedChat(_continue(partial(run, tools=tools), chat), opening, text_of(chat[-1]["content"]))
+            return RenderedChat(run(chat, tools), opening, "")
+        except TimeoutError:
+            late = f"The model's chat template takes over {RENDER_SECONDS} seconds on these messages. Send fewer."
+            raise SoarError(late) from None
+        finally:
+            _deadline.reset(token)
+
+    def run(self, chat: Chat, tools: Tools, variables: Mapping[str, Any]) -> str:
+        """What the template makes of a chat, with no check of it."""
+        try:
+            return self._compiled.render({**variables, "messages": chat, "tools": tools})
+        except TimeoutError:
+            raise
+        except Exception as error:  # a template is a program, and fails as Python does on input it did not expect
+            raise SoarError(f"The model's chat template cannot render these messages: {unquote(str(error))}") from None
 
     @cached_property
     def _compiled(self) -> Any:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now, namespace=_Namespace)
         return environment.from_string(self._source)
 
-    def _run(self, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        try:
-            return self._compiled.render({**variables, "messages": chat})
-        except Exception as error:  # a template is a program, and fails as Python does on input it did not expect
-            raise SoarError(f"The model's chat template cannot render these messages: {error}") from None
 
-    def _reads_parts(self, variables: Mapping[str, Any]) -> bool:
-        """A template written for strings fails on a list of parts, skips it, or prints it with the newline escaped."""
-        probe = "two\nlines"
-        try:
-            return probe in self._run([{"role": "user", "content": [{"type": "text", "text": probe}]}], variables)
-        except SoarError:
-            return False
-
-    def _continue(self, chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        """Renders up to the end of the last message's text, leaving out whatever would close its turn."""
-        content = chat[-1].get("content")
-        if content is None or content == []:
-            raise SoarError("continue_final_message needs a last message with content.")
-        holder, key = (content[-1], "text") if isinstance(content, list) else (chat[-1], "content")
-        final = holder[key]
-        holder[key] = f"{final}{END_MARK} "
-        text, found, rest = self._run(chat, variables).rpartition(END_MARK)
-        if not found or final.strip() not in text:
-            raise SoarError("The chat template rewrites the last message, so it cannot be continued. Start a new one.")
-        # A template that trimmed the space after the mark would have trimmed the message's own.
-        return text if rest.startswith(" ") else text.rstrip()
+def _continue(run: Callable[[Chat], str], chat: Chat) -> str:
+    """Renders up to the end of the last message's text, leaving out whatever would close its turn."""
+    content = chat[-1]["content"]
+    final = content if isinstance(content, str) else content[-1]["text"]
+    marked: Any = f"{final}{END_MARK} "
+    if isinstance(content, list):
+        marked = [*content[:-1], content[-1] | {"text": marked}]
+    text, found, rest = run([*chat[:-1], chat[-1] | {"content": marked}]).rpartition(END_MARK)
+    if not found or final.strip() not in text:
+        raise SoarError("The chat template rewrites the last message, so it cannot be continued. Start a new one.")
+    # A template that trimmed the space after the mark would have trimmed the message's own.
+    return text if rest.startswith(" ") else text.rstrip()
 
 
-def _read_message(message: Any, where: str) -> dict[str, Any]:
-    """A checked copy, without null fields, and with the reasoning under the names that templates use for it."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise SoarError(f'{where} must be an object with a role, such as {{"role": "user", "content": "Hello"}}.')
-    fields = {key: value for key, value in message.items() if value is not None}
-    if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields]:
-        fields["reasoning_content"] = reasoning[0]
-        fields.setdefault("thinking", reasoning[0])
-    if "tool_calls" in fields:
-        fields.setdefault("content", "")  # Qwen3's template adds it to a string
-        if calls := read_calls(fields.pop("tool_calls"), where):  # Llama's takes the bare key for a call
-            fields["tool_calls"] = calls
-    content = fields.get("content")
-    if isinstance(content, list | tuple):
-        fields["content"] = [_read_part(part, where) for part in content]
-    elif not isinstance(content, str) and not (content is None and reasoning):
-        raise SoarError(f"{where} needs content: a string, or a list of text parts.")
-    return fields
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Looks at the clock whenever a template looks into a message, as each turn of a loop does."""
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise TimeoutError
+        return super().getattr(obj, attribute)
 
-def _read_part(part: Any, where: str) -> dict[str, Any]:
-    if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-        raise SoarError(f'{where} has a part that is not text. SOAR takes only {{"type": "text", "text": "..."}}.')
-    return dict(part)
-
-
-def read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    if not isinstance(calls, list | tuple):
-        raise SoarError(f"{where}.tool_calls must be a list.")
-    return [_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
-
-
-def _read_call(call: Any, where: str) -> dict[str, Any]:
-    """The API gives the arguments as a string of JSON, and templates expect the object."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise SoarError(f'{where} must be like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')
-    try:
-        function = {**function, "arguments": read_arguments(function.get("arguments"))}
-    except (ValueError, RecursionError):
-        raise SoarError(f"The arguments of {where} must be a JSON object, or a string that holds one.") from None
-    return {**call, "function": function} if "function" in call else function
-
-
-def read_arguments(given: Any) -> dict[str, Any]:
-    """A tool call's arguments, from an object, its JSON, or nothing."""
-    arguments = json.loads(given.strip() or "null") if isinstance(given, str) else given
-    if not isinstance(arguments, Mapping | None):
-        raise ValueError("The arguments are not an object.")
-    return dict(arguments or {})
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise TimeoutError
+        return super().getitem(obj, argument)
 
 
 class _GenerationTag(Extension):

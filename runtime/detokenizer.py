@@ -5,12 +5,13 @@ character, and cannot be flushed.
 """
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from soar.runtime.sampling_params import SamplingParams
 from soar.runtime.tokenizer import Tokenizer
 
 MAX_PARTIAL_BYTES = 3  # of an unfinished UTF-8 character
+SURROGATES = range(0xD800, 0xE000)  # which no decoded text holds
 
 
 class Detokenizer:
@@ -26,10 +27,13 @@ class Detokenizer:
     ) -> None:
         self._tokenizer = tokenizer
         self._skip_special = skip_special_tokens
-        self._stops = [string for string in stop if string]
-        self._stop_initials = {string[0] for string in self._stops}
+        self._kept: Container[int] = ()
+        self._stand_ins = _stand_ins(tokenizer, stop) if stop and skip_special_tokens else {}
+        self._unseen = dict.fromkeys(map(ord, self._stand_ins.values()))  # a table for str.translate
+        self._stops = {form: string for string in stop if string for form in (self._with_stand_ins(string), string)}
+        self._stop_initials = {form[0] for form in self._stops}
         self._include_stop = include_stop_str_in_output
-        self._shown: list[str] = []
+        self.pieces: list[str] = []  # of the text that is safe to show; the list only grows
         self._held = ""  # the end of the text, while it could still grow into a stop string
         self._finished = False
         has_text = any(tokenizer.token_bytes(token, skip_special_tokens) for token in prompt_ids)
@@ -51,10 +55,12 @@ class Detokenizer:
 
     @property
     def text(self) -> str:
-        """The text that is safe to show. It only grows, and after a stop or `finish` it is the whole reply."""
-        text = "".join(self._shown)
-        self._shown = [text]
-        return text
+        """After a stop or `finish`, this is the whole reply."""
+        return "".join(self.pieces)
+
+    def keep(self, token_ids: Container[int]) -> None:
+        """Shows these tokens, even if special ones are skipped."""
+        self._kept = token_ids
 
     def add(self, token_id: int, check_stop: bool = True) -> str | None:
         """Takes one generated token. Returns the stop string that it completes, if any, and then takes no more."""
@@ -62,30 +68,39 @@ class Detokenizer:
             return None
         new = self._decode(token_id)
         if not self._stops:
-            self._shown.append(new)
+            self.pieces.append(new)
             return None
-        window = self._held + new
+        window = self._held + (new or self._stand_ins.get(token_id, ""))
         if check_stop and (match := self._find_stop(window)):
             start, stop = match
-            self._shown.append(window[: start + len(stop) if self._include_stop else start])
+            self._show(window[: start + len(stop) if self._include_stop else start])
             self._finished = True
-            return stop
+            return self._stops[stop]
         safe = self._safe_length(window)
-        self._shown.append(window[:safe])
+        self._show(window[:safe])
         self._held = window[safe:]
         return None
 
     def finish(self) -> None:
         """Shows what was held back. An unfinished character becomes U+FFFD."""
         if not self._finished:
-            self._shown.append(self._held + self._utf8.decode(b"", final=True))
+            self._show(self._held + self._utf8.decode(b"", final=True))
             self._finished = True
 
+    def _show(self, text: str) -> None:
+        self.pieces.append(text.translate(self._unseen) if self._unseen else text)
+
+    def _with_stand_ins(self, stop: str) -> str:
+        for token_id, stand_in in self._stand_ins.items():
+            stop = stop.replace(self._tokenizer.backend.id_to_token(token_id) or "", stand_in)
+        return stop
+
     def _decode(self, token_id: int) -> str:
-        piece = self._tokenizer.token_bytes(token_id, self._skip_special)
+        skip_special = self._skip_special and token_id not in self._kept
+        piece = self._tokenizer.token_bytes(token_id, skip_special)
         if self._at_start and piece:
             self._at_start = False
-            alone = self._tokenizer.decode([token_id], self._skip_special)
+            alone = self._tokenizer.decode([token_id], skip_special)
             if "\ufffd" not in alone:
                 return alone  # with no text before it, SentencePiece drops the leading space
         return self._utf8.decode(piece)
@@ -100,3 +115,10 @@ class Detokenizer:
             if letter in self._stop_initials and any(stop.startswith(window[start:]) for stop in self._stops):
                 return start
         return len(window)
+
+
+def _stand_ins(tokenizer: Tokenizer, stops: Sequence[str]) -> dict[int, str]:
+    """A character for each special token that a stop string spells. Skipped, it would have no text to match."""
+    text = "\0".join(stops)
+    spelled = (token_id for name, token_id in tokenizer.special_ids.items() if name in text)
+    return dict(zip(spelled, map(chr, SURROGATES), strict=False))

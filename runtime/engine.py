@@ -13,7 +13,7 @@ import numpy as np
 
 from soar.runtime.backends import Backend
 from soar.runtime.detokenizer import Detokenizer
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import SoarError, TooManyTokensError
 from soar.runtime.kv_pool import KVPool
 from soar.runtime.messages import Encoder, Place, RunWait, Wait, Work
 from soar.runtime.options import EngineOptions
@@ -63,10 +63,12 @@ class Engine:
 
     def close(self) -> None:
         self.backend.close()
+        if self._grammars:
+            self._grammars.close()
         if self.speculator:
             self.speculator.proposer.close()
 
-    def make_sequences(self, prompt: list[int], params: SamplingParams) -> list[Sequence]:
+    def make_sequences(self, prompt: list[int], params: SamplingParams, salt: str | None = None) -> list[Sequence]:
         """Checks a request, and makes one sequence for each of its choices. Nothing runs until they are added."""
         params = replace(params)  # a copy, checked again: the caller may have changed a field, or may yet
         self._check(prompt, params)
@@ -74,7 +76,7 @@ class Engine:
         stop_tokens = frozenset(chain(params.stop_token_ids or (), () if params.ignore_eos else self.eos_token_ids))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         sequences = [
-            Sequence(list(prompt), params, length, stop_tokens, seed, choice, self._detokenizer(prompt, params))
+            Sequence(list(prompt), params, length, stop_tokens, seed, choice, self._detokenizer(prompt, params), salt)
             for choice in range(params.n)
         ]
         if params.structured_outputs:
@@ -99,10 +101,7 @@ class Engine:
         if not prompt:
             raise SoarError("The prompt is empty. It needs at least one token.")
         if len(prompt) >= self.max_length:
-            raise SoarError(
-                f"The prompt has {len(prompt)} tokens, and the context holds {self.max_length}, the reply included. "
-                "Shorten it, or raise max_model_len or the size of the KV pool."
-            )
+            raise TooManyTokensError(len(prompt), self.max_length)
         named = {"the prompt": prompt, "stop_token_ids": params.stop_token_ids, "logit_bias": params.logit_bias}
         for name, ids in named.items():
             if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:

@@ -1,4 +1,4 @@
-"""The error for mistakes that a user can mend, the one that a runtime-only install gives, and a lost rank's."""
+"""The errors for mistakes that a user can mend, the one that a runtime-only install gives, and a lost rank's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,20 @@ COMPILER_PACKAGES = ("torch", "triton", "transformers", "sympy", "networkx", "sa
 
 class SoarError(ValueError):
     """Its message gives the cause and the remedy. The command line prints it and exits with status 2."""
+
+
+class TooManyTokensError(SoarError):
+    """A prompt does not fit the context."""
+
+    def __init__(self, tokens: int | None, context: int) -> None:
+        self.tokens = f"over {context}" if tokens is None else str(tokens)  # None if counting stopped early
+        self.context = context
+
+    def __str__(self) -> str:
+        return (
+            f"The prompt has {self.tokens} tokens, and the context holds {self.context}, the reply included. "
+            "Shorten it, or raise max_model_len or the size of the KV pool."
+        )
 
 
 class LostRankError(RuntimeError):

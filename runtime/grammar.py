@@ -4,26 +4,26 @@ import json
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from soar.runtime.errors import SoarError
-from soar.runtime.lark import to_lark, unusable
+from soar.runtime.grammar_trials import MEMORY_BYTES, TrialProcess
+from soar.runtime.lark import to_json, unusable
+from soar.runtime.matchers import MatcherCompiler, Vocabulary
 from soar.runtime.messages import Place
 from soar.runtime.sequence import Sequence
 from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.runtime.tokenizer import Tokenizer
 
-# Sets of tokens that are allowed at one stroke. The short ones halve the time of a mask in a string with a maxLength.
-SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
-ROW_ITEMS = 10_000  # an object takes four for each optional property
-STACK_BYTES = 512 << 20  # llguidance recurses along a chain of references, and an overflow would end the process
+QUICK_SECONDS, COMPILE_SECONDS = 0.25, 4.0  # of processor time, for a constraint's first trial and for its second
+REMEMBERED_TRIALS = 256
 SLOW_SECONDS = 0.025  # for a mask, or to compile
 OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the others
 
@@ -51,44 +51,40 @@ class Grammars:
     """Any thread may ask for matchers. Only the engine's fills masks."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
-        self._vocabulary = _index_vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
-        self._executor, self._setting_stack = LLExecutor(), threading.Lock()
-        self._last_slow: tuple[StructuredOutputsParams, LLMatcher] | None = None
+        vocabulary = _vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
+        self._trials = [TrialProcess(vocabulary, seconds) for seconds in (QUICK_SECONDS, COMPILE_SECONDS)]
+        self._quick_trial, self._slow_trial = (lru_cache(REMEMBERED_TRIALS)(each.grammar) for each in self._trials)
+        self._trials[0].start()  # it indexes the vocabulary while this process does
+        self._compiler, self._executor = MatcherCompiler(vocabulary), LLExecutor()
+        self._own = threading.local()  # its `last_slow` is a constraint and its parser
         self._masks_were_slow = False
+
+    def close(self) -> None:
+        for each in self._trials:
+            each.close()
+
+    def is_quick(self, constraint: StructuredOutputsParams) -> bool:
+        """Whether it compiles as usual ones do. Finding that out never waits for one that does not."""
+        return self._quick_trial(to_json(constraint)) is not None
 
     def matchers(self, constraint: StructuredOutputsParams, count: int) -> list[Matcher]:
         """A parser's copies share one lexer, with its lock and its limit on states.
 
         So each prompt gets its own, unless the same object is given again and was slow to compile.
         """
-        if (known := self._last_slow) is None or known[0] is not constraint:
-            began = time.perf_counter()
-            known = constraint, self._compile_on_large_stack(to_lark(constraint))
-            self._last_slow = known if time.perf_counter() - began > SLOW_SECONDS else self._last_slow
+        known = getattr(self._own, "last_slow", None)
+        if known is None or known[0] is not constraint:
+            grammar, began = self._tried_grammar(constraint), time.perf_counter()
+            known = constraint, self._compiler.compile(grammar)
+            if time.perf_counter() - began > SLOW_SECONDS:
+                self._own.last_slow = known
         return [Matcher(known[1].deep_copy()) for _ in range(count)]
 
-    def _compile_on_large_stack(self, grammar: str) -> LLMatcher:
-        with ThreadPoolExecutor(1, "soar-compile") as thread:
-            with self._setting_stack:
-                usual = threading.stack_size(STACK_BYTES)
-                try:
-                    compiling = thread.submit(self._compile, grammar)
-                finally:
-                    threading.stack_size(usual)
-            return compiling.result()
-
-    def _compile(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(max_items_in_row=ROW_ITEMS, verbose_errors=False)
-        parser = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        if parser.is_error():
-            raise unusable(parser.get_error())
-        allowed = np.unpackbits(np.frombuffer(parser.compute_bitmask(), np.uint8), bitorder="little")
-        if parser.is_error():
-            raise unusable("no text satisfies it, or it is too complex")
-        trial = parser.deep_copy()  # drafts need a parser that can go back
-        if trial.consume_token(int(allowed.argmax())) and not trial.rollback(1):
-            raise unusable(trial.get_error().partition("\n")[0])
-        return parser
+    def _tried_grammar(self, constraint: StructuredOutputsParams) -> str:
+        text = to_json(constraint)
+        if grammar := self._quick_trial(text) or self._slow_trial(text):
+            return grammar
+        raise unusable(f"compiling it takes over {COMPILE_SECONDS:g} seconds or {MEMORY_BYTES >> 30} GiB")
 
     def fill_masks(self, masks: np.ndarray, draws: list[Place], drafts: Mapping[Sequence, list[int]]) -> None:
         """A mask for each draw. A sequence's are together: its next token's, then one after each of its draft."""
@@ -117,14 +113,11 @@ class Grammars:
             fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, masks)
 
 
-def _index_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> LLTokenizer:
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> Vocabulary:
     if not eos_token_ids:
         raise unusable("this model names no token that ends a reply")
     text = tokenizer.backend.to_str()
     if tokenizer.vocab_size > vocab_size:  # tokens were added that the model cannot draw
         whole = json.loads(text)
         text = json.dumps(whole | {"added_tokens": [each for each in whole["added_tokens"] if each["id"] < vocab_size]})
-    try:
-        return LLTokenizer(text, n_vocab=vocab_size, eos_token=eos_token_ids, slices=SLICES)
-    except ValueError as error:
-        raise unusable(f"llguidance cannot read this model's tokenizer ({error})") from None
+    return Vocabulary(text, vocab_size, eos_token_ids)

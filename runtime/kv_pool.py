@@ -4,10 +4,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import count
 
-from soar.runtime.sequence import PageKey, Sequence, common_length
+from soar.runtime.sequence import PageKey, Prefix, Sequence, common_length
 from soar.runtime.state import PAGE_TOKENS, pages_for
-
-EMPTY_PREFIX = 0
 
 
 class KVPool:
@@ -18,7 +16,7 @@ class KVPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, held by nobody; the next to be evicted first
         self._cached: dict[PageKey, tuple[int, int]] = {}  # the page, and the number of the prefix that it ends
         self._keys: dict[int, PageKey] = {}
-        self._numbers = count(EMPTY_PREFIX + 1)
+        self._numbers = count()
 
     @property
     def free_pages(self) -> int:
@@ -27,7 +25,7 @@ class KVPool:
     def admit(self, sequence: Sequence, reusable: int) -> bool:
         """Gives a sequence pages for all its tokens, or none. Up to `reusable` tokens may come from the cache."""
         reusable = reusable if self._caching or sequence.keeps_kv else 0
-        hits = self._longest_prefix(sequence.tokens, reusable // PAGE_TOKENS)
+        hits = self._longest_prefix(sequence, reusable // PAGE_TOKENS)
         needed = pages_for(len(sequence.tokens)) - len(hits)
         if needed + sum(page in self._idle for page, _ in hits) > self.free_pages:
             return False
@@ -117,10 +115,10 @@ class KVPool:
             self._cached[key], self._keys[page] = (page, next(self._numbers)), key
         return self._cached[key][1]
 
-    def _longest_prefix(self, tokens: list[int], most: int) -> list[tuple[int, int]]:
+    def _longest_prefix(self, sequence: Sequence, most: int) -> list[tuple[int, int]]:
         hits: list[tuple[int, int]] = []
         while len(hits) < most and (
-            hit := self._cached.get(_key(hits[-1][1] if hits else EMPTY_PREFIX, tokens, len(hits)))
+            hit := self._cached.get(_key(hits[-1][1] if hits else sequence.salt, sequence.tokens, len(hits)))
         ):
             hits.append(hit)
         return hits
@@ -139,9 +137,9 @@ class KVPool:
             del self._cached[self._keys.pop(page)]
 
 
-def _prefix(sequence: Sequence) -> int:
-    return sequence.prefixes[-1] if sequence.prefixes else EMPTY_PREFIX
+def _prefix(sequence: Sequence) -> Prefix:
+    return sequence.prefixes[-1] if sequence.prefixes else sequence.salt
 
 
-def _key(prefix: int, tokens: list[int], index: int) -> PageKey:
+def _key(prefix: Prefix, tokens: list[int], index: int) -> PageKey:
     return prefix, tuple(tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])

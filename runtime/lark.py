@@ -1,6 +1,7 @@
 """Writes each kind of constraint as a grammar in llguidance's dialect of Lark."""
 
 import json
+import math
 from typing import Any
 
 from llguidance import grammar_from
@@ -16,6 +17,19 @@ FLEXIBLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Else fixed text may only be spelled as the tokenizer encodes it, and a tokenizer may change the text as it does.
 ANY_SPELLING = '%llguidance {"no_forcing": true}'
+EXACT_INTEGERS, LARGEST_INTEGER = 2**53, 2**63 - 1024  # the second is the last double that fits 64 bits
+INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+
+
+def to_json(constraint: StructuredOutputsParams) -> str:
+    """A constraint's fields, which make an equal one."""
+    try:
+        _bounded(constraint.json or constraint.regex or constraint.choice or constraint.grammar)
+        return json.dumps(vars(constraint))
+    except SoarError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise unusable(f"its schema is not JSON ({error})") from None
 
 
 def to_lark(constraint: StructuredOutputsParams) -> str:
@@ -40,7 +54,7 @@ def to_lark(constraint: StructuredOutputsParams) -> str:
 def json_term(schema: object, options: dict[str, Any]) -> str:
     """What stands in a rule for any text that is valid for a schema."""
     try:
-        parsed = json.loads(_bounded(schema))
+        parsed = json.loads(_bounded(schema), object_hook=_with_exact_integers)
     except SoarError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
@@ -48,6 +62,33 @@ def json_term(schema: object, options: dict[str, Any]) -> str:
     if not isinstance(parsed, dict):
         raise unusable("its schema must be a JSON object")
     return f"%json {json.dumps({'x-guidance': options} | parsed, ensure_ascii=False)}"
+
+
+class _Rounded(float):
+    """A bound that stands in for an integer."""
+
+
+def _with_exact_integers(node: dict[str, Any]) -> dict[str, Any]:
+    """llguidance reads numbers as doubles. So a bound is moved inward to one, and a value that is none is refused."""
+    for key in node.keys() & INWARD:
+        if isinstance(bound := node[key], int) and abs(bound) > EXACT_INTEGERS:
+            inward = INWARD[key]
+            if bound * inward > LARGEST_INTEGER:
+                raise unusable(f"its {key} leaves no integer of 64 bits")
+            bound = max(-LARGEST_INTEGER, min(bound, LARGEST_INTEGER))
+            near = float(bound)
+            node[key] = _Rounded(near if (int(near) - bound) * inward >= 0 else math.nextafter(near, inward * math.inf))
+    if any(_is_inexact(node.get(key)) for key in ("const", "enum", "multipleOf")):
+        raise unusable("it names an integer above 2**53 that a double cannot hold. Make that a string")
+    return node
+
+
+def _is_inexact(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _Rounded) or (
+        isinstance(value, int) and not (abs(value) <= LARGEST_INTEGER and float(value) == value)
+    )
 
 
 def unusable(reason: str) -> SoarError:

@@ -8,13 +8,14 @@ from collections.abc import Sequence as Many
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from soar.runtime.artifact import Artifact, is_artifact
 from soar.runtime.backends import BACKENDS, choose_backend, open_backend
 from soar.runtime.cache import compile_on_first_use
 from soar.runtime.calls import Calls
 from soar.runtime.chat_encoder import ChatEncoder
+from soar.runtime.control_tokens import unquote
 from soar.runtime.conversation import Conversation
 from soar.runtime.engine import Engine
 from soar.runtime.errors import SoarError
@@ -22,7 +23,7 @@ from soar.runtime.options import EngineOptions, choice, dtype_name, kv_cache_nam
 from soar.runtime.outputs import RequestOutput
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
-from soar.runtime.request import Prompt, Request, as_batch, read_prompt
+from soar.runtime.request import Cursor, Prompt, Request, as_batch, check_salt, read_prompt
 from soar.runtime.sampling_params import SamplingParams
 from soar.runtime.speculation.config import SpeculativeConfig
 from soar.runtime.speculation.launch import Launch
@@ -30,6 +31,9 @@ from soar.runtime.speculation.speculator import DraftCounts
 from soar.runtime.state import PAGE_TOKENS
 from soar.runtime.tokenizer import Tokenizer
 from soar.runtime.transcript import Message
+
+if TYPE_CHECKING:
+    from soar.runtime.chat_template import RenderedChat
 
 logger = logging.getLogger("soar")
 
@@ -60,11 +64,14 @@ class LLM:
         kv_cache_dtype: str = "auto",
         load_format: str = "auto",
         skip_tokenizer_init: bool = False,
+        allow_control_tokens: bool = False,
         speculative_config: Mapping[str, Any] | str | None = None,
         trust_remote_code: bool = False,  # accepted for vLLM's scripts; remote code never runs
         **unknown: Any,
     ) -> None:
         _refuse("LLM", unknown)
+        if not isinstance(allow_control_tokens, bool):  # "false" would pass for true
+            raise SoarError(f"allow_control_tokens must be True or False, not {allow_control_tokens!r}.")
         ranks = rank_count(tensor_parallel_size)
         options = EngineOptions(
             max_model_len=max_model_len,
@@ -99,7 +106,7 @@ class LLM:
         self.phases.end("artifact")
         generation = json.loads((self.artifact.path / "generation.json").read_bytes())
         self.generation_defaults: dict[str, Any] = generation["sampling"]
-        tokenizer = None if skip_tokenizer_init else Tokenizer.load(self.artifact.path)
+        tokenizer = None if skip_tokenizer_init else Tokenizer.load(self.artifact.path, allow_control_tokens)
         self.phases.end("tokenizer")
         runner = open_backend(
             backend, self.artifact, launch.target_options(options) if launch else options, self.phases
@@ -162,18 +169,26 @@ class LLM:
         self, *, tools: list[dict[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> Conversation:
         """An empty conversation, which keeps its KV between turns. See docs/conversations.md."""
-        return Conversation(self, partial(self._render, tools=tools, chat_template_kwargs=chat_template_kwargs))
+        render = partial(self.render_chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
+        return Conversation(self, lambda messages: render(messages).quoted)
 
-    def chat_prompt(self, messages: Many[Message], **template_options: Any) -> dict[str, Any]:
+    def chat_prompt(
+        self, messages: Many[Message], *, cache_salt: str | None = None, **template_options: Any
+    ) -> dict[str, Any]:
         """A conversation as a prompt, through the model's chat template."""
-        text = self._render(messages, **template_options)
-        return {"prompt": text, "prompt_token_ids": self._chat_encoder.encode(text)}
+        return self.encode_chat(self.render_chat(messages, **template_options), self.engine.max_length, cache_salt)
+
+    def encode_chat(self, chat: "RenderedChat", most: int, cache_salt: str | None = None) -> dict[str, Any]:
+        """The prompt for a rendered chat, if it has at most `most` tokens."""
+        ids = self._chat_encoder.encode(chat.quoted, most, check_salt(cache_salt))
+        salted = {} if cache_salt is None else {"cache_salt": cache_salt}
+        return {"prompt": unquote(chat.quoted), "prompt_token_ids": ids} | salted
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.get_tokenizer(), self.engine.eos_token_ids)
 
-    def _render(
+    def render_chat(
         self,
         messages: Many[Message],
         *,
@@ -183,7 +198,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **unknown: Any,
-    ) -> str:
+    ) -> "RenderedChat":
         _refuse("chat", unknown)
         if not isinstance(chat_template_kwargs or {}, Mapping):
             raise SoarError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
@@ -197,10 +212,7 @@ class LLM:
         options.pop("tokenize", None)
         if taken := options.keys() & {"self", "messages"}:
             raise SoarError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}.")
-        tokenizer = self.get_tokenizer()
-        text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        tokenizer.check_control_tokens([messages, options])
-        return text
+        return self.get_tokenizer().render_chat(messages, **options)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -209,9 +221,10 @@ class LLM:
         return self._snapshots(*self._requests([prompt], sampling_params))
 
     def _snapshots(self, request: Request) -> Generator[RequestOutput, None, None]:
+        cursors = [Cursor(sequence) for sequence in request.sequences]
         with closing(self._calls.run(request.sequences)) as steps:
             for _ in steps:
-                yield self._calls.between_steps(request.output)
+                yield self._calls.between_steps(request.snapshot, cursors)
 
     def _requests(self, prompts: list[Prompt], sampling_params: Params) -> list[Request]:
         """Checks all of a call's requests, so that a bad one leaves nothing half started."""
@@ -229,9 +242,11 @@ class LLM:
 
     def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
         """Tokenises and checks a request, without starting it. Any thread may call this while the engine runs."""
-        text, ids = read_prompt(prompt)
-        ids = self.get_tokenizer().encode(text or "") if ids is None else ids
-        return Request(str(next(self._request_ids)), text, self.engine.make_sequences(ids, params))
+        text, ids, salt = read_prompt(prompt)
+        if ids is None:
+            self.get_tokenizer().check_length(text or "", self.engine.max_length)
+            ids = self.get_tokenizer().encode(text or "")
+        return Request(str(next(self._request_ids)), text, self.engine.make_sequences(ids, params, salt))
 
     def run(self, requests: list[Request], show_progress: bool = False) -> None:
         """Runs checked requests to their end."""

@@ -77,7 +77,7 @@ class SamplingParams:
         check = partial(check_field, self)
         check("n", 1, MAX_CHOICES, whole=True)
         check("temperature", 0)
-        check("top_p", 0, 1, above=True)
+        check("top_p", 0, 1)
         check("top_k", -1, whole=True)
         check("min_p", 0, 1)
         check("presence_penalty", -2, 2)
@@ -95,7 +95,7 @@ class SamplingParams:
 
     @property
     def is_greedy(self) -> bool:
-        return self.temperature < GREEDY_BELOW
+        return self.temperature < GREEDY_BELOW or self.top_p == 0
 
     @property
     def filters(self) -> bool:
@@ -114,6 +114,8 @@ def check_number(
 
     Returns it as Python's own int or float, because numpy's narrow kinds overflow in sums and comparisons.
     """
+    if whole and isinstance(value, float) and value.is_integer():
+        value = int(value)
     if isinstance(value, Integral if whole else Real) and not isinstance(value, bool):
         number = int(value) if isinstance(value, Integral) else float(value)
         if low <= number <= min(high, 1e308) and not (above and number == low):

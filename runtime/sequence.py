@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 # A page's content: the number of the prefix before it, and its own tokens. Keys compare in full, so a hash collision
 # is harmless, and numbers are never reused, so a key cannot come to mean another prefix.
-PageKey = tuple[int, tuple[int, ...]]
+Prefix = int | str | None  # before a first page, the salt stands in for the number
+PageKey = tuple[Prefix, tuple[int, ...]]
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +28,7 @@ class Sequence:
     seed: int = 0
     choice: int = 0
     detokenizer: Detokenizer | None = None
+    salt: str | None = None  # it shares cached pages only with sequences that have the same
     matcher: "Matcher | None" = None  # of its constraint, which has seen the output that the host has read
 
     # A conversation's

@@ -10,6 +10,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from soar.runtime.control_tokens import skip, unquote
 from soar.runtime.detokenizer import Detokenizer
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
@@ -24,20 +25,20 @@ class Transcript:
     render: Callable[[list[Message]], str]  # through the chat template, up to the start of the next reply
     fixed_ids: tuple[int, ...] = ()
     fixed_text: str = ""  # of those ids
-    loose_text: str = ""  # after them
+    loose_text: str = ""  # after them, with the quotes of `ControlTokens`
     chat: tuple[Message, ...] = ()
     reply_start: int | None = None  # in the text, once something has followed the last message of the chat
 
     @property
     def text(self) -> str:
-        return self.fixed_text + self.loose_text
+        return self.fixed_text + unquote(self.loose_text)
 
     def ids(self) -> list[int]:
         if self.tokenizer is None:
             return list(self.fixed_ids)
         if self.fixed_ids:
             return [*self.fixed_ids, *self.tokenizer.encode_continuation(self.loose_text)]
-        return self.tokenizer.encode(self.loose_text, add_special_tokens=not self.chat)
+        return (self.tokenizer.encode_quoted if self.chat else self.tokenizer.encode)(self.loose_text)
 
     def messages(self) -> list[Message]:
         if not self.chat or self.reply_start is None:
@@ -58,8 +59,8 @@ class Transcript:
             raise SoarError("This conversation began as plain text, so it cannot take messages. Start a new one.")
         chat = [*self.messages(), *deepcopy(messages)]
         text, changed = self.render(chat), replace(self, chat=tuple(chat), reply_start=None)
-        if text.startswith(self.fixed_text):
-            return replace(changed, loose_text=text[len(self.fixed_text) :])
+        if unquote(text).startswith(self.fixed_text):
+            return replace(changed, loose_text=skip(text, len(self.fixed_text)))
         return replace(changed, fixed_ids=(), fixed_text="", loose_text=text)  # the template rewrote an earlier turn
 
     def with_reply(self, prompt: list[int], reply: CompletionOutput, skip_special_tokens: bool) -> Self:
@@ -69,6 +70,8 @@ class Transcript:
         drawn = list(reply.token_ids)
         if not isinstance(reply.stop_reason, str):
             return self._extended(prompt, drawn[:-1] if reply.finish_reason == "stop" else drawn, skip_special_tokens)
+        if self.tokenizer and not self.tokenizer.token_bytes(drawn[-1], skip_special_tokens):
+            drawn.pop()  # a special token that the stop string spells
         while drawn and not reply.text.startswith(self._text_after(prompt, drawn, skip_special_tokens)):
             drawn.pop()
         rest = reply.text.removeprefix(self._text_after(prompt, drawn, skip_special_tokens))  # part of a token

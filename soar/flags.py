@@ -44,6 +44,9 @@ def engine_flags(
     speculative_config: Annotated[
         str | None, Option(metavar="JSON", help='{"model": PATH} for a draft model, or {"method": "ngram"}.')
     ] = None,
+    allow_control_tokens: Annotated[
+        bool, Option("--allow-control-tokens", help="Let a message's text spell control tokens, and so forge turns.")
+    ] = False,
     load_format: Annotated[str, Option(help="dummy for random weights.")] = "auto",
     revision: Revision = None,
     download_dir: DownloadDir = None,

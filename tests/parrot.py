@@ -25,10 +25,11 @@ DRIVER_CALLS = 8
 
 
 class Parrot:
-    span_tokens, head_rows, masks = 128, 256, None
+    span_tokens, head_rows = 128, 256
 
     def __init__(self, artifact, options, step_seconds):
         self.layout, self.pages = options.layout(artifact.model), options.pool_pages(1, 8192, 1 << 20)
+        self.masks = np.zeros((self.head_rows, -(-artifact.model.vocab_size // 32)), np.int32)  # it obeys none
         self._step_seconds, self._busy_until = step_seconds, 0.0
         self._takes_dictation = artifact.model.vocab_size > SAY
         self._driver_call = ctypes.CDLL(None).usleep  # it releases the GIL

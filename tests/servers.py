@@ -16,11 +16,13 @@ import tokenizers
 from prometheus_client.parser import text_string_to_metric_families
 
 import soar
+from soar.runtime.server.options import ServerOptions
 from tests.families import tiny_config
 from tests.folders import TEMPLATE
 
 ROOT = Path(__file__).parent.parent
 NAME = "tiny"
+OPTIONS = ServerOptions("127.0.0.1", 0, NAME, None, ["http://localhost"], 1000, 4, 4, 1, None, False)
 
 
 def until(condition, seconds=60):
@@ -62,15 +64,31 @@ class Server:
         )
         return {":".join([each.name.removeprefix("soar_"), *each.labels.values()]): each.value for each in samples}
 
+    def _proc(self, name):
+        return Path(f"/proc/{self.process.pid}/{name}")
+
+    def peak_memory(self):
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", self._proc("status").read_text())[1])
+
+    def reset_peak_memory(self):
+        """Returns what it holds now."""
+        self._proc("clear_refs").write_text("5")
+        return self.peak_memory()
+
+    def processor_seconds(self):
+        ticks = self._proc("stat").read_text().rpartition(")")[2].split()[11:13]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
     def wait_until_idle(self):
         """Until nothing runs or waits, and every page is free."""
         gauges = "num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio"
         until(lambda: not any(map(self.metrics().get, gauges)))
 
 
-def serving(artifact, *flags, parrot_step=None):
+def serving(artifact, *flags, parrot_step=None, **environment):
     module = ["soar"] if parrot_step is None else ["tests.parrot", str(parrot_step)]
-    return started(sys.executable, "-m", *module, "serve", artifact, "--port=0", f"--served-model-name={NAME}", *flags)
+    command = sys.executable, "-m", *module, "serve", artifact, "--port=0", f"--served-model-name={NAME}", *flags
+    return started(*command, **environment)
 
 
 @contextmanager
@@ -89,7 +107,7 @@ def started(*command, **environment):
 
 def events(lines):
     """The JSON of each server-sent event. The last must be [DONE]."""
-    *data, last = (line.removeprefix("data: ") for line in lines if line)
+    *data, last = (line.removeprefix("data: ") for line in lines if line and not line.startswith(":"))
     assert last == "[DONE]"
     return [json.loads(each) for each in data]
 

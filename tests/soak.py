@@ -84,7 +84,8 @@ async def _send(http, rng, kind, route, body, expected):
         assert response.status_code == 400 and response.json()["error"]["message"]
     elif kind == "left in the stream":
         async with http.stream("POST", route, json=endless) as response:
-            assert (await anext(response.aiter_lines())).startswith("data: {")
+            lines = (line async for line in response.aiter_lines() if line and not line.startswith(":"))
+            assert (await anext(lines)).startswith("data: {")
     else:
         await _hang_up(http.base_url, http.build_request("POST", route, json=endless), kind == "left early", rng)
 

@@ -41,7 +41,7 @@ def test_the_ids_are_the_tokenizers(tokenizer, cuts):
     for _ in range(300):
         text = "".join(rng.choices(PIECES, k=rng.randrange(12)))
         assert encoder.encode(text) == tokenizer.encode(text, add_special_tokens=False)
-    assert any(turn.count("<e>") > 1 for turn in encoder._known) != cuts
+    assert any(turn.count("<e>") > 1 for _, turn in encoder._known) != cuts
 
 
 def test_its_memory_is_bounded(monkeypatch):

@@ -254,7 +254,7 @@ def test_a_bad_call_is_refused(llm, call, message):
     "given",
     [
         *({"n": 0}, {"n": 1.5}, {"n": True}, {"temperature": -0.1}, {"temperature": None}, {"seed": 2**64}),
-        *({"top_p": 0}, {"top_p": 1.1}, {"top_k": -2}, {"min_p": 1.1}, {"max_tokens": 0}, {"min_tokens": 17}),
+        *({"top_p": -0.1}, {"top_p": 1.1}, {"top_k": -2}, {"min_p": 1.1}, {"max_tokens": 0}, {"min_tokens": 17}),
         *({"presence_penalty": 2.1}, {"frequency_penalty": -2.1}, {"repetition_penalty": 0}, {"logprobs": -1}),
         *({"stop": ""}, {"stop": [1]}, {"stop_token_ids": 5}, {"stop_token_ids": list(range(129))}),
         *({"logit_bias": [1]}, {"logit_bias": dict.fromkeys(range(1025), 1)}, {"ignore_eos": "no"}),

@@ -12,6 +12,7 @@ import openai
 import pytest
 
 import soar
+from soar.runtime.server.protocol import Chat, Completion
 from tests.families import greedy, logits, random_prompts
 from tests.folders import WORDS, copy_with_tokenizer, edit_json
 from tests.servers import NAME, ROOT, events, serving
@@ -238,6 +239,7 @@ def test_tokenize_and_detokenize(server):
     assert post("/tokenize", messages=HELLO, add_generation_prompt=False)["tokens"] == HELLO_IDS[:-1]
     assert post("/detokenize", tokens=[7, EOS]) == {"prompt": "w7 </s>"}
     assert "vocabulary" in post("/detokenize", tokens=[101])["error"]["message"]
+    assert "adds the special" in post("/tokenize", messages=HELLO, add_special_tokens=True)["error"]["message"]
     assert "either" in post("/tokenize")["error"]["message"]
 
 
@@ -247,8 +249,56 @@ def test_unknown_keys_and_harmless_values_are_ignored(server):
 
 
 @pytest.mark.parametrize(
+    ("habit", "meaning"),
+    [
+        ({"max_tokens": 5.0, "n": 2.0, "top_k": 1.0}, {"max_tokens": 5, "n": 2}),
+        ({"max_tokens": "5", "temperature": "0", "echo": "true"}, {"max_tokens": 5, "echo": True}),
+        ({"max_completion_tokens": 3}, {"max_tokens": 3}),
+        ({"max_tokens": -1}, {"max_tokens": 24}),
+        ({"top_p": 0, "top_k": -1, "temperature": 2}, {}),
+        ({"logprobs": False, "stop": [None, ""]}, {}),
+        ({"stop": [8], "logit_bias": {"8": 99}}, {"stop_token_ids": [8], "logit_bias": {"8": 99}}),
+        ({"priority": 0, "thinking_token_budget": -1, "include_reasoning": True, "vllm_xargs": {}}, {}),
+    ],
+    ids=str,
+)
+def test_a_clients_habit_is_read_as_it_is_meant(server, habit, meaning):
+    replies = (server.complete([7] * 1000, ignore_eos=True, **fields).json() for fields in (habit, meaning))
+    assert next(replies)["choices"] == next(replies)["choices"]
+
+
+def test_a_stop_string_may_spell_a_special_token(server):
+    asked = {"ignore_eos": True, "logit_bias": {EOS: 100}, "stop": ["</s></s>"]}
+    answer = server.complete([7], **asked).json()
+    assert [answer["choices"][0][key] for key in ("text", "finish_reason", "stop_reason")] == ["", "stop", "</s></s>"]
+    assert answer["usage"]["completion_tokens"] == 2
+
+
+def test_vllms_request_id_and_prompt_text(client):
+    extra = {"request_id": 'a"b', "return_prompt_text": True}
+    answer = client.chat.completions.create(model=NAME, messages=HELLO, extra_body=extra)
+    assert (answer.id, answer.prompt_text) == ('chatcmpl-a"b', "user w7 w9 assistant")
+
+
+def test_every_field_of_openais_is_honoured_or_refused_or_changes_no_reply():
+    harmless = {"user", "metadata", "store", "service_tier", "safety_identifier"}
+    harmless |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    for ours, theirs in (Chat, openai.types.chat), (Completion, openai.types):
+        fields = theirs.completion_create_params.CompletionCreateParamsStreaming.__annotations__
+        assert fields.keys() <= ours.model_fields.keys() | ours.unsupported.keys() | harmless
+
+
+@pytest.mark.parametrize(
     ("fields", "cause"),
     [
+        ({"thinking_token_budget": 100}, "does not support thinking_token_budget"),
+        ({"logprob_token_ids": [7]}, "does not support logprob_token_ids"),
+        ({"priority": -1}, "does not support priority"),
+        ({"include_reasoning": False}, "does not support include_reasoning"),
+        ({"repetition_detection": {"max_pattern_size": 3}}, "does not support repetition_detection"),
+        ({"verbosity": "low"}, "does not support verbosity"),
+        ({"max_tokens": 1.5}, "max_tokens"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no chat template that shows tools"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]}, "shows tools"),
         ({"guided_regex": "a"}, "does not support guided_regex"),

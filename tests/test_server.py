@@ -22,17 +22,15 @@ from soar.bench.workloads import Workloads
 from soar.runtime import llm
 from soar.runtime.server import process
 from soar.runtime.server.app import build_app
-from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.replies import CompletionReply
 from soar.runtime.server.routes import Routes
 from tests import parrot
-from tests.servers import NAME, ROOT, byte_artifact, events, serving, until
+from tests.servers import NAME, OPTIONS, ROOT, byte_artifact, events, serving, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what openai says of /v1/completions
 
 STEP = 0.002
 ENDLESS = {"max_tokens": 16000, "ignore_eos": True}
-OPTIONS = ServerOptions("127.0.0.1", 0, NAME, None, ["http://localhost"], 1000, 4, 4, 1, None, False)
 
 
 @pytest.fixture(scope="module")
@@ -137,14 +135,6 @@ def test_a_reader_that_never_reads_stalls_nobody(server):
         until(lambda: server.metrics()["requests_finished_total:length"] == before + 4)
 
 
-def test_small_requests_pass_huge_prompts(server):
-    with ThreadPoolExecutor(3) as pool:
-        huge = [pool.submit(server.complete, "a" * 1_000_000) for _ in range(3)]
-        until(lambda: any(each.done() for each in huge))
-        assert text(server.complete("b", max_tokens=2)) == "bb" and not all(each.done() for each in huge)
-        assert all("1000000 tokens" in each.result().json()["error"]["message"] for each in huge)
-
-
 def test_health_answers_while_a_step_blocks(server):
     with ThreadPoolExecutor(1) as pool:
         blocked = pool.submit(server.complete, [parrot.BLOCK], max_tokens=1)
@@ -214,6 +204,36 @@ def test_the_key_guards_every_route_but_health(artifact):
         assert server.http.options("/v1/completions", headers=preflight).status_code == 200
         assert benchmark(Load(server.url, 1, output_len="2", input_len="1", chat=True, api_key="sesame"), None) == 0
         assert "sesame" not in server.log
+
+
+def test_keys_and_salts_never_share_the_cache(artifact):
+    def cached(headers, route="/v1/completions", **fields):
+        body = {"prompt": "s" * 200, "messages": [{"role": "user", "content": "s" * 200}], "max_tokens": 1} | fields
+        usage = server.http.post(route, json=body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    first, second = {"authorization": "Bearer a b"}, {"x-api-key": "c"}
+    callers = [(first, None), (second, None), (first, "x"), (first, "y"), (second, "x"), (first, "[1, null]")]
+    with serving(artifact, "--api-key=a b", "--api-key=c", parrot_step=0) as server:
+        for route in "/v1/completions", "/v1/chat/completions":
+            hits = [[cached(headers, route, cache_salt=salt) for headers, salt in callers] for _ in range(2)]
+            assert hits == [[0] * 6, [192] * 6]
+        assert cached({"x-api-key": "a b"}) == 192
+        assert server.http.get("/v1/models", headers={"x-api-key": "a"}).status_code == 401
+
+
+def test_vllms_variable_locks_the_server(artifact):
+    with serving(artifact, parrot_step=0, VLLM_API_KEY="secret") as server, server.openai("secret") as client:
+        assert server.complete("a").status_code == 401 and client.models.retrieve(NAME).id == NAME
+
+
+def test_the_flag_comes_before_the_variables(monkeypatch):
+    monkeypatch.setenv("SOAR_API_KEY", "a b")
+    monkeypatch.setenv("VLLM_API_KEY", "c")
+    assert [replace(OPTIONS, api_key=given).api_key for given in (None, ["d"])] == [["a b", "c"], ["d"]]
+    monkeypatch.setenv("VLLM_API_KEY", "c\n")
+    with pytest.raises(SoarError, match="VLLM_API_KEY has a line break"):
+        replace(OPTIONS, api_key=None)
 
 
 @pytest.mark.parametrize("key", ["", "sesame\n"])

@@ -81,10 +81,20 @@ def test_vllms_field_on_a_completion(client):
 
 
 def test_required_tools(client):
-    called = [names_called(*each) for each in ask(client, 10, tools=TOOLS, tool_choice="required")]
+    called = [names_called(*each) for each in ask(client, 16, tools=TOOLS, tool_choice="required")]
     assert {name for names in called for name in names} == PARAMETERS.keys() and max(map(len, called)) > 1
     single = ask(client, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, logit_bias={10: 9})
     assert {len(names_called(*each)) for each in single} == {1}
+
+
+def test_a_forced_call_counts_though_the_prompt_opened_a_thought(client):
+    thinks = {"chat_template_kwargs": {"thinks": True}}
+    assert names_called(*ask(client, 1, tools=TOOLS, tool_choice=TOOLS[0], extra_body=thinks)[0]) == ["greet"]
+
+
+def test_a_schema_beside_json_object_is_enforced(client):
+    asked = {"response_format": {"type": "json_object", "schema": {"const": {"a": 1}}}}
+    assert json.loads(ask(client, 1, extra_body=asked)[0][0]) == {"a": 1}
 
 
 def test_a_tool_that_is_not_strict_may_use_any_keyword(client):

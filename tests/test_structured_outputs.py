@@ -1,7 +1,10 @@
 """Constrained replies: against transformers on a tiny model, and against jsonschema and re."""
 
 import json
+import os
 import re
+import signal
+from contextlib import closing
 from types import SimpleNamespace
 
 import jsonschema
@@ -11,7 +14,8 @@ import soar
 from soar import LLM, SamplingParams, SoarError, StructuredOutputsParams
 from soar.runtime import grammar
 from tests.constraints import END, GREEDY_WORD, WORDS, byte_model, check_a_mixed_batch
-from tests.servers import byte_folder
+from tests.ranks import children, is_running
+from tests.servers import byte_folder, until
 from tests.test_speculation import NGRAM
 
 
@@ -72,6 +76,25 @@ def test_even_noise_follows_a_schema(llm, schema):
     assert len(set(replies)) > 1 and replies == texts(llm, held_to(json=json.dumps(schema), n=8))
     for text in replies:
         jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
+    ("least", "most"), [(2**53 + 1, 2**53 + 3), (-(2**53) - 3, -(2**53) - 1), (2**63 - 2000, 2**64 - 1)]
+)
+def test_bounds_that_a_double_cannot_hold_are_kept(llm, least, most):
+    replies = texts(llm, held_to(json={"type": "integer", "minimum": least, "maximum": most}, n=8))
+    assert all(least <= int(text) <= most for text in replies)
+
+
+def test_the_trial_process_is_replaced_if_it_dies_and_ends_with_its_llm(built):
+    before = set(children(os.getpid(), "grammar_trials"))
+    with closing(LLM(built[1], backend="cpu", kv_cache_tokens=256)) as llm:
+        assert texts(llm, held_to(regex="a")) == ["a"]
+        (pid,) = set(children(os.getpid(), "grammar_trials")) - before
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: not is_running(pid))
+        assert texts(llm, held_to(regex="b")) == ["b"]
+    assert set(children(os.getpid(), "grammar_trials")) <= before
 
 
 def test_json_on_one_line(llm):
@@ -158,6 +181,9 @@ def test_a_dead_end_fails_its_own_request(llm, caplog):
         ({"json": {"$ref": "#"}}, "no text satisfies it"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"description": "x" * 100_000}}, "limit is 100,000"),
+        ({"json": {"enum": [1, [2**53 + 1]]}}, "a double cannot hold"),
+        ({"json": {"const": {"maximum": 2**53 + 1}}}, "a double cannot hold"),
+        ({"json": {"minimum": 2**63}}, "no integer of 64 bits"),
         ({"regex": "(a"}, "unclosed group"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"grammar": "start: other"}, "other"),

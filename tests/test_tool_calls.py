@@ -10,6 +10,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 import soar
+from soar.runtime.chat_messages import read_messages
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.protocol import Tokenize
 from soar.runtime.server.tool_parser import STYLES
@@ -18,13 +19,13 @@ from soar.runtime.tokenizer import Tokenizer
 from tests.folders import TEMPLATE
 from tests.servers import NAME, ROOT, byte_folder, serving
 
-SPECIAL = ["<end>", "<say>", "<pad>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
+SPECIAL = ["<end>", "<say>", "<pad>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<think>", "</think>"]
 # These two are as particular as Qwen3's and Llama 3.1's: about null content, the key tool_calls, and tools of none.
 HERMES = """{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
 {% for m in messages %}{{ m.role + ': ' + m.content + m.get('tool_call_id', '') }}
 {% for call in m.tool_calls %}
 <tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</tool_call>
-{% endfor %}{{ eos_token if m.role == 'assistant' }}{% endfor %}"""
+{% endfor %}{{ eos_token if m.role == 'assistant' }}{% endfor %}{{ '<think>' if thinks }}"""
 LLAMA = """{% if tools is not none %}Functions: {{ tools | tojson(indent=4) }}{% endif %}
 {% for m in messages %}{% if 'tool_calls' in m %}{% set call = m.tool_calls[0].function %}
 {"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}
@@ -71,7 +72,7 @@ def artifact(folder):
 
 @pytest.fixture(scope="module")
 def server(artifact):
-    with serving(artifact, parrot_step=0) as server:
+    with serving(artifact, "--allow-control-tokens", parrot_step=0) as server:
         yield server
         server.wait_until_idle()
         assert "Traceback" not in server.log
@@ -123,6 +124,15 @@ def test_replies(client, reply, fields, expected):
     assert ask(client, reply, **fields) == [expected]
 
 
+def test_a_call_in_a_thought_that_the_prompt_opened_is_none(client):
+    rejected, thinks = f"I could {tagged(TIME)} but no.</think>No.", {"chat_template_kwargs": {"thinks": True}}
+    assert ask(client, rejected, f"</think>{tagged(TIME)}", extra_body=thinks) == [
+        (rejected, [], "stop"),
+        ("</think>", [TIME], "tool_calls"),
+    ]
+    assert ask(client, f"<think>{rejected}") == [(f"<think>{rejected}", [], "stop")]
+
+
 def test_each_choice_has_its_own_calls(client):
     assert ask(client, tagged(WEATHER) + tagged(TIME), "No.", tagged(TIME)) == [
         (None, [WEATHER, TIME], "tool_calls"),
@@ -133,7 +143,7 @@ def test_each_choice_has_its_own_calls(client):
 
 def test_vllms_flags_choose_the_style(artifact):
     weather, time = written(WEATHER, "parameters"), written(TIME, "parameters")
-    flags = "--enable-auto-tool-choice", "--tool-call-parser", "llama3_json"
+    flags = "--enable-auto-tool-choice", "--tool-call-parser", "llama3_json", "--allow-control-tokens"
     with serving(artifact, *flags, parrot_step=0) as server, server.openai() as client:
         assert ask(client, weather, f"<|python_tag|>{weather}; {time}", '{"name": "Ada"}') == [
             (None, [WEATHER], "tool_calls"),
@@ -235,7 +245,7 @@ def test_earlier_calls_become_content_for_a_template_that_ignores_them(content, 
     tokenizer, messages = with_templates(template), history(json.dumps(WEATHER[1]), content)
     shown = ToolSupport(tokenizer, None).with_calls_shown(messages)
     assert tokenizer.apply_chat_template(shown, tokenize=False).endswith(f"[Hello][{before}{tagged(WEATHER)}][Sunny]")
-    assert ToolSupport(with_templates(HERMES), None).with_calls_shown(messages) == messages
+    assert ToolSupport(with_templates(HERMES), None).with_calls_shown(messages) == read_messages(messages)
 
 
 @pytest.mark.parametrize(
@@ -250,9 +260,6 @@ def test_earlier_calls_become_content_for_a_template_that_ignores_them(content, 
         ({"tools": [{"function": {"name": "f", "parameters": "{}"}}]}, "parameters must"),
         ({"tools": [{"function": {"name": "f", "description": 1}}]}, "description must"),
         ({"tools": TOOLS * 2}, "same name"),
-        ({"messages": history("{", None)}, r"arguments of messages\[1\].tool_calls\[0\]"),
-        ({"messages": history("[" * 100_000, None)}, "JSON object"),
-        ({"messages": history("[]", None)}, "JSON object"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "must be a list"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": None}]}]}, "must be like"),
     ],

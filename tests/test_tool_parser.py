@@ -18,8 +18,9 @@ def tagged(text):
     return f"<tool_call>\n{text}\n</tool_call>"
 
 
-def parse(style, pieces):
+def parse(style, pieces, opening="", prefill=""):
     parser = ToolParser(STYLES[style], {"f", "g"})
+    parser.resume(opening + prefill, prefill)
     results = [parser.feed(piece, is_last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
     calls = [(call.name, json.loads(call.arguments)) for _, calls in results for call in calls]
     return "".join(content for content, _ in results), calls
@@ -51,6 +52,26 @@ def parse(style, pieces):
 )
 def test_calls(style, text, content, calls):
     assert parse(style, [text]) == parse(style, [*text, ""]) == (content, calls)
+
+
+@pytest.mark.parametrize(
+    ("style", "opening", "prefill", "text", "content", "calls"),
+    [
+        ("hermes", "<think>\n", "", f"I could {tagged(F)} but no.</think>No.", None, []),
+        ("hermes", "<think>", "", f"{tagged(G)}</think>{tagged(F)}", f"{tagged(G)}</think>", [CALL_F]),
+        ("hermes", "<think>\n\n</think>\n\n", "", tagged(F), "", [CALL_F]),
+        ("hermes", "", "<think>I could ", tagged(F), None, []),
+        ("hermes", "<think>", "Yes.</thi", f"nk>{tagged(F)}", "nk>", [CALL_F]),
+        ("hermes", "", "A <think> tag. ", tagged(F), "", [CALL_F]),
+        ("hermes", "", tagged(G) + tagged(F)[:25], tagged(F)[25:], "", [CALL_F]),
+        ("hermes", "", '<tool_call>{"name"', " is how it starts", None, []),
+        ("llama3_json", "<think>", "", G, None, []),
+        ("llama3_json", "", "For example: ", G, None, []),
+    ],
+)
+def test_a_reply_starts_in_the_state_of_its_prompt(style, opening, prefill, text, content, calls):
+    expected = text if content is None else content, calls
+    assert parse(style, [text], opening, prefill) == parse(style, [*text, ""], opening, prefill) == expected
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import traceback
 from typing import Any
 
 from fastapi import FastAPI
@@ -59,6 +60,7 @@ class ErrorReplies:
         try:
             await self._app(scope, receive, send)
         except Exception as error:  # a stream that has begun reports its own
+            _free_frames(error)
             await error_response(error)(scope, receive, send)
 
 
@@ -94,6 +96,13 @@ def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
 def route_path(scope: Scope) -> str:
     """A request's path, without the prefix that the application is mounted at."""
     return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def _free_frames(error: BaseException | None) -> None:
+    """An error's frames hold the request's body, in a cycle that might wait long for a full collection."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _takes(body: type[Body]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Bodies:
 
     @asynccontextmanager
     async def receive(self, request: Request) -> AsyncIterator[bytearray]:
-        """Yields the body, and empties it afterwards. The block is cancelled if the client leaves, or to make room."""
+        """Yields the body. The block is cancelled if the client leaves, or to make room."""
         late = ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.")
         body, watcher = _Body(asyncio.timeout(BODY_SECONDS), late), None
         self._sizes[body] = 0
@@ -47,9 +47,12 @@ class Bodies:
             raise body.error from None
         finally:
             self._together -= self._sizes.pop(body, 0)
-            body.content.clear()  # a cancelled job in a thread pool's queue still refers to it
             if watcher:
                 watcher.cancel()
+
+    def refuse_all(self, error: ApiError) -> None:
+        for body in list(self._sizes):
+            self._drop(body, error)
 
     async def _fill(self, body: _Body, request: Request) -> None:
         too_large = ApiError(413, f"The body is larger than {self._most_each} bytes.")

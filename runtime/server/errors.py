@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from soar.runtime.async_llm import EngineDeadError
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import SoarError, TooManyTokensError
 
 logger = logging.getLogger("soar")
 
@@ -28,6 +28,10 @@ class ApiError(Exception):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
+        if isinstance(error, TooManyTokensError):  # clients shorten a chat when they see OpenAI's code or words
+            limit = f"This model's maximum context length is {error.context} tokens, the reply included"
+            message = f"{limit}, and the prompt has {error.tokens} tokens. Shorten it."
+            return cls(400, message, None, "context_length_exceeded")
         if isinstance(error, SoarError | EngineDeadError):
             return cls(400 if isinstance(error, SoarError) else 503, str(error))
         logger.error("A request has failed.", exc_info=error)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import sys
 import time
 from contextlib import suppress
@@ -13,6 +14,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
 from soar.runtime.sampling_params import SamplingParams
 from soar.runtime.server.app import build_app
+from soar.runtime.server.errors import ApiError
 from soar.runtime.server.http import GRACE_SECONDS, HttpServer, bind
 from soar.runtime.server.metrics import Metrics
 from soar.runtime.server.options import ServerOptions
@@ -34,10 +36,14 @@ def serve(model: str, engine_options: dict[str, Any], options: ServerOptions) ->
         warm_up(engine.llm)
         metrics = Metrics(engine.llm.engine)
         engine.thread.observe = metrics.observe
-        server = HttpServer(build_app(Routes(engine, options, metrics), options), listener, options)
+        routes = Routes(engine, options, metrics)
+        server = HttpServer(build_app(routes, options), listener, options)
         tune_process()
-        status = asyncio.run(_run(server, engine, metrics, options))
+        status = asyncio.run(_run(server, routes, engine, metrics, options))
         engine.shutdown()
+        if routes.lanes.jobs:  # their clients have been answered, and nothing can interrupt their threads
+            logging.shutdown()
+            os._exit(status)
         return status
 
 
@@ -58,7 +64,7 @@ def tune_process() -> None:
     gc.freeze()  # or each full collection walks all that start-up made, while every stream waits
 
 
-async def _run(server: HttpServer, engine: AsyncLLM, metrics: Metrics, options: ServerOptions) -> int:
+async def _run(server: HttpServer, routes: Routes, engine: AsyncLLM, metrics: Metrics, options: ServerOptions) -> int:
     serving = await server.start()
     next_log = time.monotonic() + LOG_SECONDS
     while not (server.should_exit or serving.done() or engine.thread.error):
@@ -73,6 +79,7 @@ async def _run(server: HttpServer, engine: AsyncLLM, metrics: Metrics, options: 
         logger.info("Stopping, once %d sequences have finished.", engine.thread.unfinished)
     await asyncio.wait([serving], timeout=options.shutdown_timeout)
     has_failed = engine.thread.error is not None
+    routes.bodies.refuse_all(ApiError(503, "The server is shutting down."))
     await asyncio.to_thread(engine.thread.stop)
     await serving
     return int(has_failed)

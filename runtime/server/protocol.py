@@ -1,26 +1,31 @@
 """The bodies of requests: OpenAI's, with vLLM's extensions. `SamplingParams` checks the ranges."""
 
-import json
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, Strict, ValidationError
 
 from soar.runtime.sampling_params import SamplingParams, check_number
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.options import MAX_NESTING, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from soar.runtime.server.json_body import read_object
+from soar.runtime.server.options import MAX_MESSAGES, MAX_NAME_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from soar.runtime.state import MAX_LOGPROBS
 from soar.runtime.structured_outputs import KINDS, StructuredOutputsParams
 
 # Without fail_fast, a long list of the wrong type would make an error for each item.
-Ids = Annotated[list[int], Field(fail_fast=True)]
+Ids = Annotated[list[Annotated[int, Strict()]], Field(fail_fast=True)]  # strict, or the text "7" would be a token
 Texts = Annotated[list[str], Field(fail_fast=True)]
+Stops = Annotated[list[str | Annotated[int, Strict()] | None], Field(fail_fast=True)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Messages = Annotated[
-    list[dict[str, Any]], Field(fail_fast=True, examples=[[{"role": "user", "content": "What is a compiler?"}]])
+    list[dict[str, Any]],
+    Field(fail_fast=True, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "What is a compiler?"}]]),
 ]
 Tools = Annotated[
     list[dict[str, Any]], Field(fail_fast=True, examples=[[{"type": "function", "function": {"name": "get_time"}}]])
 ]
+
+UNLIMITED = -1  # as a number of tokens, in the manner of llama.cpp
 
 # Fields that would change the reply, so that ignoring them would be wrong; with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -45,21 +50,33 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
-    "cache_salt": (),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+    "logprob_token_ids": ([],),
+    "thinking_token_budget": (-1,),
+    "include_reasoning": (True,),
+    "priority": (0,),
+    "repetition_detection": ({},),
+    "watermarking": (False,),
+    "vllm_xargs": ({},),
+    "kv_transfer_params": ({},),
+    "ec_transfer_params": ({},),
+    "verbosity": ("medium",),
+    "moderation": (),
 }
 
 
 class Body(BaseModel):
-    """A null counts as absent, and unknown keys are ignored."""
+    """A null counts as absent, and unknown keys are ignored. 50.0 and "50" are read as 50, as vLLM reads them."""
 
-    model_config = ConfigDict(strict=True)
     unsupported: ClassVar = UNSUPPORTED
 
     model: str | None = None
+    cache_salt: Name | None = Field(None, description="Only requests with the same one share the prefix cache.")
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
-        given = {key: value for key, value in _read_object(raw).items() if value is not None}
+        given = {key: value for key, value in read_object(raw).items() if value is not None}
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
                 raise ApiError(400, f"SOAR does not support {name}. Leave it out.", name, "unsupported_parameter")
@@ -67,10 +84,6 @@ class Body(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise _first_fault(error) from None
-
-    @property
-    def is_constrained(self) -> bool:
-        return False
 
 
 class StreamOptions(BaseModel):
@@ -82,7 +95,8 @@ class Generation(Body):
     """A sampling setting that is left out comes from the model's generation config."""
 
     n: int = 1
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(None, description="-1 runs to the end of the context.")
+    max_completion_tokens: int | None = None
     min_tokens: int = 0
     temperature: float | None = None
     top_p: float | None = None
@@ -93,29 +107,44 @@ class Generation(Body):
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: dict[str, Any] | None = None
-    stop: str | Texts | None = None
-    stop_token_ids: Ids | None = None
+    stop: str | Stops | None = Field(None, description="Strings, which may spell special tokens, or token ids.")
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    request_id: Name | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: dict[str, Any] = Field({}, examples=[{"type": "json_object"}])
     structured_outputs: dict[str, Any] = Field({}, examples=[{"choice": ["yes", "no"]}])
 
     @property
-    def is_constrained(self) -> bool:
-        return bool(self.structured_outputs) or self.response_format.get("type", "text") != "text"
+    def gives_max_tokens(self) -> bool:
+        return not {self.max_tokens, self.max_completion_tokens} <= {None, UNLIMITED}
+
+    @property
+    def prompt_copies(self) -> int:
+        """How many times the reply may repeat what it says of a prompt."""
+        return 1
+
+    def settings(self) -> Self:
+        """A copy with only the small fields, for a reply to keep while it waits."""
+        kept = {name: value for name, value in self if isinstance(value, int | StreamOptions) or name == "request_id"}
+        return self.model_construct(**kept)
 
     def sampling_params(self, defaults: dict[str, Any]) -> SamplingParams:
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError(400, "prompt_logprobs cannot be streamed. Use echo with logprobs.", "prompt_logprobs")
         named = self.model_fields_set & {field.name for field in fields(SamplingParams)}
         given = {name: getattr(self, name) for name in named}
-        given |= {"stop": self._stop_strings(), "structured_outputs": self._constraint()}
+        given |= self._stops() | {"structured_outputs": self._constraint()}
+        if self.max_completion_tokens not in (None, UNLIMITED):
+            given["max_tokens"] = check_number("max_completion_tokens", self.max_completion_tokens, 1, whole=True)
+        elif UNLIMITED in (self.max_tokens, self.max_completion_tokens) and not self.gives_max_tokens:
+            given["max_tokens"] = None
         return SamplingParams(**self._translate(defaults | given))
 
     def _constraint(self) -> StructuredOutputsParams | None:
@@ -124,12 +153,17 @@ class Generation(Body):
             raise ApiError(400, "response_format and structured_outputs both constrain the reply.", "response_format")
         return StructuredOutputsParams(**given, **formatted) if given or formatted else None
 
-    def _stop_strings(self) -> list[str]:
-        strings = [self.stop] if isinstance(self.stop, str) else self.stop or []
+    def _stops(self) -> dict[str, Any]:
+        stops = self.stop if isinstance(self.stop, list) else [self.stop]
+        strings = [each for each in stops if isinstance(each, str)]
+        ids = [each for each in stops if isinstance(each, int)]
         if len(strings) > MAX_STOP_STRINGS or any(len(string) > MAX_STOP_LENGTH for string in strings):
             limits = f"{MAX_STOP_STRINGS} strings of at most {MAX_STOP_LENGTH} characters"
             raise ApiError(400, f"stop takes at most {limits}.", "stop")
-        return [string for string in strings if string]
+        return {
+            "stop": [string for string in strings if string],
+            "stop_token_ids": [*(self.stop_token_ids or ()), *ids],
+        }
 
     def _translate(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Mends the settings whose meaning differs between this route and `SamplingParams`."""
@@ -141,13 +175,17 @@ class Completion(Generation):
 
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] = Field(examples=["A compiler is"])
     echo: bool = False
-    logprobs: int | None = None
+    logprobs: Annotated[int | None, BeforeValidator(lambda given: None if given is False else given)] = None
     add_special_tokens: bool = True
 
     @property
     def prompts(self) -> list[Any]:
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         return list(self.prompt) if is_batch else [self.prompt]
+
+    @property
+    def prompt_copies(self) -> int:
+        return self.n if self.echo or self.return_token_ids or self.prompt_logprobs is not None else 1
 
     @property
     def only_echoes(self) -> bool:
@@ -216,21 +254,15 @@ class Chat(Generation, Templated):
     unsupported: ClassVar = UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
 
     messages: Messages
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     parallel_tool_calls: bool = True
-
-    @property
-    def is_constrained(self) -> bool:
-        return super().is_constrained or self.must_call_tools
+    return_prompt_text: bool = False
 
     def _translate(self, settings: dict[str, Any]) -> dict[str, Any]:
         if check_number("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS, whole=True) and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         settings.setdefault("max_tokens", None)
-        if self.max_completion_tokens is not None:
-            settings["max_tokens"] = check_number("max_completion_tokens", self.max_completion_tokens, 1, whole=True)
         return settings | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
@@ -242,6 +274,11 @@ class Tokenize(Templated):
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        if self.messages is not None and self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            raise ApiError(400, "The chat template adds the special tokens. Leave out add_special_tokens.")
+
 
 class Detokenize(Body):
     tokens: Ids
@@ -251,6 +288,8 @@ def _read_format(given: dict[str, Any]) -> dict[str, Any]:
     """A `response_format`, as arguments of `StructuredOutputsParams`."""
     match given:
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return {"json": schema}
+        case {"type": "json_schema" | "json_object", "schema": dict(schema)}:  # as llama.cpp's clients write it
             return {"json": schema}
         case {"type": "json_object"}:
             return {"json_object": True}
@@ -270,24 +309,6 @@ def _check_tool(tool: dict[str, Any], where: str) -> None:
     for key, kind, words in ("description", str, "a string"), ("parameters", dict, "a JSON schema, as an object"):
         if not isinstance(function.get(key), kind | None):
             raise ApiError(400, f"{where}.function.{key} must be {words}.", "tools")
-
-
-def _read_object(raw: bytes | bytearray) -> dict[str, Any]:
-    too_deep = ApiError(400, f"The body nests deeper than {MAX_NESTING} levels.")
-    try:
-        value = json.loads(raw)
-    except RecursionError:
-        raise too_deep from None
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(value, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    level: list[Any] = [value]
-    for _ in range(MAX_NESTING):
-        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
-        if not (level := [child for child in children if isinstance(child, (dict, list))]):
-            return value
-    raise too_deep
 
 
 def _first_fault(error: ValidationError) -> ApiError:

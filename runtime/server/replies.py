@@ -2,21 +2,21 @@
 
 import time
 import uuid
+from copy import deepcopy
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar, Generic, TypeVar
 
-from soar.runtime.async_llm import Choice
+from soar.runtime.async_llm import Choice, News
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
 from soar.runtime.request import Request
 from soar.runtime.server.errors import ApiError, to_json
 from soar.runtime.server.logprobs import LogprobWriter
 from soar.runtime.server.protocol import Chat, Completion, Generation
-from soar.runtime.server.tool_parser import Call, Style, ToolParser
+from soar.runtime.server.tool_parser import Call, ToolParser
 from soar.runtime.tokenizer import Tokenizer
 
 Asked = TypeVar("Asked", bound=Generation)
-News = list[tuple[Choice, CompletionOutput]]
 
 
 class Reply(Generic[Asked]):
@@ -25,13 +25,13 @@ class Reply(Generic[Asked]):
     CHUNK_OBJECT: ClassVar[str]
     PLAIN_CHOICE: ClassVar[str]  # what `_choice` gives in the middle of a stream, for an index and a text
 
-    def __init__(self, body: Asked, requests: list[Request], model: str, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, body: Asked, model: str, tokenizer: Tokenizer | None, requests: list[Request]) -> None:
         self.body, self.requests, self._tokenizer = body, requests, tokenizer
         params, options = requests[0].sequences[0].params, body.stream_options
         self.has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
         self._logprobs = LogprobWriter(tokenizer, body.return_tokens_as_token_ids, body.skip_special_tokens)
         self._head = {
-            "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
+            "id": f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}",
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
             "model": model,
@@ -43,10 +43,15 @@ class Reply(Generic[Asked]):
         self._generated = 0
         self._begun: set[int] = set()
 
-    def whole(self, news: News) -> str:
-        choices = [to_json(self._checked_choice(*pair)) for pair in sorted(news, key=lambda pair: pair[0].index)]
+    def has_begun(self, choice: Choice) -> bool:
+        return choice.index in self._begun
+
+    def whole(self, news: News) -> list[bytes]:
+        """The JSON, in pieces: one dump would hold the GIL throughout, and joining them would double the memory."""
+        news = sorted(news, key=lambda pair: pair[0].index)
+        choices = [f"{',' * bool(pair[0].index)}{to_json(self._checked_choice(*pair))}".encode() for pair in news]
         rest = to_json(self._head | self._beside_choices() | {"usage": self._usage()})
-        return f'{rest[:-1]},"choices":[{",".join(choices)}]}}'  # in pieces, since one dump holds the GIL throughout
+        return [f'{rest[:-1]},"choices":['.encode(), *choices, b"]}"]
 
     def events(self, news: News) -> str:
         """One for each choice that has grown. This runs for every token, so the usual one is a single format."""
@@ -109,8 +114,8 @@ class CompletionReply(Reply[Completion]):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
     PLAIN_CHOICE = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
 
-    def __init__(self, body: Completion, requests: list[Request], model: str, tokenizer: Tokenizer | None) -> None:
-        super().__init__(body, requests, model, tokenizer)
+    def __init__(self, body: Completion, model: str, tokenizer: Tokenizer | None, requests: list[Request]) -> None:
+        super().__init__(body, model, tokenizer, requests)
         self._echoes = {request.id: self._prompt_text(request) if body.echo else "" for request in requests}
         self._offsets: dict[int, int] = {}  # of each choice's next token in its text
 
@@ -139,7 +144,8 @@ class ChatReply(Reply[Chat]):
     PLAIN_CHOICE = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 
     def _beside_choices(self) -> dict[str, Any]:
-        return self._about_prompt(self.requests[0])
+        text = {"prompt_text": self.requests[0].prompt} if self.body.return_prompt_text else {}
+        return self._about_prompt(self.requests[0]) | text
 
     def _choice(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> dict[str, Any]:
         """The role comes with the first token: benchmarks take the first event for the first token."""
@@ -157,12 +163,16 @@ class ToolReply(ChatReply):
     """A chat's reply in which the model may call tools."""
 
     def __init__(
-        self, body: Chat, requests: list[Request], model: str, tokenizer: Tokenizer | None, style: Style
+        self, body: Chat, model: str, tokenizer: Tokenizer | None, requests: list[Request], parser: ToolParser
     ) -> None:
-        super().__init__(body, requests, model, tokenizer)
+        super().__init__(body, model, tokenizer, requests)
+        assert tokenizer
         self._is_plain = False
-        names = body.tool_names
-        self._parsers = [ToolParser(style, names) for _ in requests[0].sequences]
+        self._parsers = [deepcopy(parser) for _ in requests[0].sequences]
+        markers = {tokenizer.special_ids[marker] for marker in parser.markers if marker in tokenizer.special_ids}
+        for sequence in requests[0].sequences:
+            assert sequence.detokenizer
+            sequence.detokenizer.keep(markers)
         self._sent = [0] * len(self._parsers)  # each choice's calls
 
     def _message(self, choice: Choice, delta: CompletionOutput) -> dict[str, Any]:

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from soar.runtime.async_llm import EngineThread, Stream
+from soar.runtime.async_llm import EngineThread, News, Stream
+from soar.runtime.server.admission import Admission
+from soar.runtime.server.bodies import disconnect
 from soar.runtime.server.errors import error_events
-from soar.runtime.server.replies import News, Reply
+from soar.runtime.server.replies import Reply
 
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -17,59 +19,88 @@ EVENT_HEADERS = (
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 )
 FEW_POSITIONS = 32  # of logprobs; more are written on another thread
+FEW_TOKENS = 1 << 14  # of prompts that are echoed, likewise
+PIECE_BYTES = 256 << 10  # of a reply, sent at a time
+QUIET_SECONDS = 3  # after one or two of these, a silent stream sends a comment, so that no proxy drops it
+
+T = TypeVar("T")
 
 
 class Generating(Response):
-    """The response to a stream that the engine has been given."""
+    """The response to a request that has been checked. Sending it gives the request to the engine."""
 
-    def __init__(self, thread: EngineThread, stream: Stream, reply: Reply[Any]) -> None:
+    def __init__(
+        self, thread: EngineThread, admission: Admission, reply: Reply[Any], nbytes: int, arrived: float
+    ) -> None:
         super().__init__()
-        self._thread, self._stream, self._reply = thread, stream, reply
-        self._has_left = False
+        self._thread, self._admission, self._reply, self._nbytes = thread, admission, reply, nbytes
+        self._stream = Stream(reply.requests, not reply.body.stream, arrived)
+        self._has_left = self._has_spoken = False
+        self._may_be_heavy = reply.has_logprobs or reply.body.prompt_copies > 1
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
-        try:
-            if self._reply.body.stream:
-                await self._send_events(send)
-            else:
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._thread.abort(self._stream)
+        self._admission.check_room(self._thread.unfinished + len(self._stream.choices))
+        with self._admission.holding(self._nbytes):
+            self._thread.add(self._stream)
+            watcher = asyncio.create_task(self._abort_on_disconnect(receive))
+            try:
+                await (self._send_events if self._reply.body.stream else self._send_whole)(send)
+            finally:
+                watcher.cancel()
+                self._thread.abort(self._stream)
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await disconnect(receive)
         self._has_left = True
         self._thread.abort(self._stream)
 
-    async def _whole(self) -> str:
+    async def _send_whole(self, send: Send) -> None:
         news: News = []
         while self._stream.unfinished:
             news += await self._stream.read()
-        return "" if self._has_left else await self._write(self._reply.whole, news)
+        pieces = await self._write(self._reply.whole, news) or []
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        unsent = bytearray()
+        for piece in pieces:  # so that the request counts for as long as a slow reader keeps its reply here
+            if len(unsent) > PIECE_BYTES:
+                await send({"type": "http.response.body", "body": bytes(unsent), "more_body": True})
+                unsent.clear()
+            unsent += piece
+        await send({"type": "http.response.body", "body": bytes(unsent)})
 
     async def _send_events(self, send: Send) -> None:
         stream, reply = self._stream, self._reply
         await send({"type": "http.response.start", "status": 200, "headers": list(EVENT_HEADERS)})
+        commenter = asyncio.create_task(self._comment_when_quiet(send))
         try:
             while True:
                 news = await stream.read()
                 self._thread.give_way()
-                events = await self._write(reply.events, news) if reply.has_logprobs else reply.events(news)
+                events = (await self._write(reply.events, news) or "") if self._may_be_heavy else reply.events(news)
                 if not stream.unfinished:
                     break
+                self._has_spoken = True
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
             events += reply.last_events()
         except Exception as error:
             events = error_events(error)
+        finally:
+            commenter.cancel()
         await send({"type": "http.response.body", "body": events.encode()})
 
-    async def _write(self, write: Callable[[News], str], news: News) -> str:
+    async def _comment_when_quiet(self, send: Send) -> None:
+        while True:
+            self._has_spoken = False
+            await asyncio.sleep(QUIET_SECONDS)
+            if not self._has_spoken:
+                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+
+    async def _write(self, write: Callable[[News], T], news: News) -> T | None:
         if self._has_left:  # the prompt of an aborted request may be half scored
-            return ""
-        positions = sum(
-            len(delta.logprobs or ()) + len(choice.request.sequences[0].prompt_logprobs) for choice, delta in news
-        )
-        return await asyncio.to_thread(write, news) if positions > FEW_POSITIONS else write(news)
+            return None
+        prompts = [choice.request.sequences[0] for choice, _ in news if not self._reply.has_begun(choice)]
+        positions = sum(len(delta.logprobs or ()) for _, delta in news)
+        positions += sum(len(each.prompt_logprobs) for each in prompts)
+        is_light = positions <= FEW_POSITIONS and sum(each.prompt_length for each in prompts) <= FEW_TOKENS
+        return write(news) if is_light else await asyncio.to_thread(write, news)

@@ -1,45 +1,55 @@
 """What each route does. The docstrings of the routes appear under /docs."""
 
 import asyncio
+import json
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from soar.runtime.async_llm import AsyncLLM, Stream
+from soar.runtime.async_llm import AsyncLLM
+from soar.runtime.chat_template import RenderedChat
+from soar.runtime.errors import TooManyTokensError
 from soar.runtime.request import Request as EngineRequest
-from soar.runtime.sampling_params import SamplingParams
+from soar.runtime.server.admission import Admission, Sized
 from soar.runtime.server.bodies import Bodies
 from soar.runtime.server.errors import ApiError, json_response
+from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import CONTENT_TYPE, Metrics
-from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Templated, Tokenize
+from soar.runtime.server.options import LEAST_TOKENIZED, ServerOptions
+from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Generation, Templated, Tokenize
 from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
 from soar.runtime.server.responses import Generating
 from soar.runtime.server.tools import ToolSupport
 
-LARGE_BODY_BYTES = 128 << 10
 TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any
 
 Asked = TypeVar("Asked", bound=Body)
+Generated = TypeVar("Generated", bound=Generation)
 T = TypeVar("T")
+
+
+class _Prepared(NamedTuple):
+    """A request that has been checked and tokenised. Its constraint has yet to be compiled."""
+
+    prompts: list[dict[str, Any]]
+    sized: Sized
+    make_reply: Callable[[list[EngineRequest]], Reply[Any]]
 
 
 class Routes:
     def __init__(self, engine: AsyncLLM, options: ServerOptions, metrics: Metrics) -> None:
-        self._engine, self._llm, self._options, self._metrics = engine, engine.llm, options, metrics
+        self._engine, self._llm, self._metrics = engine, engine.llm, metrics
         self._name, self._created = options.served_model_name, int(time.time())
-        self._capacity = self._llm.engine.backend.layout.max_seqs + options.max_queued
-        self._tools = ToolSupport(self._llm.engine.tokenizer, options.tool_call_parser)
-        self._bodies = Bodies(options.max_body_bytes)
-        self._reading = 0  # bodies that wait for a thread, or are on one
-        # Large bodies take turns on a thread of their own, so that however many come, small ones pass them.
-        self._small, self._large = ThreadPoolExecutor(2, "soar-small"), ThreadPoolExecutor(1, "soar-large")
-        self._constrained = ThreadPoolExecutor(2, "soar-grammar")  # even a short constraint may be slow to compile
+        self._tokenizer, self._context = self._llm.engine.tokenizer, self._llm.engine.max_length
+        self._tools = ToolSupport(self._tokenizer, options.tool_call_parser)
+        self._admission = Admission(options, self._llm.engine.backend.layout.max_seqs, self._context)
+        self.bodies, self.lanes = Bodies(options.max_body_bytes), Lanes()
 
     async def health(self) -> Response:
         """200 while the engine runs, and 503 if it has failed."""
@@ -61,111 +71,124 @@ class Routes:
 
     async def chat_completions(self, request: Request) -> Response:
         """Replies to a conversation, through the model's chat template."""
-        return self._start(time.monotonic(), await self._read(request, Chat, self._prepare_chat))
+        return await self._generate(request, Chat, self._prepare_chat)
 
     async def completions(self, request: Request) -> Response:
         """Continues one prompt or several, each a text or a list of token ids."""
-        return self._start(time.monotonic(), await self._read(request, Completion, self._prepare_completion))
+        return await self._generate(request, Completion, self._prepare_completion)
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        return await self._read(request, Tokenize, self._tokenize)
+        async with self._read(request, Tokenize, self._tokenize) as response:
+            return response
 
     async def detokenize(self, request: Request) -> Response:
         """The text of some token ids."""
-        return await self._read(request, Detokenize, self._detokenize)
+        async with self._read(request, Detokenize, self._detokenize) as response:
+            return response
 
-    async def _read(self, request: Request, kind: type[Asked], handle: Callable[[Asked], T]) -> T:
-        """Parses and handles a body on other threads."""
-        run = asyncio.get_running_loop().run_in_executor
+    @asynccontextmanager
+    async def _read(
+        self, request: Request, kind: type[Asked], handle: Callable[[Asked, str | None], T]
+    ) -> AsyncIterator[T]:
+        """Parses and handles a body on another thread. `handle` also takes the request's cache salt."""
+
+        def work(raw: bytearray) -> T:
+            body = kind.parse(raw)
+            self._check_name(body.model)
+            salts = request.scope.get(TENANT), body.cache_salt
+            return handle(body, None if salts == (None, None) else json.dumps(salts))
+
         _check_type(request)
-        async with self._bodies.receive(request) as raw:
-            self._check_room(self._reading + 1)
-            self._reading += 1
-            try:
-                pool = self._large if len(raw) > LARGE_BODY_BYTES else self._small
-                body = await run(pool, kind.parse, raw)
-                self._check_name(body.model)
-                return await run(self._constrained if body.is_constrained else pool, handle, body)
-            finally:
-                self._reading -= 1
+        async with self.bodies.receive(request) as raw:
+            self._admission.check_room(self._engine.thread.unfinished + self.lanes.jobs + 1)
+            yield await self.lanes.for_body(len(raw)).run(work, raw)
 
-    def _start(self, arrived: float, reply: Reply[Any]) -> Response:
-        stream = Stream(reply.requests, not reply.body.stream, arrived)
-        self._check_room(len(stream.choices))
-        self._engine.thread.add(stream)
-        return Generating(self._engine.thread, stream, reply)
+    async def _generate(
+        self, request: Request, kind: type[Generated], prepare: Callable[[Generated, str | None], _Prepared]
+    ) -> Response:
+        def start_unless_constrained(body: Generated, salt: str | None) -> tuple[_Prepared, Reply[Any] | None]:
+            prepared = prepare(body, salt)
+            return prepared, None if prepared.sized.params.structured_outputs else self._make_reply(prepared)
 
-    def _prepare_chat(self, body: Chat) -> ChatReply:
+        arrived = time.monotonic()
+        async with self._read(request, kind, start_unless_constrained) as (prepared, reply):
+            reply = reply or await self.lanes.constraints.run(self._make_reply_if_quick, prepared)
+            reply = reply or await self.lanes.slow_constraints.run(self._make_reply, prepared)
+        return Generating(self._engine.thread, self._admission, reply, prepared.sized.nbytes, arrived)
+
+    def _make_reply_if_quick(self, prepared: _Prepared) -> Reply[Any] | None:
+        constraint = prepared.sized.params.structured_outputs
+        assert constraint
+        return self._make_reply(prepared) if self._llm.engine.grammars().is_quick(constraint) else None
+
+    def _make_reply(self, prepared: _Prepared) -> Reply[Any]:
+        return prepared.make_reply([self._llm.make_request(each, prepared.sized.params) for each in prepared.prompts])
+
+    def _prepare_chat(self, body: Chat, salt: str | None) -> _Prepared:
         params = body.sampling_params(self._llm.generation_defaults)
-        self._check_choices(params.n)
-        prompt = self._chat_prompt(body, body.messages)
-        constraint = self._tools.constraint(body, params.structured_outputs)
-        request = self._make_request(prompt, replace(params, structured_outputs=constraint))
-        if not body.callable_tools:
-            return ChatReply(body, [request], self._name, self._llm.engine.tokenizer)
-        self._tools.show_markers(request)
-        return ToolReply(body, [request], self._name, self._llm.engine.tokenizer, self._tools.style())
+        self._admission.check_choices(params.n)
+        chat = self._render(body, body.messages)
+        prompts = [self._llm.encode_chat(chat, self._context, salt)]
+        params = replace(params, structured_outputs=self._tools.constraint(body, params.structured_outputs))
+        about = body.settings(), self._name, self._tokenizer
+        make_reply: Callable[[list[EngineRequest]], ChatReply] = partial(ChatReply, *about)
+        if body.callable_tools:
+            parser = self._tools.parser(body, chat, is_constrained=params.structured_outputs is not None)
+            make_reply = partial(ToolReply, *about, parser=parser)
+        return _Prepared(prompts, self._admission.size(body, prompts, params), make_reply)
 
-    def _prepare_completion(self, body: Completion) -> CompletionReply:
-        params, prompts = body.sampling_params(self._llm.generation_defaults), body.prompts
-        self._check_choices(len(prompts) * params.n)
-        requests = [self._make_request(self._encode(prompt, body.add_special_tokens), params) for prompt in prompts]
-        return CompletionReply(body, requests, self._name, self._llm.engine.tokenizer)
+    def _prepare_completion(self, body: Completion, salt: str | None) -> _Prepared:
+        params = body.sampling_params(self._llm.generation_defaults)
+        self._admission.check_choices(len(body.prompts) * params.n)
+        prompts = [self._encode(each, body.add_special_tokens, self._context) for each in body.prompts]
+        prompts = [prompt | {"cache_salt": salt} for prompt in prompts]
+        make_reply = partial(CompletionReply, body.settings(), self._name, self._tokenizer)
+        return _Prepared(prompts, self._admission.size(body, prompts, params), make_reply)
 
-    def _chat_prompt(self, body: Templated, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    def _render(self, body: Templated, messages: list[dict[str, Any]]) -> RenderedChat:
         messages = self._tools.with_calls_shown(messages)
         tools = self._tools.for_template(body, messages)
-        return self._llm.chat_prompt(messages, tools=tools, **body.template_options())
+        return self._llm.render_chat(messages, tools=tools, **body.template_options())
 
-    def _encode(self, prompt: str | list[int], add_special_tokens: bool) -> dict[str, Any]:
-        if isinstance(prompt, list):
-            return {"prompt_token_ids": prompt}
-        return {"prompt": prompt, "prompt_token_ids": self._llm.get_tokenizer().encode(prompt, add_special_tokens)}
+    def _encode(self, prompt: str | list[int], add_special_tokens: bool, most: int) -> dict[str, Any]:
+        text, ids = (prompt, []) if isinstance(prompt, str) else (None, prompt)
+        if text is not None:
+            self._llm.get_tokenizer().check_length(text, most)
+            ids = self._llm.get_tokenizer().encode(text, add_special_tokens)
+        if len(ids) > most:
+            raise TooManyTokensError(len(ids), most)
+        return {"prompt": text, "prompt_token_ids": ids}
 
-    def _make_request(self, prompt: dict[str, Any], params: SamplingParams) -> EngineRequest:
-        """Clients shorten a conversation when they see OpenAI's code or words for one that is too long."""
-        if (length := len(prompt["prompt_token_ids"])) >= (most := self._llm.engine.max_length):
-            limit = f"This model's maximum context length is {most} tokens, the reply included"
-            message = f"{limit}, and the prompt has {length} tokens. Shorten it."
-            raise ApiError(400, message, None, "context_length_exceeded")
-        return self._llm.make_request(prompt, params)
+    def _tokenize(self, body: Tokenize, salt: str | None) -> Response:
+        most = max(2 * self._context, LEAST_TOKENIZED)
+        try:
+            if body.prompt is not None and body.messages is None and not body.tools:
+                ids = self._encode(body.prompt, body.add_special_tokens, most)["prompt_token_ids"]
+            elif body.messages is not None and body.prompt is None:
+                ids = self._llm.encode_chat(self._render(body, body.messages), most, salt)["prompt_token_ids"]
+            else:
+                raise ApiError(400, "Give either a prompt, or messages and any tools.")
+        except TooManyTokensError:
+            raise ApiError(400, f"/tokenize takes at most {most} tokens. Send the text in pieces.") from None
+        names = list(map(self._llm.get_tokenizer().backend.id_to_token, ids)) if body.return_token_strs else None
+        return json_response({"count": len(ids), "max_model_len": self._context, "tokens": ids, "token_strs": names})
 
-    def _tokenize(self, body: Tokenize) -> Response:
-        tokenizer = self._llm.get_tokenizer()
-        if body.prompt is not None and body.messages is None and not body.tools:
-            ids = tokenizer.encode(body.prompt, body.add_special_tokens)
-        elif body.messages is not None and body.prompt is None:
-            ids = self._chat_prompt(body, body.messages)["prompt_token_ids"]
-        else:
-            raise ApiError(400, "Give either a prompt, or messages and any tools.")
-        names = [tokenizer.backend.id_to_token(token) for token in ids] if body.return_token_strs else None
-        limit = self._llm.engine.max_length
-        return json_response({"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": names})
-
-    def _detokenize(self, body: Detokenize) -> Response:
-        engine = self._llm.engine
-        if len(body.tokens) > engine.max_length:  # decoding holds the GIL
-            raise ApiError(400, f"tokens holds more than the context of {engine.max_length}.", "tokens")
-        if not all(0 <= token < engine.vocab_size for token in body.tokens):
-            raise ApiError(400, f"tokens holds an id outside the vocabulary of {engine.vocab_size}.", "tokens")
+    def _detokenize(self, body: Detokenize, salt: str | None) -> Response:
+        vocab_size = self._llm.engine.vocab_size
+        if len(body.tokens) > self._context:  # decoding holds the GIL
+            raise ApiError(400, f"tokens holds more than the context of {self._context}.", "tokens")
+        if not all(0 <= token < vocab_size for token in body.tokens):
+            raise ApiError(400, f"tokens holds an id outside the vocabulary of {vocab_size}.", "tokens")
         return json_response({"prompt": self._llm.get_tokenizer().decode(body.tokens, skip_special_tokens=False)})
 
     def _card(self) -> dict[str, Any]:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "soar"}
-        return card | {"max_model_len": self._llm.engine.max_length, "vocab_size": self._llm.engine.vocab_size}
+        return card | {"max_model_len": self._context, "vocab_size": self._llm.engine.vocab_size}
 
     def _check_name(self, name: str | None) -> None:
         if name and name != self._name:
             raise ApiError(404, f"This server has the model {self._name!r}, not {name!r}.", "model", "model_not_found")
-
-    def _check_choices(self, choices: int) -> None:
-        if choices > (most := min(self._options.max_choices, self._capacity)):
-            raise ApiError(400, f"The prompts times n make {choices} choices, and a request may have {most}.", "n")
-
-    def _check_room(self, more: int) -> None:
-        if self._engine.thread.unfinished + more > self._capacity:
-            raise ApiError(429, f"The queue is full, at {self._options.max_queued} sequences. Try again later.")
 
 
 def _check_type(request: Request) -> None:

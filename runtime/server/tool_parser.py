@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from soar.runtime.chat_template import read_arguments
+from soar.runtime.chat_messages import read_arguments
 
 NOT_JSON = re.compile(r"[^\s\d\[\]:,.+\-Eaeflnrstu]")  # outside strings; the letters are of true, false, null and 1e9
 THINK, END_THINK = "<think>", "</think>"  # around the reasoning that opens a reply, where a model may rehearse a call
@@ -61,6 +61,19 @@ class ToolParser:
         self._object_start = self._depth = 0  # in `_held`; of braces
         self._unclosed: Call | None = None
         self._calls: list[Call] = []
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What it has to see in the text, though a model may have them as special tokens."""
+        return THINK, END_THINK, *((self._style.opening, self._style.closing) if self._style.needs_markers else ())
+
+    def resume(self, opening: str, prefill: str) -> None:
+        """Takes up the state in which a prompt ends, as `RenderedChat` gives it. None of that text is content."""
+        templated = opening.rstrip().removesuffix(prefill.strip())
+        if templated.rfind(THINK) > templated.rfind(END_THINK):
+            self._in_thought(THINK)
+        self.feed(prefill, is_last=False)
+        self._content.forget(unsettled=sum(map(len, self._held)) + len(self._lexer.tail))
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[Call]]:
         """The content and the calls that this text settles."""
@@ -168,13 +181,13 @@ class _Lexer:
         self._separator = re.compile("(" + "|".join([*map(re.escape, markers), r'[{}"\\]']) + ")")
         self._beginnings = {marker[:length] for marker in markers for length in range(1, len(marker))}
         self._longest = max(map(len, markers))
-        self._tail = ""  # the end of the text, while it could still grow into a marker
+        self.tail = ""  # the end of the text, while it could still grow into a marker
 
     def split(self, text: str, is_last: bool) -> list[str]:
-        text = self._tail + text
+        text = self.tail + text
         starts = () if is_last else range(max(len(text) - self._longest, 0), len(text))
         end = next((start for start in starts if text[start:] in self._beginnings), len(text))
-        self._tail = text[end:]
+        self.tail = text[end:]
         return [lexeme for lexeme in self._separator.split(text[:end]) if lexeme]
 
 
@@ -185,8 +198,14 @@ class _Content:
         self._settled: list[str] = []
         self._spaces: list[str] = []  # that end the text so far
         self.has_begun = self._follows_call = False
+        self._prompted = 0  # characters yet to be added that are the prompt's
+
+    def forget(self, unsettled: int) -> None:
+        """The text so far is the prompt's, and so are some characters that may yet turn out to be content."""
+        self._spaces, self._prompted, self._follows_call = [], unsettled, False
 
     def add(self, text: str) -> None:
+        text, self._prompted = text[self._prompted :], max(self._prompted - len(text), 0)
         if words := text.rstrip():
             is_first_after_call = self._follows_call and not self.has_begun
             self._settled += [words.lstrip()] if is_first_after_call else [*self._spaces, words]
@@ -194,7 +213,7 @@ class _Content:
         self._spaces.append(text[len(words) :])
 
     def skip_call(self) -> None:
-        self._follows_call = True
+        self._follows_call, self._prompted = True, 0
 
     def take(self, is_last: bool) -> str:
         if is_last and not self._follows_call:

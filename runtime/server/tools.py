@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable
 from typing import Any
 
-from soar.runtime.chat_template import read_calls
-from soar.runtime.detokenizer import Detokenizer
+from soar.runtime.chat_messages import Chat as Messages
+from soar.runtime.chat_messages import read_messages, text_of
+from soar.runtime.chat_template import RenderedChat
+from soar.runtime.control_tokens import REPLY_MARKER
 from soar.runtime.errors import SoarError
-from soar.runtime.request import Request
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.protocol import Chat, Templated
 from soar.runtime.server.tool_grammar import call_grammar
-from soar.runtime.server.tool_parser import STYLES, Style
+from soar.runtime.server.tool_parser import STYLES, Style, ToolParser
 from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.runtime.tokenizer import Tokenizer
 
@@ -38,28 +38,17 @@ class ToolSupport:
         shown = offer + _render(tokenizer, PROBE_CHAT, PROBE_TOOLS)
         self._drops_calls = self._shows_tools and PROBE_WORD not in shown
         self._style = STYLES[parser_name] if parser_name else _style_of(shown)
-        needed = (self._style.opening, self._style.closing) if self._style and self._style.needs_markers else ()
-        self._marker_tokenizer = _showing(tokenizer, needed) if tokenizer and needed else None
 
-    def with_calls_shown(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def with_calls_shown(self, messages: list[dict[str, Any]]) -> Messages:
         """Some templates offer tools and ignore `tool_calls`: they expect a call as the model wrote it."""
-        if not self._drops_calls:
-            return messages
-        return [
-            self._calls_as_content(message, f"messages[{index}]") if message.get("tool_calls") else message
-            for index, message in enumerate(messages)
-        ]
+        chat = read_messages(messages)
+        return [self._calls_as_content(each) if self._drops_calls and "tool_calls" in each else each for each in chat]
 
-    def _calls_as_content(self, message: dict[str, Any], where: str) -> dict[str, Any]:
-        style, content = self.style(), message.get("content") or ""
-        functions = [call.get("function", call) for call in read_calls(message["tool_calls"], where)]
-        calls = "\n".join(
-            style.written.format(*(json.dumps(each[key], ensure_ascii=False) for key in ("name", "arguments")))
-            for each in functions
-        )
-        if isinstance(content, list):
-            return message | {"tool_calls": None, "content": [*content, {"type": "text", "text": f"\n{calls}"}]}
-        return message | {"tool_calls": None, "content": f"{content}\n{calls}" if content else calls}
+    def _calls_as_content(self, message: dict[str, Any]) -> dict[str, Any]:
+        written, content = self.style().written, text_of(message["content"])
+        functions = (call.get("function", call) for call in message["tool_calls"])
+        calls = (written.format(_inert(each["name"]), _inert(each["arguments"])) for each in functions)
+        return message | {"tool_calls": None, "content": "\n".join(filter(None, [content, *calls]))}
 
     def for_template(self, body: Templated, messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
         """Nothing stops a model from calling a tool that it sees, so with tool_choice none it sees none.
@@ -96,30 +85,16 @@ class ToolSupport:
         grammar = call_grammar(self.style(), self._tokenizer, body.callable_tools, several, answer)
         return StructuredOutputsParams(grammar=grammar)
 
-    def show_markers(self, request: Request) -> None:
-        """Keeps the style's markers in the text of a request that has not started, though they are special tokens."""
-        if self._marker_tokenizer is None:
-            return
-        for sequence in request.sequences:
-            sequence.detokenizer = Detokenizer.for_request(self._marker_tokenizer, sequence.tokens, sequence.params)
+    def parser(self, body: Chat, chat: RenderedChat, is_constrained: bool) -> ToolParser:
+        parser = ToolParser(self.style(), body.tool_names)
+        if not is_constrained:  # a constraint starts afresh, whatever the prompt has opened
+            parser.resume(chat.opening, chat.prefill)
+        return parser
 
 
-class _SkippingOnly(Tokenizer):
-    """A tokenizer for which only the given tokens count as special when it decodes."""
-
-    def __init__(self, tokenizer: Tokenizer, skipped: set[int]) -> None:
-        super().__init__(tokenizer.backend, {"split_special_tokens": tokenizer.backend.encode_special_tokens})
-        self._skipped = skipped
-
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        return super().decode((token for token in ids if not (skip_special_tokens and token in self._skipped)), False)
-
-
-def _showing(tokenizer: Tokenizer, markers: Iterable[str]) -> Tokenizer | None:
-    """None if the markers are plain text already."""
-    special = {token for token, added in tokenizer.backend.get_added_tokens_decoder().items() if added.special}
-    shown = special & {tokenizer.backend.token_to_id(marker) for marker in markers}
-    return _SkippingOnly(tokenizer, special - shown) if shown else None
+def _inert(value: Any) -> str:
+    """A value as JSON that spells none of the markers which an assistant's content may hold."""
+    return REPLY_MARKER.sub(lambda marker: rf"\u003c{marker[0][1:]}", json.dumps(value, ensure_ascii=False))
 
 
 def _style_of(prompt: str) -> Style | None:
@@ -127,7 +102,10 @@ def _style_of(prompt: str) -> Style | None:
 
 
 def _render(tokenizer: Tokenizer | None, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None) -> str:
+    if tokenizer is None:
+        return ""
     try:
-        return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False) if tokenizer else ""
+        template = tokenizer.chat_templates.choose(None, tools)
+        return template.run(read_messages(messages), tools, tokenizer.template_variables)
     except SoarError:
         return ""

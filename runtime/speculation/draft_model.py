@@ -103,4 +103,5 @@ class DraftModel:
 def _imitate(target: Sequence) -> Sequence:
     params = replace(target.params, logprobs=None, prompt_logprobs=None, structured_outputs=None)
     prompt = target.tokens[: target.prompt_length]
-    return Sequence(prompt, params, target.max_length, target.stop_tokens, target.seed, target.choice, row=target.row)
+    same = target.max_length, target.stop_tokens, target.seed, target.choice
+    return Sequence(prompt, params, *same, salt=target.salt, row=target.row)

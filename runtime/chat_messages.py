@@ -1,0 +1,115 @@
+"""Reads a chat's messages, in the forms that clients send, into the one form that templates get."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from soar.runtime.errors import SoarError
+
+Chat = list[dict[str, Any]]  # messages that have been read; content is a string, or a list of text parts
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+TEXTLESS_FIELDS = {"role", "name", "tool_call_id", "annotations"}
+PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+
+
+def read_messages(messages: Any) -> Chat:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise SoarError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].')
+    return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _read_message(message: Any, where: str) -> dict[str, Any]:
+    """A checked copy, without null fields, and with the reasoning under the names that templates use for it."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise SoarError(f'{where} must be an object with a role, such as {{"role": "user", "content": "Hello"}}.')
+    fields = {key: value for key, value in message.items() if value is not None}
+    if fields["role"] == "function":  # OpenAI's older word
+        fields["role"] = "tool"
+    if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields]:
+        fields["reasoning_content"] = reasoning[0]
+        fields.setdefault("thinking", reasoning[0])
+    if "audio" in fields:
+        raise SoarError(f"{where} has audio. SOAR takes only text.")
+    calls = read_calls(fields.pop("tool_calls", []), where)
+    if "function_call" in fields:
+        calls.append(_read_call({"function": fields.pop("function_call")}, f"{where}.function_call"))
+    if calls:  # Llama's template takes the bare key for a call
+        fields["tool_calls"] = calls
+    refusal = fields.pop("refusal", None)
+    is_blank = fields["role"] in ("assistant", "tool") and fields.keys() <= TEXTLESS_FIELDS
+    if not ("content" in message or calls or reasoning or refusal or is_blank):  # its text may be under a wrong key
+        raise SoarError(f"{where} needs content: a string, or a list of text parts.")
+    content = _read_content(fields.get("content", ""), fields["role"], where)
+    if isinstance(refusal, str) and refusal:
+        content = f"{text_of(content)}\n{refusal}" if content else refusal
+    return fields | {"content": content}
+
+
+def _read_content(content: Any, role: str, where: str) -> str | list[dict[str, Any]]:
+    if isinstance(content, str):
+        return content
+    parts = [content] if isinstance(content, Mapping) else content
+    if role == "tool" and not (isinstance(parts, list | tuple) and parts and all(map(_is_part, parts))):
+        with suppress(TypeError, ValueError):  # a tool's result, which its client has not serialised
+            return json.dumps(content, ensure_ascii=False)
+    if not isinstance(parts, list | tuple):
+        raise SoarError(f"{where} needs content: a string, or a list of text parts.")
+    return [_read_part(part, where) for part in parts] or ""
+
+
+def _is_part(item: Any) -> bool:
+    """Whether an item has a type, and its payload under that name, as the API's parts do."""
+    kind = item.get("type") if isinstance(item, Mapping) else None
+    return isinstance(kind, str) and (PART_KEYS.get(kind, kind) in item or kind in ("image", "input_image"))
+
+
+def _read_part(part: Any, where: str) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    key = PART_KEYS.get(str(part.get("type", "text"))) if isinstance(part, Mapping) else None
+    if key is None or key not in part or not isinstance(part[key], str | None):
+        raise SoarError(f'{where} has a part that is not text. SOAR takes only {{"type": "text", "text": "..."}}.')
+    return {"type": "text", "text": part[key] or ""}
+
+
+def text_of(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    if not isinstance(calls, list | tuple):
+        raise SoarError(f"{where}.tool_calls must be a list.")
+    return [_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+
+
+def _read_call(call: Any, where: str) -> dict[str, Any]:
+    """The API gives the arguments as a string of JSON, and templates expect the object."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise SoarError(f'{where} must be like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')
+    try:
+        arguments = read_arguments(function.get("arguments"))
+    except (ValueError, RecursionError):  # a model wrote them badly, and one bad turn must not end the chat
+        arguments = {"arguments": function["arguments"]}
+    function = {**function, "arguments": arguments}
+    return {**call, "type": call.get("type") or "function", "function": function} if "function" in call else function
+
+
+def read_arguments(given: Any) -> dict[str, Any]:
+    """A tool call's arguments, from an object, its JSON, or nothing."""
+    arguments = json.loads(given.strip() or "null", strict=False) if isinstance(given, str) else given
+    if not isinstance(arguments, Mapping | None):
+        raise ValueError("The arguments are not an object.")
+    return dict(arguments or {})
+
+
+def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:
+    if "function" in call:
+        return call | {"function": call["function"] | {"arguments": arguments}}
+    return call | {"arguments": arguments}
+
+
+def arguments_of(call: dict[str, Any]) -> Any:
+    return call.get("function", call)["arguments"]
