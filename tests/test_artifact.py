@@ -23,13 +23,13 @@ from transformers import AutoModelForCausalLM
 
 import soar
 from soar import LLM, SamplingParams, SoarError, cli, compiler, staging, weights
-from soar.runtime import state, summary
+from soar.runtime import own_files, state, summary
 from soar.runtime.artifact import FORMAT, GRAPH, MANIFEST, WEIGHTS, Artifact, manifest_checksum
 from soar.runtime.backends import cpu, cuda
 from soar.runtime.tensor_file import encode_header
 from soar.targets import TARGETS
 from tests.families import greedy, tiny_config
-from tests.folders import contents, copy_with_tokenizer
+from tests.folders import contents, copy_with_tokenizer, edit_json
 
 ROOT = Path(__file__).parent.parent
 PROMPT = [6, 17, 42, 9]
@@ -215,6 +215,19 @@ def test_a_killed_compile_leaves_the_old_artifact_and_the_next_clears_up(llama, 
     assert list(artifact.parent.iterdir()) == [artifact]
 
 
+def test_only_what_a_compile_left_is_cleared_up(llama, artifact, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(own_files, "_clear_staging", lambda _: None)  # as after a kill
+        with own_files.staging_folder(artifact) as left:
+            artifact.rename(left / own_files.OLD)  # between the two renames
+    lookalike = shutil.copytree(llama.artifact, artifact.with_name(f".artifact.partial-{'0' * 32}") / own_files.NEW)
+    (left / "notes.txt").touch()
+    with pytest.raises(KeyError), staging.staged(artifact):
+        raise KeyError
+    assert contents(artifact) == contents(lookalike) == contents(llama.artifact)
+    assert contents(left) == {"notes.txt": b""}
+
+
 def test_a_full_disk_leaves_the_old_artifact(llama, artifact):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, ((artifact / WEIGHTS).stat().st_size // 2, limits[1]))
@@ -256,6 +269,69 @@ def test_a_file_added_during_a_compile_is_kept(llama, artifact, monkeypatch):
     with pytest.raises(SoarError, match=r"notes\.txt"):
         soar.compile(llama.folder, artifact, target="cpu")
     assert contents(artifact) == contents(llama.artifact) | {"notes.txt": b""}
+
+
+def test_a_file_added_at_the_last_moment_is_kept(llama, artifact, monkeypatch):
+    def late(*folders, exchange=staging._exchange):
+        monkeypatch.setattr(staging, "_exchange", exchange)
+        (artifact / "notes.txt").touch()
+        return exchange(*folders)
+
+    monkeypatch.setattr(staging, "_exchange", late)
+    with pytest.raises(SoarError, match=r"notes\.txt"), staging.staged(artifact):
+        pass
+    assert contents(artifact) == contents(llama.artifact) | {"notes.txt": b""}
+
+
+def replace_with(output, source):
+    """What a compile does to its output, without the compile."""
+    with staging.staged(output) as new:
+        shutil.copytree(source, new, dirs_exist_ok=True)
+
+
+def keep_the_manifest(path):
+    pass
+
+
+def list_the_file_by_hand(path):
+    edit_json(path, files=json.loads(path.read_text())["files"] | {"plans/rollout.json": {}})
+
+
+@pytest.mark.parametrize("change", [keep_the_manifest, list_the_file_by_hand, Path.unlink])
+@pytest.mark.parametrize(
+    "name",
+    ["plans/rollout.json", "plans/sm90.json", "kernels/mine_0123abcd.py", "tokenizer.json", "weights.0.safetensors"],
+)
+def test_a_file_named_like_an_artifacts_is_kept(llama, artifact, name, change):
+    (artifact / name).write_text("mine")
+    change(artifact / MANIFEST)
+    before = contents(artifact)
+    with pytest.raises(SoarError, match=f"{name}.* Give -o a new folder"):
+        replace_with(artifact, llama.artifact)
+    assert contents(artifact) == before and list(artifact.parent.iterdir()) == [artifact]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {GRAPH: "mine", "plans/cpu.json": "mine", "kernels/mine_0123abcd.py": "mine"},
+        {MANIFEST: '{"soar_format": 1}'},
+        {MANIFEST: '{"soar_format": 1, "files": {"notes.txt": {}}}', "notes.txt": "mine"},
+    ],
+)
+def test_a_folder_that_only_looks_like_an_artifact_is_kept(llama, tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "out" / name).write_text(text)
+    with pytest.raises(SoarError, match="no sound manifest"):
+        replace_with(tmp_path / "out", llama.artifact)
+    assert contents(tmp_path / "out") == {name: text.encode() for name, text in files.items()}
+
+
+def test_what_an_artifact_links_to_is_kept(llama, artifact, tmp_path):
+    (artifact / WEIGHTS).symlink_to(moved := (artifact / WEIGHTS).rename(tmp_path / "on another disk"))
+    replace_with(artifact, llama.artifact)
+    assert moved.read_bytes() == (llama.artifact / WEIGHTS).read_bytes()
 
 
 @pytest.mark.parametrize("name", ["notes.txt", MANIFEST, GRAPH, WEIGHTS, "kernels/mine.py"])

@@ -1,12 +1,18 @@
 """Dumps are numbered, the same on every run, and change only where a pass changed the graph."""
 
+import multiprocessing
+import os
 import re
+import shutil
+import signal
+from pathlib import Path
 
 import pytest
 
 import soar
-from soar import ops, pipeline
+from soar import SoarError, ops, pipeline
 from soar.dump import Dump
+from soar.dump.folder import RECORD, DumpFolder
 from soar.dump.layers import spans
 from soar.dump.listing import Listing, Names
 from soar.dump.plans import fold_repeats
@@ -14,13 +20,14 @@ from soar.runtime.artifact import Artifact
 from soar.runtime.graph import Graph, in_order
 from soar.runtime.summary import describe
 from tests.families import tiny_config
+from tests.folders import contents
 from tests.small_graphs import f, hidden, project
 
 
 def read(folder):
-    """Without the two files that hold times."""
+    """Without the two files that hold times, and the record of their checksums."""
     files = {path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()}
-    return {name: text for name, text in files.items() if name not in ("summary.txt", "report.html")}
+    return {name: text for name, text in files.items() if name not in ("summary.txt", "report.html", RECORD)}
 
 
 def dump(model, folder, **options):
@@ -164,14 +171,95 @@ def test_the_summary_says_what_fired_and_why_a_rule_did_not(files, home, tiny, t
     assert "merge_projections" not in summary
 
 
-def test_a_first_dump_removes_nothing(tmp_path):
-    (tmp_path / "01_notes.txt").write_text("mine")
-    Dump(tmp_path)
-    assert (tmp_path / "01_notes.txt").read_text() == "mine"
+# What a dump may remove
+
+
+LOOKALIKES = ("00_stored.txt", "01_intro.txt", "diffs/07_old.diff", "kernels/mine_0123abcd.py", "notes.txt")
+
+
+def put(path, text="mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.fixture
+def earlier(files, home, tmp_path):
+    return shutil.copytree(home / "dump", tmp_path / "dump")
 
 
 def test_a_new_dump_removes_the_last_one_and_nothing_else(files, tiny, tmp_path):
-    for name in ("00_stored.txt", "07_old_pass.txt", "diffs/07_old_pass.diff", "kernels/old_0123abcd.py", "notes.txt"):
-        (tmp_path / "dump" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "dump" / name).write_text("old")
-    assert dump(tiny("llama").folder, tmp_path) == files | {"notes.txt": "old"}
+    for name in LOOKALIKES:
+        put(tmp_path / "dump" / name)
+    assert dump(tiny("llama").folder, tmp_path, disable_pass="fuse_norms").keys() - files.keys() - set(LOOKALIKES)
+    assert dump(tiny("llama").folder, tmp_path) == files | dict.fromkeys(LOOKALIKES, "mine")
+
+
+@pytest.mark.parametrize(
+    "name", ["summary.txt", "report.html", "00_capture.txt", "diffs/01_canonicalise.diff", "diffs"]
+)
+def test_a_users_file_is_not_overwritten(tiny, tmp_path, name):
+    put(tmp_path / "dump" / name)
+    with pytest.raises(SoarError, match=f"would overwrite .*{name}.* give --dump a new folder"):
+        dump(tiny("llama").folder, tmp_path)
+    assert (tmp_path / "dump" / name).read_text() == "mine" and not (tmp_path / "artifact").exists()
+
+
+def test_an_edited_kernel_is_kept(earlier, files, tiny, tmp_path):
+    put(kernel := min(earlier.glob("kernels/*")))
+    with pytest.raises(SoarError, match=kernel.name):
+        dump(tiny("llama").folder, tmp_path)
+    assert kernel.rename(tmp_path / "mine.py").read_text() == "mine"
+    assert dump(tiny("llama").folder, tmp_path) == files
+
+
+def test_an_edited_file_outlasts_any_number_of_dumps(earlier):
+    put(earlier / "00_capture.txt")
+    for _ in range(2):
+        DumpFolder(earlier).write("other.txt", "theirs")
+    assert read(earlier) == {"00_capture.txt": "mine", "other.txt": "theirs"}
+
+
+@pytest.mark.parametrize("record", [None, b"", b"\xff\0 damaged"])
+def test_a_dump_with_no_record_is_left_whole(earlier, record):
+    (earlier / RECORD).unlink() if record is None else (earlier / RECORD).write_bytes(record)
+    before = contents(earlier)
+    with pytest.raises(SoarError, match=r"summary\.txt"):
+        Dump(earlier)
+    assert contents(earlier) == before
+
+
+@pytest.mark.parametrize("name", ["kernels", "summary.txt"])
+def test_nothing_is_removed_through_a_link(earlier, tmp_path, name):
+    (earlier / name).symlink_to((earlier / name).rename(tmp_path / name))
+    before = contents(tmp_path)
+    with pytest.raises(SoarError, match=name):
+        Dump(earlier)
+    assert contents(tmp_path) == before and (earlier / name).is_symlink()
+
+
+def test_nothing_is_written_through_a_link(tmp_path):
+    (tmp_path / "a.txt").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(SoarError, match=r"a\.txt"):
+        DumpFolder(tmp_path).write("a.txt", "theirs")
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_a_file_that_happens_to_be_the_same_stays_the_users(tmp_path):
+    put(tmp_path / "a.txt")
+    DumpFolder(tmp_path).write("a.txt", "mine")
+    DumpFolder(tmp_path)
+    assert read(tmp_path) == {"a.txt": "mine"}
+
+
+@pytest.mark.parametrize("moment", ["write_bytes", "replace"])
+def test_the_next_dump_clears_up_after_a_killed_one(tmp_path, moment):
+    def killed():
+        (folder := DumpFolder(tmp_path)).write("summary.txt", "first")
+        setattr(Path, moment, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        folder.write("summary.txt", "second")
+
+    (job := multiprocessing.get_context("fork").Process(target=killed)).start()
+    job.join()
+    assert job.exitcode == -signal.SIGKILL
+    DumpFolder(tmp_path).write("a.txt", "theirs")
+    assert contents(tmp_path).keys() == {"a.txt", RECORD}

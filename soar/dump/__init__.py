@@ -1,12 +1,12 @@
 """Writes what each pass did: numbered text, a diff, a summary, and one HTML report. docs/seeing-inside.md has more."""
 
 import difflib
-import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
 
 from soar.codegen.source import Source
+from soar.dump.folder import REPORT, SUMMARY, DumpFolder
 from soar.dump.listing import Listing, Names
 from soar.dump.misses import misses_of
 from soar.dump.page import Page
@@ -17,21 +17,14 @@ from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph
 from soar.runtime.plan import Plan
 
-OWN_FILES = re.compile(
-    r"\d\d_\w+(\.(sm\d+|cpu))?\.txt|diffs/\d\d_\w+\.diff|summary\.txt|report\.html|kernels/\w+_[0-9a-f]{8}\.py"
-)
-
 
 class Dump:
     """Keeps each pass's report, and writes files if it has a folder. A pass's time is that between two calls."""
 
     def __init__(self, folder: Path | None) -> None:
-        self.folder, self.reports = folder, dict[str, Report]()
+        self.folder, self.reports = DumpFolder(folder) if folder else None, dict[str, Report]()
         self._steps, self._numbers = list[Step](), dict[str, int]()
         self._names, self._page = Names(), Page()
-        if folder:
-            (folder / "kernels").mkdir(parents=True, exist_ok=True)
-            _remove_earlier_dump(folder)
         self._started = time.perf_counter()
 
     def graph(self, name: str, graph: Graph, report: Report) -> None:
@@ -65,10 +58,10 @@ class Dump:
     def kernels(self, sources: list[Source]) -> None:
         if self.folder:
             for source in sources:
-                (self.folder / "kernels" / f"{source.key}.py").write_text(source.text, "utf-8")
+                self.folder.write(f"kernels/{source.key}.py", source.text)
             self._page.see_sources(sources)
             final = Listing(self._graph, self._names)  # afresh: planning labels the kernels if no pass has
-            self._write("report.html", [self._page.render(self._steps, final)])
+            self._write(REPORT, [self._page.render(self._steps, final)])
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -79,17 +72,9 @@ class Dump:
     def _finish(self, step: Step, lines: Iterable[str]) -> None:
         self._steps.append(step)
         self._write(f"{step.name}.txt", lines)
-        self._write("summary.txt", summary_lines(self._steps))
+        self._write(SUMMARY, summary_lines(self._steps))
         self._started = time.perf_counter()
 
     def _write(self, name: str, lines: Iterable[str]) -> None:
         assert self.folder
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        (self.folder / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
-
-
-def _remove_earlier_dump(folder: Path) -> None:
-    if (folder / "00_capture.txt").exists() or (folder / "00_stored.txt").exists():
-        for file in (*folder.glob("*"), *folder.glob("kernels/*"), *folder.glob("diffs/*")):
-            if OWN_FILES.fullmatch(file.relative_to(folder).as_posix()):
-                file.unlink()
+        self.folder.write(name, "".join(f"{line}\n" for line in lines))
