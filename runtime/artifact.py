@@ -4,7 +4,9 @@ import json
 import os
 import shlex
 import zlib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -18,6 +20,10 @@ from soar.runtime.tensor_file import FP8, ITEM_BYTES, StoredTensor, read_header
 FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
 BLOCK_BYTES = 16 << 20  # each block has its own checksum, so that threads can check weights as they load them
+
+
+class DamagedError(SoarError):
+    """A file of an artifact is not as its manifest says."""
 
 
 class RandomWeight(NamedTuple):
@@ -120,19 +126,31 @@ class Artifact:
         return manifest
 
     def _check_size(self, name: str, expected: int) -> None:
-        try:
-            with (self.path / name).open("rb") as file:
-                size = file.seek(0, os.SEEK_END)
-        except OSError as error:
-            self.damaged(name, f"cannot be read ({error.strerror})")
+        with self.reading(name) as path, path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
         if size != expected:
             self.damaged(name, f"has {size:,} bytes, and the manifest says {expected:,}")
 
     def damaged(self, name: str, problem: str) -> NoReturn:
-        raise SoarError(
-            f"The artifact {self.path} is damaged: {name} {problem}. "
-            f"Copy it again, or compile the model again: soar compile MODEL -o {self._quoted}"
-        )
+        self.reject(f"The artifact {self.path} is damaged: {name} {problem}. {self._remedy()}")
+
+    def reject(self, message: str) -> NoReturn:
+        """Raises the error for damage that this process, or another rank, has found."""
+        raise DamagedError(message)
+
+    def _remedy(self) -> str:
+        return f"Copy it again, or compile the model again: soar compile MODEL -o {self._quoted}"
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """Yields a file's path. A failure to read it counts as damage."""
+        try:
+            yield self.path / name
+        except OSError as error:
+            self.damaged(name, f"cannot be read ({error.strerror})")
+
+    def release(self) -> None:
+        """Says that this process has done with the files, which matters only for an artifact in the cache."""
 
     def rebuild_command(self, *flags: str) -> str:
         return " ".join(["soar compile", self._quoted, "-o", self._quoted, *flags])
@@ -157,9 +175,11 @@ class Artifact:
 
     def checked(self, name: str) -> Path:
         """The path of a file whose content is as the manifest says."""
-        for block, checksum in enumerate(block_checksums(self.path / name)):
+        with self.reading(name) as path:
+            checksums = block_checksums(path)
+        for block, checksum in enumerate(checksums):
             self.check_block(name, block, checksum)
-        return self.path / name
+        return path
 
     def check_all_but_weights(self) -> None:
         for name in self.files.keys() - self.model.weight_files():
@@ -179,7 +199,7 @@ class Artifact:
             return {}
         try:
             return read_header(self.path / name)
-        except SoarError:
+        except (SoarError, OSError):
             self.checked(name)
             raise
 

@@ -16,7 +16,8 @@ import soar
 from soar.dump import Dump
 from soar.passes.rewrite import Report
 from soar.pipeline import Watcher
-from soar.runtime.cache import cache_folder
+from soar.runtime.cache_entries import cache_folder, write_record
+from soar.runtime.cache_pruning import prune
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 from soar.targets import TARGETS, Target
@@ -38,7 +39,15 @@ def saved_on_failure(arguments: Mapping[str, Any], optimise: Callable[[Dump], ob
 
 
 def _save(error: Exception, arguments: Mapping[str, Any], optimise: Callable[[Dump], object]) -> str:
+    prune()
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=cache_folder("failures")))
+    try:
+        return _fill(folder, error, arguments, optimise)
+    finally:
+        write_record(folder)
+
+
+def _fill(folder: Path, error: Exception, arguments: Mapping[str, Any], optimise: Callable[[Dump], object]) -> str:
     tools = [f"soar {soar.__version__}", *(f"{name} {version(name)}" for name in ("torch", "transformers", "triton"))]
     (folder / "error.txt").write_text(", ".join(tools) + "\n" + "".join(traceback.format_exception(error)), "utf-8")
     (folder / "command.sh").write_text(_script(arguments), "utf-8")

@@ -29,7 +29,9 @@ from soar.passes.quantise_weights import Grids, quantise_weights
 from soar.passes.rewrite import Report
 from soar.pipeline import Changes
 from soar.runtime.artifact import Artifact, ModelInfo
-from soar.runtime.cache import cache_folder, digest, soar_digest
+from soar.runtime.cache import soar_digest
+from soar.runtime.cache_entries import cache_folder, digest, mark_used, read_entry, write_entry
+from soar.runtime.cache_pruning import prune
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, in_order
 from soar.runtime.options import DTYPES
@@ -118,14 +120,14 @@ def captured_graph(model: CausalLM, dtype: str) -> Graph:
         json.loads(json.dumps(config, default=str)), dtype, soar_digest(), version("torch"), version("transformers")
     )
     place = cache_folder("graphs") / f"{key}.json"
-    try:
-        return Graph.from_json(json.loads(place.read_bytes()))
-    except (OSError, ValueError):  # not there, or not all there yet
-        pass
+    if entry := read_entry(place):
+        mark_used(place)
+        return Graph.from_json(entry["nodes"])
     with progress("Capturing the model"):
         graph = lower(capture(model), model.computed_buffers(), prefix="lm.")
     graph.output.dtype = "float32"  # the sampler reads logits unrounded
-    place.write_text(json.dumps(graph.to_json()))
+    write_entry(place, {"nodes": graph.to_json()})
+    prune()
     return graph
 
 

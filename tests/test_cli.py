@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,8 @@ from transformers import AutoTokenizer
 
 import soar
 from soar import cli
+from soar.bench.command import new_trace_file
+from soar.runtime import cache
 from soar.runtime.artifact import WEIGHTS, Artifact
 from soar.runtime.backends import cuda
 from soar.runtime.engine import Engine
@@ -86,7 +89,7 @@ def lines(outcome):
 
 def test_version_and_help(run):
     assert lines(run("soar --version")) == [f"soar {soar.__version__}"]
-    for command in ("compile", "generate", "chat", "inspect", "verify"):
+    for command in ("compile", "generate", "chat", "inspect", "verify", "cache"):
         assert command in run("soar --help").out and run(f"soar {command} --help").status == 0
 
 
@@ -210,6 +213,28 @@ def test_inspect(run):
     assert facts["tensors"].keys() == Artifact("artifact").tensors().keys()
 
 
+def test_cache(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SOAR_CACHE_MAX_SIZE", "3GB")
+    monkeypatch.setattr(cache, "_compile_in_subprocess", lambda _, to, __: shutil.copytree("artifact", to))
+    assert "holds 0 B in 0 entries. Its bound is 3 GB" in run("soar cache").out and not Path("cache").exists()
+    *_, running = (cache.compile_on_first_use(shutil.copytree("model", name)) for name in ("kept", "gone", "running"))
+    del _
+    shutil.rmtree("gone")
+    listed = [line.partition(f"{tmp_path}/")[2] for line in lines(run("soar cache list"))[-3:]]
+    assert sorted(listed) == ["gone (model deleted)", "kept", "running (in use)"]
+    removed, total = lines(run("soar cache prune"))
+    assert removed.endswith("gone (model deleted)") and total.endswith("in 2 entries.")
+    assert lines(run("soar cache prune --all"))[0].endswith("kept")
+    assert list(Path("cache/artifacts").absolute().iterdir()) == [running.path]
+
+
+def test_the_default_trace_overwrites_nothing(run):
+    Path("soar-trace.json").write_text("mine")
+    assert [new_trace_file().name for _ in range(2)] == ["soar-trace-2.json", "soar-trace-3.json"]
+    assert Path("soar-trace.json").read_text() == "mine"
+
+
 def test_inspect_checks_the_weights(run):
     run("soar compile model -o out")
     Path("out", WEIGHTS).write_bytes(Path("out", WEIGHTS).read_bytes()[:-4] + bytes(4))
@@ -234,6 +259,8 @@ def test_inspect_checks_the_weights(run):
         ("compile model -o out --kernels model", "no .py file"),
         ("verify artifact", "is an artifact"),
         ("verify model --layers 0", "layers"),
+        ("cache prune --max-size lots", "20GB"),
+        ("cache prune --max-size 1GB --all", "either"),
         ("inspect model", "not a SOAR artifact"),
         ("inspect ./nowhere", "not a SOAR artifact"),
         ("generate artifact -p ''", "empty"),

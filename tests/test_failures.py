@@ -11,6 +11,7 @@ import soar
 from soar import SoarError, cli, failures, frontend, pipeline
 from soar.added_passes import runs_after
 from soar.runtime.artifact import Artifact
+from soar.runtime.cache_pruning import prune
 from soar.runtime.graph import Graph
 from tests.families import logits
 from tests.small_graphs import TOKENS, assert_close, evaluate
@@ -74,6 +75,18 @@ def test_a_failure_before_any_graph(fail, monkeypatch):
     note, folder = fail()
     assert "before it had a graph" in note
     assert {path.name for path in folder.iterdir()} == {"command.sh", "error.txt"}
+
+
+def test_pruning_removes_a_failure_but_not_what_was_added(fail, tiny, tmp_path, monkeypatch):
+    tiny("llama")
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(frontend, "captured_graph", divide_by_zero)
+    (_, plain), (_, annotated) = fail(), fail()
+    (annotated / "notes.txt").touch()
+    (own := plain.with_name("20200101-000000-mine")).mkdir()
+    (own / "error.txt").touch()
+    assert {entry.path for entry in prune(0)} == {plain, annotated}
+    assert set(plain.parent.rglob("*")) == {annotated, annotated / "notes.txt", own, own / "error.txt"}
 
 
 def test_the_command_says_what_it_cannot_name(fail):

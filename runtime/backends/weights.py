@@ -52,7 +52,8 @@ def _copy_file(device: Device, artifact: Artifact, rank: int, places: list[tuple
         staging = device.allocate_shared(min(BLOCK_BYTES, size))
         for block in range(first_block, blocks, readers):
             start = block * BLOCK_BYTES
-            data = staging[: os.preadv(file.fileno(), [staging.data], start)]
+            with artifact.reading(name):
+                data = staging[: os.preadv(file.fileno(), [staging.data], start)]
             for tensor, address in places:
                 begin, end = max(tensor.offset, start), min(tensor.offset + tensor.nbytes, start + len(data))
                 if begin < end:

@@ -32,6 +32,8 @@ class Group:
     def through_torchrun(cls) -> Self:
         store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
         run = f"soar/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"  # the store outlasts a restart
+        while store.add(f"{run}/abandoned/{rank}", 0):
+            run += "/again"
         if store.add(f"{run}/joined/{rank}", 1) > 1:
             raise SoarError(
                 "Under torchrun, a program and its children can open one split model, once. "
@@ -39,6 +41,10 @@ class Group:
             )
         local = (int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
         return cls(distributed.PrefixStore(run, store), rank, size, *local)
+
+    def allow_another(self) -> None:
+        """Lets this rank join a new group under the same torchrun. Every rank calls it, or none."""
+        self.store.add(f"abandoned/{self.rank}", 1)
 
     @contextmanager
     def sharing_cores(self) -> Iterator[None]:

@@ -1,12 +1,12 @@
 """What every rank does first: it loads its share, and learns whether all the others have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact import Artifact, DamagedError
 from soar.runtime.backends import Backend, open_device
 from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.backends.cuda import CudaDevice, count_gpus
@@ -49,7 +49,7 @@ def load_share(
     name, given = group.tell([name, options and asdict(options)])
     assert name
     own = _AmongRanks(**given, neighbours=group.on_this_machine)
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, _reporting_damage(artifact, group):
         if name == "cpu":
             share = Share(_on_all(group, lambda: CpuBackend(artifact, own, group)))
             cleanup.callback(share.backend.close)
@@ -58,6 +58,16 @@ def load_share(
             share = _load_plan(artifact, group, phases, name, own, cleanup)
         share.backend.pages = min(group.exchange(share.backend.pages))  # a page has one number on all ranks
         return share._replace(close=cleanup.pop_all().close)
+
+
+@contextmanager
+def _reporting_damage(artifact: Artifact, group: Group) -> Iterator[None]:
+    """Tells each rank's artifact of damage that any rank has found, so that a cached one is compiled again."""
+    try:
+        yield
+    except DamagedError as error:
+        group.allow_another()
+        artifact.reject(str(error))
 
 
 def _load_plan(
@@ -96,14 +106,14 @@ def _count_gpus(group: Group, may_share: bool) -> int:
 
 def _on_all(group: Group, attempt: Callable[[], T]) -> T:
     """Every rank goes on, or every rank raises the error of the first that cannot."""
-    error = None
+    error, is_damage = None, False
     try:
         result = attempt()
     except SoarError as raised:
-        error = str(raised)
-    for rank, each in enumerate(group.exchange(error)):
-        if each is not None:
-            raise SoarError(f"Rank {rank}: {each}")
+        error, is_damage = str(raised), isinstance(raised, DamagedError)
+    for rank, (message, is_damaged) in enumerate(group.exchange([error, is_damage])):
+        if message is not None:
+            raise (DamagedError if is_damaged else SoarError)(f"Rank {rank}: {message}")
     return result
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ def _start(model: str, engine: dict[str, Any]) -> Iterator[Result]:
     yield Result("start", "s", runs[-2:])
 
 
-def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: Path) -> None:
+def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: Path | None) -> None:
     shapes = [StepShape.parse(step) for step in steps or PROFILED_STEPS]
     _check_writable(trace)
     if ranks_of(model, engine.get("tensor_parallel_size")) > 1:
@@ -108,9 +109,21 @@ def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: 
     for shape in shapes:
         timed[shape] = profiler.profile_step(card, shape)
         print(*profiler.table(shape, timed[shape]), "", sep="\n", flush=True)
+    trace = trace or new_trace_file()
     trace.write_text(json.dumps(profiler.trace(timed)))
     print(f"Wrote {trace}, which ui.perfetto.dev opens.")
     llm.close()
+
+
+def new_trace_file() -> Path:
+    """Makes an empty file under the first default name that is free."""
+    path, number = Path("soar-trace.json"), 1
+    while True:
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            return path
+        number += 1
+        path = Path(f"soar-trace-{number}.json")
 
 
 def _check_writable(*files: Path | None) -> None:

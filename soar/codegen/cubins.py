@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
-import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
@@ -13,7 +13,9 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from soar.codegen.source import Source
-from soar.runtime.cache import cache_folder, digest, start_module
+from soar.runtime.cache import start_module
+from soar.runtime.cache_entries import cache_folder, digest, mark_used, read_entry, write_entry
+from soar.runtime.cache_pruning import prune
 from soar.runtime.progress import progress
 from soar.targets import Target
 
@@ -32,7 +34,8 @@ def build_cubins(sources: Sequence[Source], target: Target) -> dict[str, Cubin]:
         *(Path(__file__).with_name(name).read_text() for name in ("intrinsics.py", "hopper.py", "build_worker.py")),
     )
     card = target.capability, target.shared_bytes, target.deterministic
-    places = {source: cache_folder("cubins") / digest(source.key, source.text, card, tools) for source in sources}
+    folder = cache_folder("cubins")
+    places = {source: folder / f"{digest(source.key, source.text, card, tools)}.json" for source in sources}
     cubins = {source.key: cubin for source, place in places.items() if (cubin := _read(place))}
     missing: SimpleQueue[Source] = SimpleQueue()
     for source in sorted(places, key=lambda source: -len(source.text)):  # the slowest, roughly, first
@@ -42,7 +45,7 @@ def build_cubins(sources: Sequence[Source], target: Target) -> dict[str, Cubin]:
     def finished(source: Source, cubin: Cubin) -> None:
         cubins[source.key] = cubin
         if "error" not in cubin.facts:
-            _write(places[source], cubin)
+            write_entry(places[source], {"facts": cubin.facts, "binary": b64encode(cubin.binary).decode()})
         advance(1)
 
     workers = min(missing.qsize(), len(os.sched_getaffinity(0)), MAX_WORKERS)
@@ -55,6 +58,8 @@ def build_cubins(sources: Sequence[Source], target: Target) -> dict[str, Cubin]:
         finally:  # so that Ctrl-C does not wait for the rest
             while _next(missing):
                 pass
+    if workers:
+        prune()
     return cubins
 
 
@@ -89,14 +94,7 @@ def _build(worker: "subprocess.Popen[str]", source: Source, path: Path, target: 
 
 
 def _read(place: Path) -> Cubin | None:
-    try:
-        checksum, _, content = place.read_bytes().partition(b"\n")
-    except FileNotFoundError:
+    if not (entry := read_entry(place)):
         return None
-    facts, _, binary = content.partition(b"\n")
-    return Cubin(binary, json.loads(facts)) if checksum == b"%d" % zlib.crc32(content) else None
-
-
-def _write(place: Path, cubin: Cubin) -> None:
-    content = json.dumps(cubin.facts).encode() + b"\n" + cubin.binary
-    place.write_bytes(b"%d\n" % zlib.crc32(content) + content)  # a reader that comes too early sees a miss
+    mark_used(place)
+    return Cubin(b64decode(entry["binary"]), entry["facts"])
