@@ -6,12 +6,25 @@ from collections.abc import Iterator
 from soar.runtime.cache_entries import cache_root
 from soar.runtime.cache_pruning import BOUND_VARIABLE, Entry, cache_bound, entries, parse_size, prune
 from soar.runtime.errors import SoarError
+from soar.runtime.options import choice
 from soar.runtime.summary import _size
 
 KINDS = ("artifacts", "graphs", "cubins", "tiles", "failures")
 
 
-def listing() -> Iterator[str]:
+def run(action: str, everything: bool, max_size: str | None) -> Iterator[str]:
+    if choice("action", action, ("list", "prune")) == "list":
+        if everything or max_size is not None:
+            raise SoarError("--all and --max-size are for soar cache prune.")
+        return _list()
+    if everything and max_size is not None:
+        raise SoarError("Give either --all or --max-size.")
+    if max_size is not None:
+        return _prune(parse_size("--max-size", max_size))
+    return _prune(0 if everything else cache_bound())
+
+
+def _list() -> Iterator[str]:
     found, bound = entries(), cache_bound()
     yield f"{cache_root()} holds {_total(found)}. Its bound is {_size(bound)}, which {BOUND_VARIABLE} sets."
     yield ""
@@ -23,10 +36,8 @@ def listing() -> Iterator[str]:
         yield from map(_row, artifacts)
 
 
-def pruning(everything: bool, max_size: str | None) -> Iterator[str]:
-    if everything and max_size is not None:
-        raise SoarError("Give either --all or --max-size.")
-    removed = prune(0 if everything else None if max_size is None else parse_size("--max-size", max_size))
+def _prune(bound: int) -> Iterator[str]:
+    removed = prune(bound)
     yield from (_row(entry) for entry in removed if entry.kind == "artifacts")
     yield f"Removed {_total(removed)}. The cache holds {_total(entries())}."
 

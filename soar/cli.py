@@ -41,8 +41,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-cache_app = typer.Typer()
-app.add_typer(cache_app, name="cache")
 
 
 def _print_version(wanted: bool) -> None:
@@ -252,30 +250,16 @@ def bench(
         command.benchmark(model, engine, workload, quick, json_file, chart)
 
 
-@cache_app.callback(invoke_without_command=True)
-def cache(context: typer.Context) -> None:
-    """List or prune the cache of compiled models, graphs and kernels."""
-    if context.invoked_subcommand is None:
-        list_cache()
-
-
-@cache_app.command("list")
-def list_cache() -> None:
-    """Show what the cache holds. This is the default."""
-    from soar.cache_command import listing
-
-    print(*listing(), sep="\n")
-
-
-@cache_app.command("prune")
-def prune_cache(
-    everything: Annotated[bool, Option("--all", help="Keep only measured tiles, and artifacts in use.")] = False,
+@app.command()
+def cache(
+    action: Annotated[str, Argument(metavar="[list|prune]", help="What to do.")] = "list",
+    everything: Annotated[bool, Option("--all", help="Prune all but measured tiles and artifacts in use.")] = False,
     max_size: Annotated[str | None, Option(help="Prune to this size, such as 20GB, in place of the bound.")] = None,
 ) -> None:
-    """Remove the artifacts of models that are gone or changed, then the least recently used until the rest fit."""
-    from soar.cache_command import pruning
+    """List or prune the cache of compiled models, graphs and kernels."""
+    from soar.cache_command import run
 
-    print(*pruning(everything, max_size), sep="\n")
+    print(*run(action, everything, max_size), sep="\n")
 
 
 def _start(model: str, engine: dict[str, Any], sampling: dict[str, Any]) -> "tuple[LLM, SamplingParams]":

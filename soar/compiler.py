@@ -18,7 +18,7 @@ from soar.models.folder import open_model
 from soar.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
 from soar.runtime.artifact import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
-from soar.runtime.cache_pruning import cache_bound
+from soar.runtime.cache_pruning import cache_bound, prune
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, choice, dtype_name, rank_count
 from soar.runtime.progress import progress
@@ -66,7 +66,7 @@ def compile(
         check_number("tune_seconds", tune_seconds, 0, above=True)
         tuner.local_target(target)
     dump = None if dump is None else Path(dump).expanduser()
-    cache_bound()  # a bad setting is refused before the slow part
+    bound = cache_bound()  # a bad setting is refused before the slow part
     _check_model(model, tokenizer)
     _check_apart(destination, dump, kernels)
     optimise = partial(_optimise, model, tokenizer, dtype, changes, random_weights, revision, download_dir)
@@ -85,6 +85,8 @@ def compile(
             tuner.tune(optimised.info, optimised.graph, tuner.local_target(planned), tune_seconds)
         with staged(destination) as staging:
             _write(staging, optimised, planned, max_num_batched_tokens or 0, additions, dumper)
+    if any(each.capability for each in target):  # cubins were cached
+        prune(bound)
     return Path(output)
 
 

@@ -261,6 +261,8 @@ def test_inspect_checks_the_weights(run):
         ("verify model --layers 0", "layers"),
         ("cache prune --max-size lots", "20GB"),
         ("cache prune --max-size 1GB --all", "either"),
+        ("cache --all", "soar cache prune"),
+        ("cache clean", "prune"),
         ("inspect model", "not a SOAR artifact"),
         ("inspect ./nowhere", "not a SOAR artifact"),
         ("generate artifact -p ''", "empty"),

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from soar.codegen.source import Source
 from soar.runtime.cache import start_module
 from soar.runtime.cache_entries import cache_folder, digest, mark_used, read_entry, write_entry
-from soar.runtime.cache_pruning import prune
 from soar.runtime.progress import progress
 from soar.targets import Target
 
@@ -58,8 +57,6 @@ def build_cubins(sources: Sequence[Source], target: Target) -> dict[str, Cubin]:
         finally:  # so that Ctrl-C does not wait for the rest
             while _next(missing):
                 pass
-    if workers:
-        prune()
     return cubins
 
 
