@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from soar.runtime.artifact import Artifact, is_artifact
 from soar.runtime.backends import BACKENDS, choose_backend, open_backend
-from soar.runtime.cache import compile_on_first_use
+from soar.runtime.cache import compile_on_first_use, remaking_damaged_entries
 from soar.runtime.calls import Calls
 from soar.runtime.chat_encoder import ChatEncoder
 from soar.runtime.control_tokens import unquote
@@ -43,6 +43,7 @@ Params = SamplingParams | Many[SamplingParams] | None
 class LLM:
     """Serves an artifact, or a model folder or hub id that it compiles on first use. See docs/python.md."""
 
+    @remaking_damaged_entries
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -96,6 +97,7 @@ class LLM:
         formats = {"dtype": dtype_name(dtype), "kv_cache_dtype": kv_cache_name(kv_cache_dtype)}
         self.artifact = find(model, ranks=ranks, revision=revision, **formats)
         draft = find(config.model, dtype="auto", revision=config.revision) if config and config.model else None
+        self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
         make_engine: Callable[..., Engine] = Engine
         if resident:
@@ -125,6 +127,8 @@ class LLM:
     def close(self) -> None:
         """Frees the device's memory now, rather than when the last reference goes."""
         self._calls.close()
+        for artifact in filter(None, (self.artifact, self._draft_artifact)):
+            artifact.release()
 
     def get_tokenizer(self) -> Tokenizer:
         if self.engine.tokenizer is None:
