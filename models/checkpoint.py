@@ -1,12 +1,10 @@
 """Finds a checkpoint's tensors, and matches them to a model's parameters as from_pretrained would."""
 
-import json
 import math
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +12,17 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from soar.models.files import check_present, read_json
 from soar.runtime.errors import SoarError
 from soar.runtime.tensor_file import FP8, ITEM_BYTES, StoredTensor, read_header
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+NOT_GGUF = "SOAR does not read GGUF: use the safetensors model that it was made from."
 FLOAT_DTYPES = ("float64", "float32", "float16", "bfloat16")
 BLOCK_ITEMS = 1 << 22
 # Masks and rotary tables that old releases saved, and that models now compute.
 STALE_BUFFER = r"\.(masked_bias|causal_mask|attn\.(attention\.)?bias|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    check_present(path)
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, json skips a byte order mark
-    except ValueError as error:
-        raise SoarError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from None
-    if not isinstance(content, dict):
-        raise SoarError(f"{path} does not hold a JSON object. Mend it, or download it again.")
-    return content
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
@@ -102,16 +91,6 @@ def tied_copies_differ(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor])
     stored = _rename(lm, tensors)
     groups = ([stored[name] for name in names if name in stored] for names in _tied_groups(lm))
     return any(not _equal(copies[0], other) for copies in groups for other in copies[1:])
-
-
-def check_present(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise SoarError(f"{path} cannot be read ({error.strerror}). Download or copy it again.") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise SoarError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
 def _read_shard(path: Path) -> dict[str, StoredTensor]:

@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import errors as hub_errors
+from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -19,6 +20,7 @@ from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, bind_weights, read_
 from soar.models.folder import open_model
 from soar.models.text import export_text
 from soar.runtime.errors import SoarError
+from soar.runtime.tokenizer import Tokenizer
 from tests.folders import contents, edit_json
 from tests.test_text import byte_level
 
@@ -26,6 +28,7 @@ SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidd
 EMBEDDING, HEAD, QUERY = "model.embed_tokens.weight", "lm_head.weight", "model.layers.0.self_attn.q_proj"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 COMMIT = "a" * 40
+ADAPTER = '{"peft_type": "LORA", "base_model_name_or_path": "org/base"}'
 
 
 def save_model(path, kind="llama", shard="1GB", **settings):
@@ -148,9 +151,18 @@ def test_weights_that_transformers_would_pass_over_or_adapt_are_refused(model):
     edit_json(model / "config.json", transformers_weights=INDEX_FILE)
     with pytest.raises(SoarError, match="is there too"):
         bind(model)
-    (model / "adapter_config.json").write_text("{}")
-    with pytest.raises(SoarError, match="adapter beside its weights"):
+    (model / "adapter_config.json").write_text(ADAPTER)
+    with pytest.raises(SoarError, match="adapter beside its weights, made for org/base"):
         bind(model)
+
+
+@pytest.mark.parametrize("removed", [[WEIGHTS_FILE], [WEIGHTS_FILE, "config.json"]])
+def test_an_adapter_is_refused_with_its_base(model, removed):
+    (model / "adapter_config.json").write_text(ADAPTER)
+    for file in removed:
+        (model / file).unlink()
+    with pytest.raises(SoarError, match=r"for org/base\. Merge"):
+        open_model(model)
 
 
 def test_settings_for_running_in_transformers_are_ignored(model, tmp_path):
@@ -239,6 +251,61 @@ def test_refused_from_the_config(tmp_path, config, message):
         open_model(tmp_path, weights=False)
 
 
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rope_scaling": LINEAR | {"type": "dynamic"}}, 'rope_scaling.rope_type as "linear" and rope_scaling.type as'),
+        (
+            {"rope_scaling": LINEAR, "rope_parameters": {"rope_type": "default"}},
+            "rope_parameters.rope_type.*rope_scaling",
+        ),
+        ({"rope_scaling": LINEAR, "rope_parameters": LINEAR | {"factor": 4}}, "factor as 4 and.*factor as 2"),
+        ({"rope_theta": 1e6, "rope_parameters": {"rope_theta": 1e4}}, "rope_theta.*rope_parameters.rope_theta"),
+        ({"rope_scaling": {"factor": 4.0}}, "rope_scaling a factor and no rope_type"),
+        ({"rope_scaling": "linear"}, "rope_scaling.*JSON object"),
+        ({"rope_scaling": LINEAR | {"factor": "2"}}, "rope_scaling.factor must be a finite number"),
+        ({"rope_theta": 0}, "rope_theta must be a finite number above 0"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a finite number"),
+        ({"max_position_embeddings": -1}, "max_position_embeddings must be"),
+        (
+            {"model_type": "gemma3_text", "rope_theta": 7, "rope_parameters": {"full_attention": {"rope_theta": 5}}},
+            "no layer",
+        ),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": {"full_attention": LINEAR | {"type": "yarn"}}},
+            "full_attention.type",
+        ),
+        ({"model_type": "gpt_neox", "rotary_pct": 0.25, "partial_rotary_factor": 1.0}, "rotary_pct.*partial_rotary"),
+        ({"model_type": "gpt2", "n_positions": 1024, "max_position_embeddings": 512}, "n_positions.*max_position"),
+        ({"dtype": "float16", "torch_dtype": "bfloat16"}, "dtype.*torch_dtype"),
+        ({"torch_dtype": "bf16"}, 'torch_dtype as "bf16"'),
+    ],
+)
+def test_a_config_with_no_one_meaning_is_refused(tmp_path, settings, message):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | settings))
+    with pytest.raises(SoarError, match=rf"config\.json.*{message}"):
+        open_model(tmp_path, weights=False)
+
+
+def test_a_repeated_key_must_repeat_its_value(tmp_path):
+    start = '{"rope_theta": 5.0, "model_type": "llama", "rope_theta": '
+    (tmp_path / "config.json").write_text(start + "5}")
+    assert open_model(tmp_path, weights=False).config.rope_parameters["rope_theta"] == 5
+    (tmp_path / "config.json").write_text(start + "null}")
+    with pytest.raises(SoarError, match=r"config\.json gives rope_theta twice"):
+        open_model(tmp_path, weights=False)
+
+
+def test_rope_settings_in_two_sections_all_count(tmp_path):
+    settings = {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": LINEAR | {"type": "linear"}, "rope_theta": None}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | settings))
+    read = open_model(tmp_path, weights=False).config.rope_parameters
+    assert read.items() >= (LINEAR | {"rope_theta": 1e6}).items()
+
+
 def test_the_structure_decides_and_not_the_family(tmp_path):
     dense = {"model_type": "qwen3_moe", "num_hidden_layers": 2, "mlp_only_layers": [0, 1]}
     (tmp_path / "config.json").write_text(json.dumps(dense))
@@ -259,9 +326,17 @@ def test_config_from_a_windows_editor(model):
     assert (folder.config.to_dict(), folder.tensors) == (expected.to_dict(), {})
 
 
-@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\n")])
+@pytest.mark.parametrize(
+    ("encoding", "mark", "newline"),
+    [
+        ("utf-8", "", "\r\n"),
+        ("utf-8", "\ufeff", "\r\n"),
+        ("utf-16-le", "\ufeff", "\r\n"),
+        ("utf-16-be", "\ufeff", "\n"),
+    ],
+)
 @pytest.mark.parametrize("vocabulary", ["tokenizer.json", "vocab.json"])
-def test_every_text_file_from_a_windows_editor(sharded, tmp_path, vocabulary, encoding, newline):
+def test_every_text_file_from_a_windows_editor(sharded, tmp_path, vocabulary, encoding, mark, newline):
     def exported(name):
         (tmp_path / name).mkdir()
         export_text(open_model(sharded), tmp_path / name)
@@ -271,7 +346,7 @@ def test_every_text_file_from_a_windows_editor(sharded, tmp_path, vocabulary, en
     expected = exported("before")
     assert b"\\u00e9" in expected[0]["tokenizer_settings.json"] and b'"tools"' in expected[0]["tokenizer_settings.json"]
     for file in [file for file in sharded.rglob("*.*") if file.suffix != ".safetensors"]:
-        file.write_text(file.read_text("utf-8"), encoding, newline=newline)
+        file.write_text(mark + file.read_text("utf-8"), encoding, newline=newline)
     assert exported("after") == expected
 
 
@@ -304,6 +379,22 @@ def test_a_damaged_text_file_is_named(model, tmp_path, file, text, message):
         export_text(open_model(model), tmp_path)
 
 
+def test_a_template_in_another_encoding_is_named(model, tmp_path):
+    add_text_files(model, "tokenizer.json")
+    (model / "chat_template.jinja").write_text("é {{ messages }}", "cp1252")
+    with pytest.raises(SoarError, match=r"chat_template\.jinja is not Unicode text.*Save it as UTF-8"):
+        export_text(open_model(model), tmp_path)
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "generation_config.json", "chat_template.jinja"])
+def test_a_broken_link_is_not_taken_for_an_absent_file(model, tmp_path, file):
+    add_text_files(model, "tokenizer.json")
+    (model / file).unlink()
+    (model / file).symlink_to("../blobs/gone")
+    with pytest.raises(SoarError, match=f"{file} cannot be read"):
+        export_text(open_model(model), tmp_path)
+
+
 def test_remote_code_is_never_run(model):
     (model / "custom.py").write_text("raise SystemExit")
     edit_json(model / "config.json", auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
@@ -322,8 +413,13 @@ def hub(sharded, tmp_path, monkeypatch):
             if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
                 shutil.copy(file, snapshot)
 
+    def download_one(repo, file, **_):
+        if not (sharded / file).exists():
+            raise hub_errors.RemoteEntryNotFoundError(file, response=MagicMock())
+        return shutil.copy(sharded / file, snapshot)
+
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **__: shutil.copy(sharded / file, snapshot))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_one)
     return snapshot
 
 
@@ -353,6 +449,16 @@ def test_refusal_comes_before_the_download(hub, sharded, changes, message):
     assert [file.name for file in hub.iterdir()] == ["config.json"]
 
 
+@pytest.mark.parametrize("has_config", [True, False])
+def test_an_adapter_on_the_hub_is_refused_with_its_base(hub, sharded, has_config):
+    (sharded / "adapter_config.json").write_text(ADAPTER)
+    if not has_config:
+        (sharded / "config.json").unlink()
+    with pytest.raises(SoarError, match=r"org/name holds an adapter.*for org/base"):
+        open_model("org/name")
+    assert not list(hub.glob("*.safetensors"))
+
+
 @pytest.mark.parametrize(
     ("error", "message"),
     [
@@ -369,15 +475,42 @@ def test_hub_errors(monkeypatch, error, message):
         open_model("org/name", revision="v2")
 
 
-def test_offline_from_the_hub_cache(sharded, tmp_path, monkeypatch):
+@pytest.fixture
+def cached(sharded, tmp_path, monkeypatch):
+    """`cached(*absent)` puts `sharded` in an offline hub cache as org/name, which knows the repository's files."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     repo = tmp_path / "cache" / "models--org--name"
-    (snapshot := repo / "snapshots" / COMMIT).mkdir(parents=True)
-    (repo / "refs").mkdir()
-    (repo / "refs" / "main").write_text(COMMIT)
-    for file in sharded.iterdir():
-        (snapshot / file.name).symlink_to(file)
-    bound = bind("org/name", download_dir=str(repo.parent))
+
+    def fill(*absent):
+        (snapshot := repo / "snapshots" / COMMIT).mkdir(parents=True)
+        (repo / "refs").mkdir()
+        (repo / "refs" / "main").write_text(COMMIT)
+        present = {file.name for file in sharded.glob("*.*")} - set(absent)
+        for name in present:
+            (snapshot / name).symlink_to(sharded / name)
+        write_tree_cache(str(repo), COMMIT, dict.fromkeys((*present, *absent), TreeCacheEntry(size=1, blob_id="0")))
+        return str(repo.parent)
+
+    return fill
+
+
+def test_offline_from_the_hub_cache(sharded, cached):
+    bound = bind("org/name", download_dir=(cache := cached()))
     assert {name: replace(tensor, path=tensor.path.resolve()) for name, tensor in bound.items()} == bind(sharded)
     with pytest.raises(SoarError, match="HF_HUB_OFFLINE"):
-        open_model("org/other", download_dir=str(repo.parent))
+        open_model("org/other", download_dir=cache)
+
+
+def test_offline_without_the_files_that_others_replace(sharded, cached, tmp_path):
+    add_text_files(sharded, "tokenizer.json")
+    edit_json(sharded / "tokenizer_config.json", added_tokens_decoder={})
+    cache = cached("vocab.json", "merges.txt", "tokenizer.model", "special_tokens_map.json", "added_tokens.json")
+    export_text(open_model("org/name", download_dir=cache), tmp_path)
+    assert Tokenizer.load(tmp_path).encode("hello world") == byte_level().encode("hello world").ids
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja", "added_tokens.json", INDEX_FILE])
+def test_offline_without_a_file_that_matters(sharded, cached, file):
+    add_text_files(sharded, "tokenizer.json")
+    with pytest.raises(SoarError, match=f"not whole in the hub cache.*{file}"):
+        open_model("org/name", download_dir=cached(file))

@@ -4,7 +4,9 @@ from contextlib import closing
 from typing import NamedTuple
 
 import pytest
+import tokenizers
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from soar import LLM, SamplingParams
@@ -93,6 +95,12 @@ def test_a_chat_ends_by_itself(real):
     (result,) = real.llm.chat(chat, SamplingParams(temperature=0))
     assert result.prompt == real.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+def test_text_is_split_as_its_tokenizer_json_says(real):
+    shipped, text = tokenizers.Tokenizer.from_file(hf_hub_download(real.name, "tokenizer.json")), "Steps:\n\n1. Mix"
+    assert real.llm.get_tokenizer().encode(text) == shipped.encode(text).ids
+    assert real.llm.get_tokenizer().eos_token_id == real.tokenizer.eos_token_id
 
 
 @pytest.mark.slow

@@ -1,0 +1,156 @@
+"""Reads config.json, and refuses one that contradicts itself. Transformers would pick one of the values in silence."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedConfig
+
+from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE
+from soar.models.files import read_json
+from soar.models.kinds import SEE_MODELS, check_kind
+from soar.models.quantised import is_fp8
+from soar.runtime.errors import SoarError
+from soar.runtime.sampling_params import check_number
+
+PUBLISHED_IN_FP8 = "published_in_fp8"  # in a config, for the quantization_config that transformers must not act on
+# These say how transformers is to run a model, and change nothing that it computes.
+RUN_SETTINGS = (
+    "attn_implementation",
+    "_attn_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "return_dict",
+)
+ROPE_SECTIONS = ("rope_parameters", "rope_scaling")
+# From the keys that older configs have at their top level to those of a rope section.
+OUTER_ROPE_KEYS = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+    "original_max_position_embeddings": "original_max_position_embeddings",
+}
+POSITIVE_KEYS = (
+    "rope_theta",
+    "rotary_emb_base",
+    "factor",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+)
+
+Statement = tuple[str, str, Any]  # a setting, the key that states it, and its value
+
+
+def read_config(file: Path, name: str) -> PreTrainedConfig:
+    """The config of the model that the user calls `name`."""
+    settings = read_json(file)
+    if is_fp8(settings.get("quantization_config")):
+        settings[PUBLISHED_IN_FP8] = bool(settings.pop("quantization_config"))
+    _check_supported(settings, name)
+    _check_dtype(settings, file)
+    _check_rope(settings, file)
+    _check_numbers(settings, file)
+    _check_agreement(_statements(settings), file)
+    if all(settings.get(key) and not _layer_sections(settings[key]) for key in ROPE_SECTIONS):
+        # Given both, transformers reads only rope_scaling, and loses the rope_theta of the other.
+        settings["rope_parameters"] |= settings.pop("rope_scaling")
+    settings.pop("auto_map", None)  # so that nothing later can reach the folder's code
+    settings = {key: value for key, value in settings.items() if key not in RUN_SETTINGS}
+    with tempfile.TemporaryDirectory() as clean:  # AutoConfig reads only files
+        (Path(clean) / file.name).write_text(json.dumps(settings))
+        try:
+            config = AutoConfig.from_pretrained(clean, trust_remote_code=False)
+        except Exception as error:  # each config class validates in its own way
+            cause = " ".join(str(error).split())
+            raise SoarError(f"{file} is not a valid config ({cause}). Mend it, or download it again.") from None
+    config.name_or_path = name
+    check_kind(config, name)
+    return config
+
+
+def _check_supported(settings: Mapping[str, Any], name: str) -> None:
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        if "auto_map" in settings:
+            raise SoarError(f"{name} ({kind}) exists only as remote code, which SOAR never runs. {SEE_MODELS}")
+        if not kind:
+            raise SoarError(f"The config.json of {name} has no model_type. Use a model saved by transformers.")
+        raise SoarError(
+            f"transformers {transformers.__version__} does not know the model type '{kind}' of {name}. "
+            f"If it is new, run `pip install -U transformers`. {SEE_MODELS}"
+        )
+    for section in (settings, settings.get("text_config")):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if isinstance(section, dict) and (scheme := section.get(key)):
+                method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
+                raise SoarError(f"{name} is quantised ({method}), which SOAR cannot read. Use the unquantised model.")
+    if (file := settings.get("transformers_weights")) not in (None, WEIGHTS_FILE, INDEX_FILE):
+        raise SoarError(f"{name} keeps its weights in {file}. Save it again with transformers' save_pretrained.")
+
+
+def _check_dtype(settings: Mapping[str, Any], file: Path) -> None:
+    for key in ("dtype", "torch_dtype"):
+        if isinstance(name := settings.get(key), str) and not isinstance(getattr(torch, name, None), torch.dtype):
+            raise SoarError(f'{file} gives {key} as "{name}". Write "bfloat16", "float16" or "float32".')
+
+
+def _check_rope(settings: Mapping[str, Any], file: Path) -> None:
+    sections = dict(_rope_sections(settings))
+    for place, section in sections.items():
+        if not isinstance(section, dict):
+            raise SoarError(f"{file} gives {place} as {json.dumps(section)}. Write a JSON object, or null.")
+        if "factor" in section and not (section.get("rope_type") or section.get("type")):  # it would not be applied
+            raise SoarError(f"{file} gives {place} a factor and no rope_type. Add the one that the model's card names.")
+    thetas = [section.get("rope_theta") for place, section in sections.items() if place not in ROPE_SECTIONS]
+    if thetas and all(thetas) and settings.get("rope_theta") not in (None, *thetas):
+        raise SoarError(f"{file} gives a rope_theta that no layer of its rope_parameters has. Remove the wrong one.")
+
+
+def _check_numbers(settings: Mapping[str, Any], file: Path) -> None:
+    """Transformers builds a model from any value of these, and then fails or gives NaN."""
+    for _, key, value in _statements(settings):
+        name = key.rpartition(".")[2]
+        if value is not None and (name in POSITIVE_KEYS or name.endswith(("norm_eps", "norm_epsilon"))):
+            check_number(f"In {file}, {key}", value, 0, above=name in POSITIVE_KEYS)
+
+
+def _rope_sections(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key in ROPE_SECTIONS:
+        if section := settings.get(key):
+            by_layer = {f"{key}.{layer}": each for layer, each in _layer_sections(section).items()}
+            yield from (by_layer or {key: section}).items()
+
+
+def _layer_sections(section: Any) -> dict[str, Any]:
+    """The parts of a rope section that has one for each type of layer."""
+    return {key: each for key, each in section.items() if isinstance(each, dict)} if isinstance(section, dict) else {}
+
+
+def _statements(settings: Mapping[str, Any]) -> Iterator[Statement]:
+    """Every value in the config, under a name that all spellings of its setting share."""
+    aliases = transformers.CONFIG_MAPPING[settings["model_type"]].attribute_map | {"torch_dtype": "dtype"}
+    for key, value in settings.items():
+        yield (f"rope.{OUTER_ROPE_KEYS[key]}" if key in OUTER_ROPE_KEYS else aliases.get(key, key)), key, value
+    for place, section in _rope_sections(settings):
+        scope = "rope" if place in ROPE_SECTIONS else f"rope.{place.partition('.')[2]}"
+        for key, value in section.items():
+            setting = "rope_type" if key == "type" else key
+            yield f"{scope}.{setting}", f"{place}.{key}", "longrope" if value == "su" else value  # its earlier name
+
+
+def _check_agreement(statements: Iterator[Statement], file: Path) -> None:
+    first: dict[str, tuple[str, Any]] = {}
+    for setting, key, value in statements:
+        if value is None:
+            continue
+        other_key, other = first.setdefault(setting, (key, value))
+        if other_key != key and other != value:
+            raise SoarError(
+                f"{file} gives {other_key} as {json.dumps(other)} and {key} as {json.dumps(value)}, "
+                "which are one setting. Remove the wrong one."
+            )
