@@ -115,7 +115,8 @@ def _check_numbers(settings: Mapping[str, Any], file: Path) -> None:
     """Transformers builds a model from any value of these, and then fails or gives NaN."""
     for _, key, value in _statements(settings):
         name = key.rpartition(".")[2]
-        if value is not None and (name in POSITIVE_KEYS or name.endswith(("norm_eps", "norm_epsilon"))):
+        is_number = name in POSITIVE_KEYS or name.endswith(("norm_eps", "norm_epsilon"))
+        if is_number and not isinstance(value, list | None):  # a list has one for each layer
             check_number(f"In {file}, {key}", value, 0, above=name in POSITIVE_KEYS)
 
 

@@ -21,6 +21,7 @@ from soar.models.folder import open_model
 from soar.models.text import export_text
 from soar.runtime.errors import SoarError
 from soar.runtime.tokenizer import Tokenizer
+from soar.verify.oracle import Oracle, with_plain_index
 from tests.folders import contents, edit_json
 from tests.test_text import byte_level
 
@@ -348,6 +349,12 @@ def test_every_text_file_from_a_windows_editor(sharded, tmp_path, vocabulary, en
     for file in [file for file in sharded.rglob("*.*") if file.suffix != ".safetensors"]:
         file.write_text(mark + file.read_text("utf-8"), encoding, newline=newline)
     assert exported("after") == expected
+
+
+def test_verify_reads_an_index_with_a_mark(sharded, tmp_path):
+    expected = Oracle(open_model(sharded), "float32", [[3, 4, 5]]).exact
+    (sharded / INDEX_FILE).write_text((sharded / INDEX_FILE).read_text(), "utf-8-sig")
+    assert torch.equal(Oracle(with_plain_index(open_model(sharded), tmp_path), "float32", [[3, 4, 5]]).exact, expected)
 
 
 def add_text_files(folder, vocabulary):

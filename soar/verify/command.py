@@ -30,7 +30,7 @@ from soar.verify import engine
 from soar.verify.end_to_end import check_end_to_end
 from soar.verify.findings import Departure, Findings
 from soar.verify.kernels import check_kernels
-from soar.verify.oracle import Oracle, dequantised, first_layers
+from soar.verify.oracle import Oracle, dequantised, first_layers, with_plain_index
 from soar.verify.passes import check_passes, check_weights
 from soar.verify.rig import Rig
 from soar.verify.sample import Sample, sources
@@ -114,7 +114,7 @@ def _oracle(folder: ModelFolder, info: ModelInfo, tokens: int, scratch: Path) ->
     texts = two_texts(scratch, info, tokens)
     print(f"{info.model_type} in {info.dtype}; layers: {len(info.caches)}; tokens: {sum(map(len, texts))}")
     with progress("Running transformers"), tempfile.TemporaryDirectory(prefix="soar-") as copy:
-        return Oracle(dequantised(folder, Path(copy)), info.dtype, texts)
+        return Oracle(with_plain_index(dequantised(folder, Path(copy)), Path(copy)), info.dtype, texts)
 
 
 def _subjects(model: frontend.Optimised, targets: list[Target], files: KernelFiles) -> list[Subject]:

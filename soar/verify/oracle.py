@@ -1,6 +1,7 @@
 """What transformers computes, and how far rounding alone takes it from that."""
 
 import copy
+import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from soar.models.checkpoint import WEIGHTS_FILE
+from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
 from soar.models.quantised import grid
 from soar.runtime import reference
@@ -133,6 +134,17 @@ def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
         if scales := folder.scales.get(stored):
             tensors[key] = reference.scaled(tensors[key], reference.as_tensor(scales).float().view(grid(scales)))
     save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
+    return replace(folder, path=place)
+
+
+def with_plain_index(folder: ModelFolder, place: Path) -> ModelFolder:
+    """Links to the shards under a new index, since transformers cannot read one that has a byte order mark."""
+    if (index := read_index(folder.path)) is None:
+        return folder
+    for shard in set(index.values()):
+        (place / shard).parent.mkdir(parents=True, exist_ok=True)
+        (place / shard).symlink_to(folder.path / shard)
+    (place / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": index}))
     return replace(folder, path=place)
 
 
