@@ -57,9 +57,8 @@ def _load_shipped(path: Path, copy: Path, settings: dict[str, Any], config: dict
     shipped = files.read_json(path / files.TOKENIZER_FILE)
     stated = stated_tokens(path, settings, shipped)
     vocabulary = shipped["model"]["vocab"]  # a list, for Unigram
-    added = numbered(
-        stated, 1 + max(vocabulary.values(), default=0) if isinstance(vocabulary, dict) else len(vocabulary)
-    )
+    size = 1 + max(vocabulary.values(), default=0) if isinstance(vocabulary, dict) else len(vocabulary)
+    added = numbered(stated, size)
     shipped["added_tokens"] = [{"id": index, **fields} for index, fields in added.items()]
     if shipped["model"].get("dropout"):  # it splits words at random, for training
         shipped["model"]["dropout"] = None
@@ -103,9 +102,7 @@ def _convert(path: Path, copy: Path, settings: dict[str, Any], config: dict[str,
 def _named_class(settings: dict[str, Any], config: dict[str, Any]) -> Any:
     names = settings.get("tokenizer_class"), config.get("tokenizer_class")
     name = next(filter(None, names), TOKENIZER_MAPPING_NAMES.get(config.get("model_type")))
-    if not name or name.endswith(
-        ("Backend", "PreTrainedTokenizerFast")
-    ):  # MistralCommonBackend, for one, wraps another library
+    if not name or name == "MistralCommonBackend":  # that one wraps another library
         return TokenizersBackend
     return tokenizer_class_from_name(name) or TokenizersBackend
 
