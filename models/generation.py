@@ -21,29 +21,6 @@ SAMPLING_NAMES = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_tokens",
 }
-# Settings that change transformers' tokens and that SOAR cannot apply, with the values at which they do nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "num_beams": (1,),
-    "penalty_alpha": (0,),
-    "dola_layers": (),
-    "guidance_scale": (1,),
-    "min_length": (0, 1),
-    "min_new_tokens": (0,),
-    "no_repeat_ngram_size": (0,),
-    "encoder_no_repeat_ngram_size": (0,),
-    "encoder_repetition_penalty": (1,),
-    "exponential_decay_length_penalty": (),
-    "bad_words_ids": ([],),
-    "begin_suppress_tokens": ([],),
-    "sequence_bias": ([], {}),
-    "force_words_ids": ([],),
-    "constraints": ([],),
-    "forced_bos_token_id": (),
-    "forced_eos_token_id": (),
-    "token_healing": (False,),
-    "watermarking_config": (),
-}
-UNSUPPORTED_WHEN_SAMPLING = {"typical_p": (1,), "epsilon_cutoff": (0,), "eta_cutoff": (0,), "top_h": ()}
 BANNING_BIAS = -100
 
 
@@ -60,12 +37,8 @@ def generation_defaults(path: Path, tokenizer: TokenizersBackend | None, vocab_s
         return {"eos_token_ids": sorted(token for token in ends if 0 <= token < vocab_size), "sampling": sampling}
 
     with _reading(file, "stop_strings"):
-        stops = SamplingParams(stop=settings.get("stop_strings")).stop or []
-    # A reply's text has no special tokens, so a stop string that spells one must stop by its id.
-    specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-    if plain := [stop for stop in stops if stop not in specials]:
-        sampling["stop"] = plain
-    ends.update(tokenizer.convert_tokens_to_ids(stop) for stop in stops if stop in specials)
+        if settings.get("stop_strings"):
+            sampling |= _checked(stop=settings["stop_strings"])
     if tokenizer.eos_token_id is not None:
         ends.add(tokenizer.eos_token_id)
     usable = sorted(token for token in ends if 0 <= token < vocab_size)  # the model can never choose the others
@@ -92,12 +65,6 @@ def _sampling(settings: dict[str, Any], file: Path) -> dict[str, Any]:
     with _reading(file, "do_sample"):
         if (do_sample := _as_meant(settings.get("do_sample"))) not in (None, True, False):
             raise SoarError(f"It must be true or false, not {json.dumps(do_sample)}.")
-    for key, idle_values in (UNSUPPORTED | (UNSUPPORTED_WHEN_SAMPLING if do_sample else {})).items():
-        if _as_meant(settings.get(key)) not in (None, *idle_values):
-            raise SoarError(
-                f"{file} sets {key}, which changes the model's replies and which SOAR cannot apply. "
-                "To run without it, remove it from a copy of the folder."
-            )
     values = {key: _as_meant(settings[key]) for key in SAMPLING_NAMES if key in settings}
     if values.get("top_p") == 0:  # transformers then keeps only the likeliest token
         del values["top_p"]

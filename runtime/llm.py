@@ -109,6 +109,8 @@ class LLM:
         generation = json.loads((self.artifact.path / "generation.json").read_bytes())
         self.generation_defaults: dict[str, Any] = generation["sampling"]
         tokenizer = None if skip_tokenizer_init else Tokenizer.load(self.artifact.path, allow_control_tokens)
+        if tokenizer is None:  # there is no text to find them in
+            self.generation_defaults.pop("stop", None)
         self.phases.end("tokenizer")
         runner = open_backend(
             backend, self.artifact, launch.target_options(options) if launch else options, self.phases

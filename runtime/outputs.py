@@ -1,6 +1,30 @@
 """What `LLM.generate` returns. The shapes are vLLM's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class ListPrefix(Sequence[T]):
+    """The start of a list that only grows. It reads as a copy would, and takes no time to make."""
+
+    def __init__(self, items: list[T], length: int) -> None:
+        self._items, self._length = items, length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(self._length)[index]
+        return [self._items[place] for place in places] if isinstance(index, slice) else self._items[places]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | ListPrefix) and self[:] == other[:]
+
+    def __repr__(self) -> str:
+        return repr(self[:])
 
 
 @dataclass
@@ -16,7 +40,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
+    logprobs: Sequence[dict[int, Logprob]] | None  # a list, once the reply has finished
     finish_reason: str | None = None  # stop, length, abort, or error for logits that were not finite
     stop_reason: int | str | None = None  # the stop string or stop token; None for the model's own end
 

@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 from soar.runtime.errors import SoarError
-from soar.runtime.outputs import CompletionOutput, Logprob, RequestOutput
+from soar.runtime.outputs import CompletionOutput, ListPrefix, Logprob, RequestOutput
 from soar.runtime.sequence import Sequence
 
 Prompt = str | Mapping[str, Any] | Many[int]
@@ -123,5 +123,7 @@ class Cursor:
         output.text = self._text = self._text + output.text
         output.token_ids = sequence.tokens[sequence.prompt_length : sequence.prompt_length + until.tokens]
         if output.logprobs is not None:
-            output.logprobs = sequence.logprobs[: until.tokens]
+            output.logprobs = (
+                sequence.logprobs[:] if until.finish_reason else ListPrefix(sequence.logprobs, until.tokens)
+            )
         return output

@@ -185,6 +185,13 @@ def test_messages_keep_the_tokens_that_were_drawn(llm, model):
     assert conversation.num_cached_tokens >= len(before)
 
 
+def test_a_special_token_that_a_stop_string_spells_is_not_kept(llm):
+    conversation = llm.conversation().append("hello")
+    before, start = conversation.token_ids, llm.get_tokenizer().bos_token_id
+    assert conversation.generate(SamplingParams(stop="<s>", logit_bias={start: 100})).token_ids == [start]
+    assert conversation.token_ids == before
+
+
 def test_a_template_that_rewrites_earlier_turns_is_obeyed(llm, model):
     options = {"chat_template_kwargs": {"forget": True}}
     conversation = llm.conversation(**options).append([user(LONG)])

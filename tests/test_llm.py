@@ -239,6 +239,9 @@ def test_chat_keeps_a_tokenizer_s_ban_on_control_tokens(llm, monkeypatch):
         (lambda llm: llm.stream([]), "empty"),
         (lambda llm: llm.chat("Hi"), "messages"),
         (lambda llm: llm.chat([]), "messages"),
+        (lambda llm: llm.chat(CHAT, cache_salt=[1]), "cache_salt"),
+        (lambda llm: llm.generate({"prompt": "Hi", "cache_salt": 0}), "cache_salt"),
+        (lambda llm: llm.generate("1 " * 4_000_000), "prompt has over"),
         (lambda llm: llm.chat([CHAT, [{"role": "user"}]]), "content"),
         (lambda llm: llm.chat(CHAT, continue_final_message=True), "add_generation_prompt"),
         (lambda llm: llm.chat(CHAT, chat_template_kwargs="calm"), "chat_template_kwargs"),
@@ -306,7 +309,25 @@ def test_a_stream_grows_a_token_at_a_time(llm):
     assert [result.finished for result in results] == [False] * 5 + [True]
     assert [len(result.outputs[0].logprobs) for result in results] == [1, 2, 3, 4, 5, 6]
     assert all(later.outputs[0].text.startswith(earlier.outputs[0].text) for earlier, later in pairwise(results))
-    assert results[-1].outputs == whole.outputs
+    assert results[-1].outputs == whole.outputs and type(results[-1].outputs[0].logprobs) is list
+    third, scores = results[2].outputs[0], whole.outputs[0].logprobs[:3]
+    assert third.logprobs == list(third.logprobs) == scores and third.logprobs[-2:] == scores[-2:]
+    assert third.cumulative_logprob == pytest.approx(sum(next(iter(each.values())).logprob for each in scores))
+
+
+def test_only_equal_salts_share_the_cache(llm, model):
+    (prompt,) = random_prompts([70], seed=91)
+    for expected in 0, 64:
+        salted = [{"prompt_token_ids": prompt, "cache_salt": salt} for salt in (None, "a", "b")]
+        results = [llm.generate(each, exactly(2))[0] for each in salted]
+        assert [each.num_cached_tokens for each in results] == [expected] * 3
+        assert ids(results) == [greedy(model, prompt, 2)] * 3
+    assert llm.chat_prompt(CHAT, cache_salt="a")["cache_salt"] == "a"
+
+
+def test_a_top_p_of_0_is_greedy_and_a_whole_float_is_an_integer(llm, model):
+    params = SamplingParams(top_p=0, max_tokens=5.0, ignore_eos=True)
+    assert ids(llm.generate([PROMPT], params)) == [greedy(model, PROMPT, 5)]
 
 
 def test_closing_a_stream_cancels_its_running_and_queued_choices(llm):

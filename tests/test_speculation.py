@@ -15,7 +15,7 @@ from soar.runtime.artifact import Artifact
 from soar.runtime.options import EngineOptions
 from soar.runtime.sequence import Sequence
 from soar.runtime.speculation.config import SpeculativeConfig
-from soar.runtime.speculation.draft_model import DraftModel
+from soar.runtime.speculation.draft_model import DraftModel, _imitate
 from soar.runtime.speculation.launch import Launch
 from soar.runtime.speculation.ngram import NgramLookup
 from soar.runtime.speculation.pacing import GPU_ROWS, ROUND_COST, Pacer
@@ -71,6 +71,10 @@ def test_a_perfect_draft_model_computes_each_token_once_and_the_target_takes_fiv
     assert engine.speculator.counts.acceptance == 1
     assert [work.tokens for work in engine.backend.submitted] == [3, 1, *[5] * 40]
     assert sum(work.tokens for work in proposer.backend.submitted) == 3 + 202 - 2  # the last two need no guess
+
+
+def test_a_draft_models_cache_is_salted_as_the_targets_is():
+    assert _imitate(Sequence([1], SamplingParams(), 9, salt="a")).salt == "a"
 
 
 def test_the_draft_model_frees_the_pages_of_sequences_that_have_ended():

@@ -39,7 +39,7 @@ TEMPLATE = """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
 {% if add_generation_prompt %}{{ state.turns }} {{ mood }} {{ strftime_now('%%') }} assistant:{% endif %}"""
 CHAT = [
     {"role": "user", "content": "hello 你好"},
-    {"role": "skipped", "content": "stop"},
+    {"role": "skipped", "content": ""},
     {"role": "assistant", "content": "the end "},
 ]
 TOOLS = [{"name": "<é>", "description": "a tool"}]
@@ -117,7 +117,7 @@ def test_ids_equal_autotokenizers(tmp_path, build, settings):
 
 def test_generation_defaults(tmp_path):
     save_folder(tmp_path, byte_level(), {"eos_token_id": 7})
-    generation = {"eos_token_id": [9, 7, 512], "temperature": 0.6, "top_k": None, "max_new_tokens": 5, "num_beams": 1}
+    generation = {"eos_token_id": [9, 7, 512], "temperature": 0.6, "top_k": None, "max_new_tokens": 5, "num_beams": 2}
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     out = export(tmp_path)
     expected = {"eos_token_ids": [2, 7, 9], "sampling": {"temperature": 0.6, "max_tokens": 5}}
@@ -193,6 +193,7 @@ def test_text_parts(template, expected):
         ([{"role": "user", "content": 3}], {}, "needs content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "not text"),
         ([{"role": "narrator", "content": "hello"}], {}, "no narrators"),
+        ([{"role": "skipped", "content": "hello"}], {}, "would drop"),
         (CHAT, {"tools": "hammer"}, "tools must be"),
         (CHAT, {"chat_template": "rag"}, "templates: default"),
         (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "Set one"),
@@ -212,7 +213,10 @@ def test_absent_broken_and_forbidden_templates(template):
 
 
 def test_control_tokens_are_refused_where_the_model_asks():
-    tokenizer = Tokenizer(byte_level(), {"chat_templates": {"default": "hello"}, "sanitize_control_tokens": True})
+    tokenizer = Tokenizer(
+        byte_level(),
+        {"chat_templates": {"default": TEMPLATE.replace(" + eos_token", "")}, "sanitize_control_tokens": True},
+    )
     assert tokenizer.apply_chat_template(CHAT)
     with pytest.raises(SoarError, match="Remove </s>"):
         tokenizer.apply_chat_template([{"role": "user", "content": "a</s>"}])
@@ -275,6 +279,21 @@ def test_stop_strings(tokenizer, stops, text, stop, include):
     reply = tokenizer.encode("the end is near 😀 stop")
     expected = text + stop if include and stop else text
     assert stream(tokenizer, [], reply, stop=stops, include_stop_str_in_output=include) == (expected, stop)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "found"),
+    [
+        ("</s>", "the end", True),
+        ("end</s> is", "the ", True),
+        ("</s>!", "the end is", False),
+        ("s>", "the end is", False),
+    ],
+)
+def test_a_stop_string_finds_a_special_token_that_is_skipped(stop, text, found):
+    tokenizer = Tokenizer(byte_level(), {})
+    reply = tokenizer.encode("the end</s> is")
+    assert stream(tokenizer, [], reply, stop=[stop]) == (text, stop if found else None)
 
 
 def test_unchecked_stop_is_not_found_later(tokenizer):

@@ -30,7 +30,7 @@ class LogprobWriter:
             "text_offset": offsets,
         }, end
 
-    def for_chat(self, tokens: list[int], positions: list[Entries], top: int) -> dict[str, Any]:
+    def for_chat(self, tokens: list[int], positions: Sequence[Entries], top: int) -> dict[str, Any]:
         content = []
         for token, entries in zip(tokens, positions, strict=True):
             likeliest = sorted(entries.items(), key=lambda pair: -pair[1].logprob)[:top]

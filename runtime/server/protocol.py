@@ -140,7 +140,7 @@ class Generation(Body):
             raise ApiError(400, "prompt_logprobs cannot be streamed. Use echo with logprobs.", "prompt_logprobs")
         named = self.model_fields_set & {field.name for field in fields(SamplingParams)}
         given = {name: getattr(self, name) for name in named}
-        given |= self._stops() | {"structured_outputs": self._constraint()}
+        given |= (self._stops() if "stop" in given else {}) | {"structured_outputs": self._constraint()}
         if self.max_completion_tokens not in (None, UNLIMITED):
             given["max_tokens"] = check_number("max_completion_tokens", self.max_completion_tokens, 1, whole=True)
         elif UNLIMITED in (self.max_tokens, self.max_completion_tokens) and not self.gives_max_tokens:
