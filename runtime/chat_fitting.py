@@ -16,6 +16,7 @@ from soar.runtime.errors import SoarError
 
 Tools = list[dict[str, Any]] | None
 Render = Callable[[Chat, Tools], str]
+Recast = Callable[[Chat], Chat]
 
 FAILED = float("inf"), 0
 SYSTEM_ROLES = ("system", "developer")
@@ -39,7 +40,8 @@ class _Trial(NamedTuple):
 def fit(render: Render, chat: Chat, tools: Tools, continues: bool) -> Fitted:
     """The chat in the first form that the template shows whole. `continues` is whether its last message is open."""
     attempt = partial(_try, render, tools, continues)
-    trial, unused = attempt(chat), [*RECASTS, *LAST_RESORTS]
+    trial = attempt(chat)
+    unused: list[Recast] = [*RECASTS, *LAST_RESORTS]
     while any(trial.losses) and (better := _improve(trial, unused, attempt)):
         trial = better
     if trial.fault:
@@ -47,7 +49,7 @@ def fit(render: Render, chat: Chat, tools: Tools, continues: bool) -> Fitted:
     return Fitted(trial.chat, trial.opening)
 
 
-def _improve(trial: _Trial, unused: list[Callable[[Chat], Chat]], attempt: Callable[[Chat], _Trial]) -> _Trial | None:
+def _improve(trial: _Trial, unused: list[Recast], attempt: Callable[[Chat], _Trial]) -> _Trial | None:
     """Uses up the first recast that loses less, or that gets the template past its error to another."""
     for recast in unused:
         if (changed := recast(trial.chat)) != trial.chat:
