@@ -133,7 +133,7 @@ def attend(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def write_kv(node: Node, cache: Cache, x: Tensor, slots: Tensor, scales: Tensor | None = None) -> Tensor:
-    return cache.write(node, x if scales is None else (x / scales).to(torch.float8_e4m3fn).float(), slots)
+    return cache.write(node, x.float() if scales is None else (x / scales).to(torch.float8_e4m3fn).float(), slots)
 
 
 def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, values: Tensor, *scales: Tensor) -> Tensor:
@@ -168,9 +168,18 @@ REFERENCES: dict[str, Operation] = {
 
 def operation(node: Node, cache: Cache | None = None, group: Collectives | None = None) -> Operation:
     """The function from the values of a node's inputs to its own."""
+    compute = _operation(node, cache, group)
+    reads_integers = any(source.rows and source.dtype == "int32" for source in node.inputs)
+    if reads_integers and node.op not in ("lookup", "take", "write_kv", *COLLECTIVES):  # they would overflow, or fail
+        return lambda *operands: compute(*(operand.float() for operand in operands))
+    return compute
+
+
+def _operation(node: Node, cache: Cache | None, group: Collectives | None) -> Operation:
     if node.op in POINTWISE and node.op not in REFERENCES:
         function = POINTWISE[node.op]
-        return partial(attrgetter(function.torch)(torch), **dict(function.options))
+        compute = partial(attrgetter(function.torch)(torch), **dict(function.options))
+        return lambda *operands: compute(*operands).float()
     if node.op in ("write_kv", "paged_attention"):
         assert cache is not None
         return partial(write_kv if node.op == "write_kv" else paged_attention, node, cache)

@@ -23,8 +23,9 @@ MOVEMENTS = frozenset(
     {*SHAPINGS, *TRANSPOSES, "flatten", "squeeze", "unsqueeze", "movedim", "repeat_interleave", "flip"}
     | {"narrow", "select", "index_select", "split", "split_with_sizes", "chunk", "unbind", "cat", "concat", "stack"}
 )
-# Kernels compute in float32 and round only what they store, so a cast between floats is no op at all.
+# They change no value here: soar.precision adds the rounding of a cast.
 COPIES = frozenset({"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"})
+COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
 POWERS = {1: [], 2: ["square"], 0.5: ["sqrt"], -0.5: ["rsqrt"], -1: ["reciprocal"], 4: ["square", "square"]}
 UNKNOWN = "is not an op that SOAR knows to work on each token alone"
 
@@ -98,9 +99,21 @@ def _copy(call: Call) -> Any:
 def _pointwise(call: Call) -> View:
     if call.name not in POINTWISE:
         raise Unsupported(UNKNOWN)
-    if call.kwargs or f"{{{len(call.args) - 1}}}" not in POINTWISE[call.name].triton:
+    if call.kwargs or len(call.args) != POINTWISE[call.name].arity:
         raise Unsupported("has an option that SOAR does not know")
-    return call.apply(call.name, *call.args)
+    return _apply(call, call.name, *call.args)
+
+
+def _apply(call: Call, function: str, *operands: Any) -> View:
+    """A GPU's usual quotients and roots may fall just short of a whole number, so an exact op rounds as IEEE says."""
+    if not call.exact or function not in ("div", "reciprocal", "sqrt"):
+        return call.apply(function, *operands)
+    if function == "sqrt":
+        return call.apply("sqrt_rn", *operands)
+    dividend, divisor = operands if function == "div" else (1, *operands)
+    if isinstance(divisor, int | float) and math.frexp(divisor)[0] == 0.5:  # a power of two has an exact reciprocal
+        return call.apply("mul", dividend, 1 / divisor)
+    return call.apply("div_rn", dividend, divisor)
 
 
 def _add(call: Call) -> View:
@@ -125,39 +138,54 @@ def _power(call: Call) -> View:
     if exponent == 3:
         return call.apply("mul", call.apply("square", x), x)
     for function in POWERS[exponent]:
-        x = call.apply(function, x)
+        x = _apply(call, function, x)
     return x
 
 
 def _clamp(call: Call) -> View:
     x = call.args[0]
-    for function, bound in ("maximum", call.arg(1, "min")), ("minimum", call.arg(2, "max")):
-        x = x if bound is None else call.apply(function, x, bound)
+    for function, bound in ("max", call.arg(1, "min")), ("min", call.arg(2, "max")):
+        x = x if bound is None else _bound(call, function, x, bound)
     return x
 
 
 def _extreme(call: Call) -> View:
-    if not isinstance(call.arg(1, "other"), View | Tensor):
+    if not isinstance(call.arg(1, "other"), View | Node | Tensor):
         raise Unsupported(UNKNOWN)
-    return call.apply(f"{call.name}imum", *call.args)
+    return _bound(call, call.name[:3], *call.args)
 
 
-def _floor(call: Call) -> View:
-    """A GPU's division may fall just short of a whole quotient, but a power of two has an exact reciprocal."""
-    x = as_view(call.args[0])
-    if x.node.op == "div":
-        dividend, divisor = x.node.inputs[0], ops.scalar_value(x.node.inputs[1])
-        if divisor is None or math.frexp(divisor)[0] != 0.5:
-            raise Unsupported("rounds a quotient that a GPU does not compute exactly")
-        x = replace(x, node=ops.pointwise("mul", [dividend, ops.constant(1 / divisor)], x.node.dtype))
-    return call.apply("floor", x)
+def _bound(call: Call, function: str, *operands: Any) -> View:
+    """`max` and `min` pass on a NaN, as torch does. `maximum` and `minimum` need not."""
+    finite = all(_is_finite(as_view(operand).node) for operand in operands)
+    return call.apply(f"{function}imum" if finite else function, *operands)
+
+
+def _is_finite(node: Node) -> bool:
+    """Whether it is a finite constant, a weight, or a projection with its bias and bounds."""
+    if node.op == "constant":
+        return all(map(math.isfinite, node.attrs["values"]))
+    is_bias = node.op == "add" and node.inputs[1].is_static
+    if is_bias or node.op in ("take", "maximum", "minimum"):
+        return all(map(_is_finite, node.inputs))
+    return node.op in ("weight", "linear")
+
+
+def _expm1(call: Call) -> View:
+    """exp(x) - 1 is cheaper. On a bounded projection, as in an ELU, it loses no more than the matmul has."""
+    if as_view(call.args[0]).node.op != "minimum":
+        return _pointwise(call)
+    return call.apply("sub", call.apply("exp", call.args[0], dtype="float32"), 1)
 
 
 def _compare(call: Call) -> View:
-    """The graph has no truth values, so this gives 1.0 or 0.0."""
+    """The graph has no truth values, so this gives 1.0 or 0.0. A comparison with zero is the step function."""
     larger, smaller = call.args if call.name in ("gt", "ge") else call.args[::-1]
+    or_equal = call.name in ("ge", "le")
+    if ops.scalar_value(as_view(call.args[1]).node) != 0:
+        return call.apply("ge" if or_equal else "gt", larger, smaller, dtype="float32")
     difference = call.apply("sub", larger, smaller, dtype="float32")
-    return call.apply("heaviside", difference, float(call.name in ("ge", "le")), dtype="float32")
+    return call.apply("heaviside", difference, float(or_equal), dtype="float32")
 
 
 def _reduce(call: Call) -> View:
@@ -184,6 +212,8 @@ def _project(call: Call, x: Any, matrix: Any, bias: Any, transposed: bool) -> Vi
     flat, depth = as_view(x).grouped([-1])
     if flat.width != depth:
         raise Unsupported("applies one matrix to several parts of a token")
+    if matrix.dtype == "float32" != call.dtype:  # the model casts it to 16 bits, so it is stored in those
+        matrix = replace(matrix, dtype=call.dtype)
     result = call.result(ops.linear(flat, ops.transposed(matrix) if transposed else matrix))
     return result if bias is None else call.apply("add", result, bias)
 
@@ -233,6 +263,7 @@ def _attention(call: Call) -> View:
     (_, heads, size), (_, kv_heads, key_size) = q.labels.shape, k.labels.shape
     if k.labels.shape != v.labels.shape or size != key_size or heads % kv_heads:
         raise Unsupported("has queries, keys and values whose heads do not match")
+    window = None if window and window >= 2**31 else window  # kernels count tokens in 32 bits
     inputs = q.materialise(), k.materialise(), v.materialise()
     return call.result(ops.attention(*inputs, size, scale, window, softcap, call.dtype))
 
@@ -246,11 +277,9 @@ LOWERINGS: dict[str, Callable[[Call], View]] = {
     "rsub": _subtract_from,
     "pow": _power,
     "clamp": _clamp,
-    "min": _extreme,
-    "max": _extreme,
-    "floor": _floor,
-    **dict.fromkeys(("gt", "ge", "lt", "le"), _compare),
-    "expm1": lambda call: call.apply("sub", call.apply("exp", call.args[0], dtype="float32"), 1),
+    **dict.fromkeys(("max", "min", "maximum", "minimum"), _extreme),
+    **dict.fromkeys(COMPARISONS, _compare),
+    "expm1": _expm1,
     "gelu": lambda call: call.apply("gelu_tanh" if call.arg(1, "approximate") == "tanh" else "gelu", call.args[0]),
     "mean": _reduce,
     "sum": _reduce,

@@ -37,7 +37,9 @@ TWINS = SimpleNamespace(
     release_next=lambda: None,
     fence_with_host=lambda: None,
     set_condition=lambda handle, value: tl.store(handle.to(tl.pointer_type(tl.int32)), value),
-    tanh=lambda x: tl.tensor(TensorHandle(np.tanh(x.handle.data), x.handle.dtype), x.type),
+    tanh=lambda x: _elementwise(np.tanh, x),
+    expm1=lambda x: _elementwise(np.expm1, x),
+    log1p=lambda x: _elementwise(np.log1p, x),
     unpack=lambda *operands: _unpack(*operands),
     finished=lambda product: product,
 )
@@ -194,6 +196,10 @@ def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _around(original: Callable[..., Any], fix: Callable[..., Any]) -> Callable[..., Any]:
     return lambda builder, *args, **kwargs: fix(partial(original, builder), *args, **kwargs)
+
+
+def _elementwise(function: np.ufunc, x: Any) -> Any:
+    return tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
 
 def _unpack(*operands: Any) -> tuple[Any, ...]:

@@ -10,9 +10,10 @@ from torch.export.graph_signature import InputKind, InputSpec
 
 from soar import aten, capture, ops
 from soar.origins import source_lines
+from soar.precision import Precision
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import LOGIT_ROWS, Graph, Node
-from soar.traced import FLOATS, Call, RowCount, op_name
+from soar.traced import FLOATS, Call, RowCount, op_name, readers
 from soar.views import Unsupported, View, layout
 
 STEP_INPUTS = ("tokens", "positions", "logit_rows")
@@ -29,15 +30,18 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
         traced: View.of(ops.step_input(name), *layout(traced.meta["val"]))
         for traced, name in zip(given, STEP_INPUTS, strict=True)
     }
+    weights = [traced for traced in nodes if traced.name in stored and _is_weight(stored[traced.name])]
+    precision = Precision(nodes, given, weights)
     for traced in (traced for traced in nodes if traced not in given):
         module = f"{_module_path(traced)}.".removeprefix(prefix).removesuffix(".")
         try:
             if traced.name in stored:
                 where = str(stored[traced.name].target).removeprefix(prefix)
                 values[traced] = _stored(where, stored[traced.name], traced, program, buffers)
+                precision.note(traced, values[traced])
             else:
                 where = f"{getattr(traced.target, '__name__', traced.target)} in {module or 'the model'}"
-                values[traced] = _call(traced, values)
+                values[traced] = _call(traced, values, precision)
         except Unsupported as reason:
             raise _refusal(where, reason) from None
         if isinstance(values[traced], View):
@@ -58,10 +62,14 @@ def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node in live]
 
 
+def _is_weight(spec: InputSpec) -> bool:
+    return spec.kind == InputKind.PARAMETER or bool(spec.persistent)
+
+
 def _stored(name: str, spec: InputSpec, traced: fx.Node, program: ExportedProgram, buffers: Mapping[str, Any]) -> Any:
     """A constant Tensor, or else a weight: a Node for a matrix, and a View for any other."""
     example = traced.meta["val"]
-    if spec.kind != InputKind.PARAMETER and not spec.persistent:
+    if not _is_weight(spec):
         value = buffers.get(name, program.constants.get(str(spec.target)))
         if not isinstance(value, Tensor) or value.is_meta:
             raise Unsupported("is a tensor that no checkpoint holds, and that SOAR cannot compute")
@@ -79,7 +87,7 @@ def _is_table(traced: fx.Node) -> bool:
     """Whether a tensor's only use is that tokens look up rows in it."""
     return all(
         _is_table(user) if op_name(user) in aten.COPIES else op_name(user) in ("index", "embedding") and _has_rows(user)
-        for user in _readers(traced)
+        for user in readers(traced)
     )
 
 
@@ -87,19 +95,16 @@ def _has_rows(traced: fx.Node) -> bool:
     return layout(traced.meta["val"])[1] is not None
 
 
-def _readers(traced: fx.Node) -> list[fx.Node]:
-    return [user for user in traced.users if op_name(user) not in ("sym_size", "_assert_tensor_metadata")]
-
-
-def _call(traced: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+def _call(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precision) -> Any:
     call = Call(traced, *fx.node.map_arg((traced.args, traced.kwargs), values.get))
     if traced.target is operator.getitem:
-        return call.args[0][call.args[1]]
+        precision.note(traced, part := call.args[0][call.args[1]])
+        return part
     if _schema(traced) is None:
         raise Unsupported("computes values from the number of tokens" if call.has(RowCount) else aten.UNKNOWN)
     if _mutates(traced) and ("out" in traced.kwargs or not _is_private(traced.all_input_nodes[0])):
         raise Unsupported("changes a tensor in place that is also used elsewhere")
-    return aten.lower_call(call)
+    return precision.lower(call)
 
 
 def _schema(traced: fx.Node) -> Any:
@@ -113,11 +118,19 @@ def _mutates(traced: fx.Node) -> bool:
 
 def _is_private(traced: fx.Node) -> bool:
     """Whether a tensor has one reader, and so has each tensor whose memory it may share."""
-    if len(_readers(traced)) > 1 or _schema(traced) is None:
+    if len(readers(traced)) > 1 or _schema(traced) is None:
         return False
-    name = op_name(traced)
-    is_alias = _schema(traced).returns[0].alias_info is not None or name in ("_unsafe_view", "type_as", "dropout")
-    return not is_alias or _is_private(traced.all_input_nodes[0])
+    name, sources = op_name(traced), traced.all_input_nodes
+    if _schema(traced).returns[0].alias_info is not None or name in ("_unsafe_view", "type_as", "dropout"):
+        return _is_private(sources[0])
+    return all(_is_private(source) for source in sources if _shares_memory(traced, source))
+
+
+def _shares_memory(*nodes: fx.Node) -> bool:
+    first, second = (traced.meta.get("val") for traced in nodes)
+    return (
+        isinstance(first, Tensor) and isinstance(second, Tensor) and first.untyped_storage() is second.untyped_storage()
+    )
 
 
 def _module_path(traced: fx.Node) -> str:

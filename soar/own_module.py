@@ -15,6 +15,7 @@ from soar.runtime.graph import Graph, Node
 from soar.runtime.options import DTYPES
 from soar.runtime.pointwise import POINTWISE
 from soar.runtime.sampling_params import check_number
+from soar.traced import FLOATS
 
 CONTRACT = "See docs/own-modules.md."
 
@@ -45,7 +46,7 @@ def attention(
 
 
 class OwnModule(nn.Module):
-    """A copy of the module for tracing, in `dtype` and with no values in its parameters."""
+    """A copy of the module for tracing, with no values in its parameters. A `dtype` other than auto converts them."""
 
     def __init__(self, module: nn.Module, dtype: str) -> None:
         super().__init__()
@@ -56,7 +57,7 @@ class OwnModule(nn.Module):
         self.dtype = _own_dtype(module) if dtype == "auto" else dtype
         self._weights = dict(module.named_parameters(remove_duplicate=False))
         self._constants = _constants(module)
-        self.lm = _hollow_copy(module, self._constants, getattr(torch, self.dtype)).eval()
+        self.lm = _hollow_copy(module, self._constants, None if dtype == "auto" else getattr(torch, dtype)).eval()
 
     def forward(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
         logits = self.lm(tokens[0], positions[0])
@@ -66,7 +67,8 @@ class OwnModule(nn.Module):
 
     def graph(self) -> Graph:
         buffers = {name: tensor.detach().cpu() for name, tensor in self._constants.items() if not tensor.is_meta}
-        logits, rows = lower(capture.capture(self, "cpu"), buffers, prefix="lm.").output.inputs
+        with torch.autocast("cpu", enabled=False):  # the caller's is no part of the module
+            logits, rows = lower(capture.capture(self, "cpu"), buffers, prefix="lm.").output.inputs
         graph = Graph(_pick_before_head(logits, rows))
         named = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
         if lost := named - self._weights.keys() - self._constants.keys():
@@ -95,8 +97,12 @@ def _own_dtype(module: nn.Module) -> str:
     largest = max(module.parameters(), key=Tensor.numel, default=None)
     if largest is None:
         raise SoarError(f"{type(module).__name__} has no parameters. {CONTRACT}")
-    name = str(largest.dtype).removeprefix("torch.")
-    return name if name in DTYPES else "float32"
+    for name, weight in module.named_parameters():
+        if weight.is_floating_point() and str(weight.dtype).removeprefix("torch.") not in DTYPES:
+            raise SoarError(
+                f'{name} is in {weight.dtype}, which SOAR does not keep. Pass dtype="float32" to convert it.'
+            )
+    return FLOATS.get(largest.dtype, "float32")
 
 
 def _constants(module: nn.Module) -> dict[str, Tensor]:
@@ -108,11 +114,11 @@ def _constants(module: nn.Module) -> dict[str, Tensor]:
     return constants
 
 
-def _hollow_copy(module: nn.Module, constants: dict[str, Tensor], dtype: torch.dtype) -> nn.Module:
+def _hollow_copy(module: nn.Module, constants: dict[str, Tensor], dtype: torch.dtype | None) -> nn.Module:
     """Unwritten memory costs nothing. Constants keep their dtype, since 16 bits would spoil rotary frequencies."""
     stand_ins = {id(tensor): torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in constants.values()}
     for weight in module.parameters():
-        empty = torch.empty(weight.shape, dtype=dtype if weight.is_floating_point() else weight.dtype)
+        empty = torch.empty(weight.shape, dtype=dtype if dtype and weight.is_floating_point() else weight.dtype)
         stand_ins[id(weight)] = nn.Parameter(empty, requires_grad=False)
     try:
         hollow = copy.deepcopy(module, dict(stand_ins))

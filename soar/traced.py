@@ -25,6 +25,7 @@ class Call:
     traced: fx.Node
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    exact: bool = False  # whether the last bit of its result matters
 
     @property
     def target(self) -> Any:
@@ -74,11 +75,18 @@ def op_name(traced: fx.Node) -> str:
     return getattr(traced.target, "__name__", "").partition(".")[0].removesuffix("_")
 
 
+def readers(traced: fx.Node) -> list[fx.Node]:
+    """The ops that use its values, and not only its shape or dtype."""
+    return [user for user in traced.users if op_name(user) not in ("sym_size", "_assert_tensor_metadata")]
+
+
 def as_view(value: Any) -> View:
     if isinstance(value, View):
         return value
     if isinstance(value, Node):
         return _flatten(value)
+    if torch.as_tensor(value).is_complex():
+        raise Unsupported("computes with complex numbers")
     tensor = torch.as_tensor(value, dtype=torch.float64)
     return View.of(ops.constant(tensor.numpy()), tensor.shape, None)
 

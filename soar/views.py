@@ -66,6 +66,8 @@ class View:
         axes = sorted(axis % self.labels.ndim for axis in axes)
         if self.token_axis in axes or not axes:
             raise Unsupported("mixes tokens")
+        if not self.labels.numel():
+            raise Unsupported("computes with an empty tensor")
         if self.node.is_static:
             raise Unsupported("reduces or multiplies weights alone")
         order = [axis for axis in range(self.labels.ndim) if axis not in axes] + axes

@@ -17,6 +17,7 @@ from soar.models.folder import open_model
 from soar.models.plain_llama import Llama, Sizes
 from soar.runtime.artifact import Artifact
 from soar.targets import TARGETS
+from tests.edge_values import PROBES, AfterAMatmul, Probe, assert_has_the_logits_of
 from tests.families import logits, random_prompts
 from tests.folders import copy_with_tokenizer
 from tests.small_graphs import assert_close, assert_generates_like
@@ -111,6 +112,40 @@ def test_tables_ties_and_arithmetic_after_the_head(tmp_path):
         assert_generates_like(AsOracle(module=module.eval()), artifact, backend)
 
 
+@pytest.mark.parametrize("function", PROBES)
+def test_edge_values_give_the_numbers_of_torch(function, tmp_path):
+    module = Probe(function, PROBES[function])
+    artifact = soar.compile(module, tmp_path / "artifact", target="cpu")
+    for backend in "cpu", "interpreter":
+        assert_has_the_logits_of(module, artifact, backend)
+
+
+@pytest.mark.slow
+def test_the_functions_of_own_modules_build_for_sm90(tmp_path):
+    artifact = soar.compile(AfterAMatmul().bfloat16(), tmp_path / "artifact", target="sm90", weight_format="fp8")
+    sources = [path.read_text() for path in artifact.rglob("*.py")]
+    assert {"@gluon.jit" in text for text in sources if "tl.div_rn" in text} == {True, False}
+
+
+def test_logits_may_depend_on_positions_after_the_head(tmp_path):
+    module = Small(lambda m, x, positions: m.head(attended(x)) * (1 + positions[:, None] / 4))
+    artifact = soar.compile(module, tmp_path / "artifact", target="cpu")
+    assert_generates_like(AsOracle(module=module), artifact, "interpreter")
+
+
+def test_no_parameter_is_rounded_unless_a_dtype_is_asked_for(tmp_path):
+    def function(m, x, edges, positions):
+        return [((positions + 3000) * m.gain).sin(), functional.linear(x, m.unit.type_as(x))]
+
+    module = Probe(function, torch.bfloat16)
+    module.gain.data, module.unit.data = torch.rand(16), torch.eye(16)
+    with torch.autocast("cpu", torch.float16):
+        artifact = soar.compile(module, tmp_path / "artifact", target="cpu")
+    assert_has_the_logits_of(module, artifact, "cpu")
+    tensors = Artifact(artifact).tensors()
+    assert (tensors["gain"].dtype, tensors["unit"].dtype) == ("float32", "bfloat16")
+
+
 def test_the_pool_has_room_for_values_that_are_wider_than_the_dtype(tmp_path):
     module = Small(lambda m, x, positions: m.head(attended(x.float()).to(x.dtype)))
     artifact = Artifact(soar.compile(module, tmp_path / "artifact", target="cpu", dtype="bfloat16"))
@@ -166,6 +201,11 @@ REFUSED = {
     "another signature": (WithoutPositions, r"forward\(tokens, positions\)"),
     "a head wider than the embedding": (lambda: Small(outputs=102), "logits for 102 tokens.*only 101"),
     "a length that is no number": (lambda: with_length("long"), "max_model_len must be an integer"),
+    "parameters in float64": (lambda: Small().double(), 'embedding.weight is in torch.float64.*dtype="float32"'),
+    "angles in float64": (
+        lambda: Probe(lambda m, x, _, positions: [torch.sin(positions.double() * m.frequencies)]),
+        "sin.default in the model: it needs float64",
+    ),
     "no parameters": (nn.Module, "no parameters"),
 }
 

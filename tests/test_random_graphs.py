@@ -89,18 +89,20 @@ class RandomChains:
 
     def apply(self, function, values, residual):
         x = values[-1]
-        if function in ("sqrt", "rsqrt", "log", "reciprocal"):
+        if function in ("sqrt", "sqrt_rn", "rsqrt", "log", "reciprocal"):
             return f(function, f("add", f("abs", x), 0.5))
-        if function == "exp":
+        if function.startswith("to_"):  # of a value that the matmul's last bits cannot tip
+            return f("add", x, f(function, f("mul", f("heaviside", x, 0), 0.3)))
+        if function in ("exp", "expm1"):
             return f(function, f("minimum", x, 2))
-        if "{1}" not in POINTWISE[function].triton:
+        if POINTWISE[function].arity == 1:
             return f(function, x)
         other = self.rng.choice([self.rng.choice(values), residual, weight(next(self.names), x.width), -0.75])
         other = residual if other is x else other  # or a product would become a square
         first, second = self.rng.sample([x, other], 2)
         if function == "where":
             return f(function, f("relu", x), f("add", first, 1), second)
-        return f(function, first, f("add", f("square", second), 0.5) if function == "div" else second)
+        return f(function, first, f("add", f("square", second), 0.5) if function.startswith("div") else second)
 
 
 def test_passes_keep_the_numbers():

@@ -171,7 +171,7 @@ class _Translator:
         return call(node.op, *(self._value(source, node, paired) for source in node.inputs))
 
     def _load(self, node: Node, role: str, paired: bool, columns: Columns | None = None) -> Expr:
-        if (value := ops.scalar_value(node)) is not None:
+        if (value := ops.scalar_value(node)) is not None and repr(value) != "-0.0":  # which would pass for 0.0
             return Constant(value)
         pointer = self._pointer(node, role)
         index = _in_order(node.width) if columns is None else columns.strided or self._pointer(columns, "columns")

@@ -7,6 +7,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, libdevic
 wait_for_previous = gdc_wait  # until it returns, a kernel may read nothing but weights
 release_next = gdc_launch_dependents  # the next kernel starts once every program has called this, or ended
 tanh = libdevice.tanh
+expm1 = libdevice.expm1
+log1p = libdevice.log1p
 
 # Each register holds two words. 0xEA is (a & b) | c.
 _LAST_QUARTER = tl.constexpr("""{ .reg .b32 moved, code;

@@ -80,7 +80,10 @@ class Printer:
                 return self._bind(expr.name or "y", text) if expr.name or self._uses[expr] > 1 else text
             case Reduce():
                 values = self.text(expr.operand)
-                values = f"tl.where({self.scope.inside}, {values}, 0.0)" if self.scope.inside else values
+                if self.scope.inside:
+                    values = f"tl.where({self.scope.inside}, {values}, 0.0)"
+                elif _is_one_column(expr.operand):
+                    values = f"tl.broadcast_to({values}, [{', '.join(self.scope.shape)}])"
                 total = f"tl.sum({values}, 1)[:, None]"
                 return self._bind(expr.name, f"{total} / {expr.group}" if expr.function == "mean" else total)
             case Half():
@@ -201,6 +204,16 @@ def formula(expr: Expr, names: dict[str, str]) -> str:
             return f"{'odd' if expr.odd else 'even'}({inner[0]})"
         case Weave():
             return f"rotary({formula(next(e.operand for e in reversed(walk(expr)) if isinstance(e, Half)), names)})"
+
+
+def _is_one_column(expr: Expr) -> bool:
+    """Whether Triton holds the value as one number a row, which stands for all columns of the tile."""
+    match expr:
+        case Load(columns=Strided() as columns):
+            return "col" not in _formula(columns, "col")
+        case Call():
+            return all(map(_is_one_column, expr.operands))
+    return isinstance(expr, Constant | Reduce)
 
 
 def _normalised(normed: Call) -> Expr:

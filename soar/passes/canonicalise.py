@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from soar import ops
 from soar.passes.matcher import op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
@@ -44,7 +46,8 @@ def merge_equal_nodes(graph: Graph) -> Graph:
     chosen: dict[Node, Node] = {}
     for node in graph.nodes():
         node.inputs = [chosen[source] for source in node.inputs]
-        key = (node.op, node.shape, node.dtype, tuple(node.inputs), tuple(node.attrs.items()))
+        signs = np.signbit(node.attrs.get("values", ())).tobytes()  # -0.0 == 0.0, but their reciprocals differ
+        key = (node.op, node.shape, node.dtype, tuple(node.inputs), tuple(node.attrs.items()), signs)
         # Two norms of one value stay two: each then fuses with its own gain, which is cheaper than storing one.
         chosen[node] = node if node.op == "norm" else first.setdefault(key, node)
     return graph

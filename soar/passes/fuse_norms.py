@@ -34,6 +34,8 @@ def _obstacle(prologue: list[Node], gain: Node | None, fusion: Fusion) -> str | 
         return "a LayerNorm also subtracts the mean, which is not a factor"
     if norm.attrs["group"] != norm.width:
         return "the norm has more than one scale a row"
+    if norm.width != prologue[0].width:
+        return "the gain repeats the norm's one column"
     if gain is not None and not gain.is_static:
         return "the gain is not a weight"
     if any(len(fusion.users[part]) > 1 for part in prologue):

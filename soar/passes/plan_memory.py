@@ -47,7 +47,8 @@ def lasting_values(graph: Graph) -> dict[Node, str]:
     """The activations that one program leaves for the next, and the names of their buffers."""
     head = [node for node in graph.nodes() if node.rows == LOGIT_ROWS]
     carried = dict.fromkeys(stored_as(source) for node in head for source in node.inputs if source.rows == TOKENS)
-    return {node: f"hidden:{i}" for i, node in enumerate(carried)} | {graph.output: "logits"}
+    computed = (node for node in carried if node.op != "input")  # an input stays in the step's state
+    return {node: f"hidden:{i}" for i, node in enumerate(computed)} | {graph.output: "logits"}
 
 
 class _Memory:

@@ -65,13 +65,15 @@ class Ranges:
                 return torch.cat([self.bound(part) for part in parts])
             case "neg", [x]:
                 return self.bound(x)
+            case "to_float16" | "to_bfloat16", [x]:
+                return self.bound(x) * (1 + torch.finfo(torch.bfloat16).eps)
             case "add" | "sub", [first, second]:
                 return self.bound(first) + self.bound(second)
             case "mul", [first, second]:
                 return self.bound(first) * self.bound(second)
-            case "div", [x, divisor] if divisor.is_static:
+            case "div" | "div_rn", [x, divisor] if divisor.is_static:
                 return self.bound(x) / self.bound(divisor)
-            case "maximum" | "minimum", [first, second]:
+            case "max" | "min" | "maximum" | "minimum", [first, second]:
                 return torch.maximum(self.bound(first), self.bound(second))
             case function, _ if function in WITHIN_ONE:
                 return torch.ones(node.width)
