@@ -212,7 +212,7 @@ def _project(call: Call, x: Any, matrix: Any, bias: Any, transposed: bool) -> Vi
     flat, depth = as_view(x).grouped([-1])
     if flat.width != depth:
         raise Unsupported("applies one matrix to several parts of a token")
-    if matrix.dtype == "float32" != call.dtype:  # the model casts it to 16 bits, so it is stored in those
+    if matrix.dtype != call.dtype:  # the model casts it, and a kernel multiplies in the dtype that is stored
         matrix = replace(matrix, dtype=call.dtype)
     result = call.result(ops.linear(flat, ops.transposed(matrix) if transposed else matrix))
     return result if bias is None else call.apply("add", result, bias)

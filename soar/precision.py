@@ -90,11 +90,12 @@ class Precision:
             if isinstance(value, list | tuple):
                 return [operand(*pair) for pair in zip(source, value, strict=True)]
             if isinstance(value, Node) and value.dtype == "float32" and _is_cast_for_matmuls(call):
-                return value  # the matmul has it stored in its own dtype
+                return value  # each matmul stores it in the dtype that it multiplies in
             if isinstance(value, View | Node):
                 fits = source.meta["val"].dtype in (dtype, torch.bool)
                 return _rounded(value, dtype) if not fits and (rounds or source in self._positional) else value
-            is_cast = call.name in ROUND_NUMBERS or (call.name not in MOVES and getattr(value, "ndim", 0))
+            is_array = isinstance(value, Tensor) and value.ndim > 0
+            is_cast = call.name in ROUND_NUMBERS or (is_array and call.name not in MOVES)
             return torch.as_tensor(value).to(dtype) if rounds and is_cast else value
 
         return replace(call, args=tuple(operand(call.traced.args, call.args)))
@@ -114,7 +115,8 @@ class Precision:
 def _working_dtype(call: Call) -> torch.dtype:
     """It is wider than the result's for a comparison, and may be for an op that works in place."""
     if call.name in COMPARISONS:
-        return torch.result_type(*fx.node.map_arg(call.traced.args, lambda source: source.meta["val"]))
+        examples: Any = fx.node.map_arg(call.traced.args, lambda source: source.meta["val"])
+        return torch.result_type(*examples)
     dtype = call.example.dtype
     if call.name in MOVES or call.kwargs.get("dtype") or dtype not in FLOATS:
         return dtype

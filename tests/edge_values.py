@@ -65,6 +65,7 @@ def its_own_dtype(m, x, edges, positions):
         *((late.to(x.dtype) * m.frequencies).sin(), (late * m.gain).sin(), (late * m.frequencies).to(x.dtype).cos()),
         *(late.float().to(x.dtype) - 3008, (x * 37).floor(), (wide - wide.to(x.dtype).float()) * 256),
         *(x.float() * 1.1 >= (x.float() * 1.1).to(x.dtype), (x.float() * 1e5).half()),
+        functional.linear(late.float().expand(-1, 16), m.unit.float()),
     )
 
 

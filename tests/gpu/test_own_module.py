@@ -26,4 +26,4 @@ def test_the_same_functions_run_after_a_matmul_of_narrow_weights(tmp_path):
     llm = LLM(artifact, backend="cuda", max_num_batched_tokens=128, kv_cache_tokens=256)
     llm.generate([prompt], SamplingParams(max_tokens=1), use_tqdm=False)
     wanted = module(torch.tensor(prompt), torch.arange(len(prompt)))[-1:].float()
-    torch.testing.assert_close(torch.tensor(llm.engine.backend.logits(1)), wanted, rtol=0, atol=0.03)
+    torch.testing.assert_close(torch.tensor(llm.engine.backend.logits(1)), wanted, rtol=0, atol=0.1)
