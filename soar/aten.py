@@ -171,13 +171,6 @@ def _is_finite(node: Node) -> bool:
     return node.op in ("weight", "linear")
 
 
-def _expm1(call: Call) -> View:
-    """exp(x) - 1 is cheaper. On a bounded projection, as in an ELU, it loses no more than the matmul has."""
-    if as_view(call.args[0]).node.op != "minimum":
-        return _pointwise(call)
-    return call.apply("sub", call.apply("exp", call.args[0], dtype="float32"), 1)
-
-
 def _compare(call: Call) -> View:
     """The graph has no truth values, so this gives 1.0 or 0.0. A comparison with zero is the step function."""
     larger, smaller = call.args if call.name in ("gt", "ge") else call.args[::-1]
@@ -279,7 +272,6 @@ LOWERINGS: dict[str, Callable[[Call], View]] = {
     "clamp": _clamp,
     **dict.fromkeys(("max", "min", "maximum", "minimum"), _extreme),
     **dict.fromkeys(COMPARISONS, _compare),
-    "expm1": _expm1,
     "gelu": lambda call: call.apply("gelu_tanh" if call.arg(1, "approximate") == "tanh" else "gelu", call.args[0]),
     "mean": _reduce,
     "sum": _reduce,
