@@ -7,11 +7,13 @@ each of its texts. If a tag is missing, or the template fails, the chat is recas
 import json
 import re
 import secrets
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 from soar.runtime.chat_messages import Chat, arguments_of, text_of, with_arguments
+from soar.runtime.control_tokens import unquote
 from soar.runtime.errors import SoarError
 
 Tools = list[dict[str, Any]] | None
@@ -87,7 +89,7 @@ class _Tagger:
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         content, role = message["content"], message["role"]
-        fault = f"a message with the role {role[:40]!r} at its place in this chat. Change its role, or move its text."
+        fault = f"a message with the role {unquote(role)[:40]!r} at its place. Change its role, or move its text."
         if role == "assistant" and "tool_calls" not in message:
             fault = ""  # every template knows these, so one that shortens them in every form means to
         if isinstance(content, str):
@@ -135,25 +137,33 @@ def _merge_system_messages(chat: Chat) -> Chat:
 
 
 def _one_call_a_message(chat: Chat) -> Chat:
-    """Each call is followed by its own result: the one with its id, or else the next."""
-    recast: Chat = []
-    later: dict[Any, dict[str, Any]] = {}  # calls whose results are yet to come, by id
+    turns: list[Chat] = []  # a message, and the results that follow it
     for message in chat:
-        if message["role"] == "tool" and later:
-            asked = str(message.get("tool_call_id"))
-            recast.append(later.pop(asked if asked in later else next(iter(later))))
+        if turns and message["role"] == "tool":
+            turns[-1].append(message)
         else:
-            recast += later.values()
-            later = {}
-        if len(calls := message.get("tool_calls", [])) < 2:
-            recast.append(message)
-            continue
-        for number, call in enumerate(calls):
-            key = call["id"] if isinstance(call.get("id"), str) and call["id"] not in later else number
-            later[key] = {"role": message["role"], "content": "", "tool_calls": [call]}
-        if message["content"] or "reasoning_content" in message:
-            recast.append({key: value for key, value in message.items() if key != "tool_calls"})
-    return [*recast, *later.values()]
+            turns.append([message])
+    return [each for first, *results in turns for each in _calls_with_their_results(first, results)]
+
+
+def _calls_with_their_results(message: dict[str, Any], results: Chat) -> Chat:
+    """Each call is followed by its own result: the one with its id, or else the next that is nobody's."""
+    if len(calls := message.get("tool_calls", [])) < 2:
+        return [message, *results]
+    numbers = {str(call["id"]): number for number, call in reversed(list(enumerate(calls))) if "id" in call}
+    answers: dict[int, dict[str, Any]] = {}
+    others: deque[dict[str, Any]] = deque()
+    for result in results:
+        if (number := numbers.pop(str(result.get("tool_call_id")), None)) is None:
+            others.append(result)
+        else:
+            answers[number] = result
+    recast: Chat = []
+    for number, call in enumerate(calls):
+        recast.append(({"role": message["role"], "content": ""} if number else message) | {"tool_calls": [call]})
+        if number in answers or others:
+            recast.append(answers[number] if number in answers else others.popleft())
+    return [*recast, *others]
 
 
 def _text_apart_from_calls(chat: Chat) -> Chat:

@@ -12,6 +12,8 @@ Chat = list[dict[str, Any]]  # messages that have been read; content is a string
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TEXTLESS_FIELDS = {"role", "name", "tool_call_id", "annotations"}
 PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
+MEDIA_TYPES = {"image", "image_url", "input_image", "input_audio", "audio_url", "video_url"}
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
 
 
 def read_messages(messages: Any) -> Chat:
@@ -28,8 +30,8 @@ def _read_message(message: Any, where: str) -> dict[str, Any]:
     if fields["role"] == "function":  # OpenAI's older word
         fields["role"] = "tool"
     if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields]:
-        fields["reasoning_content"] = reasoning[0]
-        fields.setdefault("thinking", reasoning[0])
+        fields["reasoning_content"] = next(filter(None, reasoning), "")
+        fields["thinking"] = fields.get("thinking") or fields["reasoning_content"]
     if "audio" in fields:
         raise SoarError(f"{where} has audio. SOAR takes only text.")
     calls = read_calls(fields.pop("tool_calls", []), where)
@@ -56,13 +58,13 @@ def _read_content(content: Any, role: str, where: str) -> str | list[dict[str, A
             return json.dumps(content, ensure_ascii=False)
     if not isinstance(parts, list | tuple):
         raise SoarError(f"{where} needs content: a string, or a list of text parts.")
-    return [_read_part(part, where) for part in parts] or ""
+    read = [_read_part(part, where) for part in parts]
+    return read if text_of(read).strip() else text_of(read)  # nothing would show a template misreading blank parts
 
 
 def _is_part(item: Any) -> bool:
-    """Whether an item has a type, and its payload under that name, as the API's parts do."""
-    kind = item.get("type") if isinstance(item, Mapping) else None
-    return isinstance(kind, str) and (PART_KEYS.get(kind, kind) in item or kind in ("image", "input_image"))
+    kind = str(item.get("type")) if isinstance(item, Mapping) else ""
+    return kind in MEDIA_TYPES or (kind in PART_KEYS and PART_KEYS[kind] in item)
 
 
 def _read_part(part: Any, where: str) -> dict[str, Any]:
@@ -89,10 +91,11 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise SoarError(f'{where} must be like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')
+    given = next((function[key] for key in ARGUMENT_KEYS if function.get(key) is not None), None)
     try:
-        arguments = read_arguments(function.get("arguments"))
+        arguments = read_arguments(given)
     except (ValueError, RecursionError):  # a model wrote them badly, and one bad turn must not end the chat
-        arguments = {"arguments": function["arguments"]}
+        arguments = {"arguments": given}
     function = {**function, "arguments": arguments}
     return {**call, "type": call.get("type") or "function", "function": function} if "function" in call else function
 

@@ -3,7 +3,8 @@
 import json
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property, partial
@@ -22,8 +23,24 @@ from soar.runtime.errors import SoarError
 
 END_MARK = "SOAR_END_OF_FINAL_MESSAGE"
 RENDER_SECONDS = 10  # for one chat; some templates take time that grows with the square of its messages
+MAX_CHARACTERS = 1 << 24  # of a prompt; some templates repeat a call's name for each result
 
+_seconds: ContextVar[float] = ContextVar("seconds", default=RENDER_SECONDS)
 _deadline = ContextVar("deadline", default=float("inf"))
+
+
+class SlowTemplateError(SoarError):
+    """A template has run out of time."""
+
+
+@contextmanager
+def time_for_templates(seconds: float) -> Iterator[None]:
+    """Sets the time that each chat gets within the block."""
+    token = _seconds.set(seconds)
+    try:
+        yield
+    finally:
+        _seconds.reset(token)
 
 
 class RenderedChat(NamedTuple):
@@ -62,22 +79,27 @@ class ChatTemplate:
         if not re.search("[\"']developer[\"']", self._source):
             chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
         run = partial(self.run, variables=variables)
-        token = _deadline.set(time.monotonic() + RENDER_SECONDS)
+        token = _deadline.set(time.monotonic() + _seconds.get())
         try:
             chat, opening = fit(run, chat, tools, continues)
             if continues:
                 return RenderedChat(_continue(partial(run, tools=tools), chat), opening, text_of(chat[-1]["content"]))
             return RenderedChat(run(chat, tools), opening, "")
         except TimeoutError:
-            late = f"The model's chat template takes over {RENDER_SECONDS} seconds on these messages. Send fewer."
-            raise SoarError(late) from None
+            late = f"The model's chat template takes over {_seconds.get():g} seconds on these messages. Send fewer."
+            raise SlowTemplateError(late) from None
         finally:
             _deadline.reset(token)
 
     def run(self, chat: Chat, tools: Tools, variables: Mapping[str, Any]) -> str:
         """What the template makes of a chat, with no check of it."""
+        pieces, length = [], 0
         try:
-            return self._compiled.render({**variables, "messages": chat, "tools": tools})
+            for piece in self._compiled.generate({**variables, "messages": chat, "tools": tools}):
+                pieces.append(piece)
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    raise TemplateError(f"the prompt would have over {MAX_CHARACTERS} characters")
+            return "".join(pieces)
         except TimeoutError:
             raise
         except Exception as error:  # a template is a program, and fails as Python does on input it did not expect

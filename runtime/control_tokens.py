@@ -22,6 +22,7 @@ TRUSTED_ROLES = ("assistant", "system", "developer")
 MAX_QUOTES = 100_000  # in one chat, since each takes 25 characters
 
 SECRET = f"{secrets.randbelow(10**18):018}"  # digits, which no filter or escape changes
+ALIAS_SECRET = secrets.token_hex(16)  # it never passes through a template, whose errors may show what does
 QUOTED = re.compile(rf"{SECRET}(\d{{7}})")
 REPLY_MARKER = re.compile(f"({'|'.join(map(re.escape, REPLY_MARKERS))})")
 
@@ -54,7 +55,7 @@ class ControlTokens:
             f"{re.escape(first)}(?={_any_of([name[1:] for name in names], unless_ended=True)})"
             for first, names in groupby(sorted(self._ids), lambda name: name[0])
         )
-        self._start = re.compile("|".join(starts) or _any_of(()))
+        self._start = re.compile("|".join([*starts, f"{SECRET[0]}(?={SECRET[1:]})"]))
 
     def quoter(self) -> "Quoter":
         return Quoter(self._start, self._whole)
@@ -138,7 +139,7 @@ def _is_control(token: tokenizers.AddedToken, templates: str) -> bool:
 
 
 def _alias(name: str) -> str:
-    return f"\0{SECRET[::-1]}{name.encode().hex()}\0"
+    return f"\0{ALIAS_SECRET}{name.encode().hex()}\0"
 
 
 def _renamed(token: tokenizers.AddedToken) -> tokenizers.AddedToken:

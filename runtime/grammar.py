@@ -14,7 +14,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from soar.runtime.errors import SoarError
-from soar.runtime.grammar_trials import MEMORY_BYTES, TrialProcess
+from soar.runtime.grammar_trials import MEMORY_BYTES, TrialProcess, Tried
 from soar.runtime.lark import to_json, unusable
 from soar.runtime.matchers import MatcherCompiler, Vocabulary
 from soar.runtime.messages import Place
@@ -31,6 +31,7 @@ OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the o
 @dataclass(eq=False)
 class Matcher:
     parser: LLMatcher
+    nbytes: int = 0  # of memory, which it shares with the other choices of its prompt
     overtime: float = 0.0
 
     def take(self, token: int) -> SoarError | None:
@@ -53,7 +54,7 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
         vocabulary = _vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
         self._trials = [TrialProcess(vocabulary, seconds) for seconds in (QUICK_SECONDS, COMPILE_SECONDS)]
-        self._quick_trial, self._slow_trial = (lru_cache(REMEMBERED_TRIALS)(each.grammar) for each in self._trials)
+        self._quick_trial, self._slow_trial = (lru_cache(REMEMBERED_TRIALS)(each.run) for each in self._trials)
         self._trials[0].start()  # it indexes the vocabulary while this process does
         self._compiler, self._executor = MatcherCompiler(vocabulary), LLExecutor()
         self._own = threading.local()  # its `last_slow` is a constraint and its parser
@@ -72,18 +73,18 @@ class Grammars:
 
         So each prompt gets its own, unless the same object is given again and was slow to compile.
         """
-        known = getattr(self._own, "last_slow", None)
+        known, nbytes = getattr(self._own, "last_slow", None), 0
         if known is None or known[0] is not constraint:
-            grammar, began = self._tried_grammar(constraint), time.perf_counter()
+            (grammar, nbytes), began = self._tried(constraint), time.perf_counter()
             known = constraint, self._compiler.compile(grammar)
             if time.perf_counter() - began > SLOW_SECONDS:
                 self._own.last_slow = known
-        return [Matcher(known[1].deep_copy()) for _ in range(count)]
+        return [Matcher(known[1].deep_copy(), nbytes) for _ in range(count)]
 
-    def _tried_grammar(self, constraint: StructuredOutputsParams) -> str:
+    def _tried(self, constraint: StructuredOutputsParams) -> Tried:
         text = to_json(constraint)
-        if grammar := self._quick_trial(text) or self._slow_trial(text):
-            return grammar
+        if tried := self._quick_trial(text) or self._slow_trial(text):
+            return tried
         raise unusable(f"compiling it takes over {COMPILE_SECONDS:g} seconds or {MEMORY_BYTES >> 30} GiB")
 
     def fill_masks(self, masks: np.ndarray, draws: list[Place], drafts: Mapping[Sequence, list[int]]) -> None:

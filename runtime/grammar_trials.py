@@ -14,6 +14,7 @@ import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from soar.runtime.cache import start_module
 from soar.runtime.errors import SoarError
@@ -22,6 +23,11 @@ from soar.runtime.matchers import STACK_BYTES, MatcherCompiler, Vocabulary
 from soar.runtime.structured_outputs import StructuredOutputsParams
 
 MEMORY_BYTES = 1 << 30
+
+
+class Tried(NamedTuple):
+    grammar: str  # in Lark
+    nbytes: int  # by which compiling it grew the process
 
 
 class TrialProcess:
@@ -38,8 +44,8 @@ class TrialProcess:
             print(json.dumps([self._vocabulary, self._seconds]), file=self._process.stdin, flush=True)
         return self._process
 
-    def grammar(self, constraint_json: str) -> str | None:
-        """A constraint as a Lark grammar that compiles within the limits; None if it went past them."""
+    def run(self, constraint_json: str) -> Tried | None:
+        """Returns None if the constraint went past the limits."""
         with self._lock:
             try:
                 process = self.start()
@@ -51,7 +57,7 @@ class TrialProcess:
                 raise
         if "error" in answer:
             raise SoarError(answer["error"])
-        return answer.get("grammar")
+        return Tried(**answer) if answer else None
 
     def close(self) -> None:
         if self._process:
@@ -85,21 +91,27 @@ def _serve_trials() -> None:
             print("{}", flush=True)
 
 
-def _try(compiler: MatcherCompiler, constraint_json: str, seconds: float) -> dict[str, str]:
+def _try(compiler: MatcherCompiler, constraint_json: str, seconds: float) -> dict[str, Any]:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust reports a failed allocation there
-    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    mapped, held = _memory()
     for kind, most in (resource.RLIMIT_AS, mapped + STACK_BYTES + MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
         with suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(kind, (most, most))
     signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
     try:
         grammar = to_lark(StructuredOutputsParams(**json.loads(constraint_json)))
-        compiler.compile(grammar)
-        return {"grammar": grammar}
+        _matcher = compiler.compile(grammar)  # kept until it has been measured
+        return Tried(grammar, max(_memory()[1] - held, 0))._asdict()
     except SoarError as error:
         return {"error": str(error)}
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _memory() -> tuple[int, int]:
+    """The bytes that this process has mapped, and those that it holds apart from files."""
+    mapped, resident, files = (int(pages) for pages in Path("/proc/self/statm").read_text().split()[:3])
+    return mapped * resource.getpagesize(), (resident - files) * resource.getpagesize()
 
 
 if __name__ == "__main__":

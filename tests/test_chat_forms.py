@@ -70,7 +70,7 @@ def test_a_chat_is_recast_until_the_template_shows_it(template, messages, expect
 def test_parallel_calls_each_get_a_message_before_their_own_result(template):
     results = [said("tool", f"of {name}", tool_call_id=name) for name in "gf"]
     chat = said("assistant", "So:", tool_calls=[call("f"), call("g"), call("h")]), *results, said("user", "a")
-    assert rendered(template, *chat).quoted == "[assistant:So:][g{}][tool:of g][f{}][tool:of f][h{}][user:a]"
+    assert rendered(template, *chat).quoted == "[assistant:So:][f{}][tool:of f][g{}][tool:of g][h{}][user:a]"
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,9 @@ def test_what_would_be_lost_is_refused(template, messages, options, cause):
         (said("user", ["a", {"type": "input_text", "text": "b"}, {"text": "c"}]), "[user:a\nb\nc]"),
         (said("user", parts("a")[0]), "[user:a]"),
         (said("tool", {"type": "sunny", "é": None}), '[tool:{"type": "sunny", "é": null}]'),
+        (said("tool", parts("")), "[tool:]"),
+        (said("tool", {"type": "error", "error": 1}), '[tool:{"type": "error", "error": 1}]'),
+        (said("assistant", "", tool_calls=[{"function": {"name": "f", "args": {"a": 1}}}]), '[f{"a": 1}]'),
         (said("tool", []), "[tool:[]]"),
         (said("tool", 7), "[tool:7]"),
         (said("function", "a", name="f"), "[tool:a]"),
@@ -127,10 +130,20 @@ def test_the_opening_holds_nothing_of_a_finished_message():
     assert rendered(template, *chat, continue_final_message=True)[1:] == ("][assistant:So\nfar", "So\nfar")
 
 
-def test_a_template_is_stopped_when_its_time_is_up(monkeypatch):
-    monkeypatch.setattr(chat_template, "RENDER_SECONDS", 0.05)
+def test_splitting_calls_adds_no_turn_and_keeps_the_reasoning():
+    template = CALLS.replace("[{{ f.name", "[{{ m.thinking }}{{ f.name")
+    chat = said("assistant", None, reasoning_content="", reasoning="Hm.", tool_calls=[call("f"), call("g")])
+    assert rendered(template, chat, said("tool", "a"), said("tool", "b")).quoted == "[Hm.f{}][tool:a][g{}][tool:b]"
+
+
+def test_a_template_is_stopped_when_it_has_written_too_much():
+    with pytest.raises(SoarError, match="over 16777216 characters"):
+        rendered("{% for m in messages %}{{ messages[0].content }}{% endfor %}", *[said("user", "a" * 10**6)] * 20)
+
+
+def test_a_template_is_stopped_when_its_time_is_up():
     endless = (
         "{% for a in messages %}{% for b in messages %}{% for c in messages if c.role == 1 %}" + "{% endfor %}" * 3
     )
-    with pytest.raises(SoarError, match="takes over"):
+    with pytest.raises(SoarError, match="takes over"), chat_template.time_for_templates(0.05):
         rendered(endless, *[said("user", "a")] * 2000)

@@ -116,7 +116,7 @@ def test_headers_are_taken_up_to_the_limit_and_no_further():
     run(test)
 
 
-@pytest.mark.parametrize("earlier", [b"", GET + b"\r\n", post(10**9) + b"\r\n"], ids=["new", "kept", "refused body"])
+@pytest.mark.parametrize("earlier", [b"", GET + b"\r\n"], ids=["new", "kept"])
 def test_a_trickle_does_not_keep_a_connection_open(monkeypatch, earlier):
     async def test(send):
         async def trickle():
@@ -133,6 +133,18 @@ def test_a_trickle_does_not_keep_a_connection_open(monkeypatch, earlier):
 
     monkeypatch.setattr(connection, "HEAD_SECONDS", 0.5)
     monkeypatch.setattr(connection, "LINGER_SECONDS", 0.1)
+    run(test)
+
+
+@pytest.mark.parametrize("closes", [b"", b"Connection: close\r\n"])
+def test_a_client_that_is_still_sending_gets_its_refusal_and_is_then_closed(monkeypatch, closes):
+    async def test(send):
+        client = await send(post(10**9) + closes + b"\r\n" + b" " * 9_000_000)
+        await client.writer.drain()
+        assert (await client.refusal())[0] == 413 and await client.reader.read() == b""
+
+    monkeypatch.setattr(connection, "HEAD_SECONDS", 1)
+    monkeypatch.setattr(connection, "LINGER_SECONDS", 1)
     run(test)
 
 

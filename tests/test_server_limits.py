@@ -1,12 +1,15 @@
 """The default limits, on a server whose memory and processor time are capped: past each, a 4xx, and others go on."""
 
+import asyncio
 import json
 import resource
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 import httpx
 import pytest
@@ -14,6 +17,7 @@ import pytest
 import soar
 from soar.runtime.server import admission
 from soar.runtime.server.errors import ApiError
+from soar.runtime.server.lanes import Lane
 from tests.folders import TEMPLATE
 from tests.ranks import children
 from tests.servers import OPTIONS, byte_folder, events, serving, until
@@ -21,13 +25,14 @@ from tests.servers import OPTIONS, byte_folder, events, serving, until
 MEMORY_BYTES = 256 << 20  # beyond what it holds when idle
 PROCESSOR_SECONDS = 10  # for each test; the kernel ends the server then
 TRIALS = "grammar_trials"
+CUBIC = "{% for a in messages if slow %}{% for b in messages %}{% for c in messages if c.no %}" + "{% endfor %}" * 3
 CHAT = "/v1/chat/completions"
 BLANK_LINES = {"grammar": "\n" * 60_000 + 'root ::= "a"'}
 
 
 @pytest.fixture(scope="module")
 def artifact(tmp_path_factory):
-    folder = byte_folder(tmp_path_factory.mktemp("limits") / "model", TEMPLATE, ["<end>"])
+    folder = byte_folder(tmp_path_factory.mktemp("limits") / "model", CUBIC + TEMPLATE, ["<end>"])
     return soar.compile(folder, folder.parent / "artifact", target="cpu", random_weights=True)
 
 
@@ -72,6 +77,7 @@ def chat(content, count=1):
         (CHAT, lambda: chat("1 " * 4_000_000), "maximum context length"),
         (CHAT, lambda: chat("<end>" * 1_600_000), "more than 100000 times"),
         (CHAT, lambda: chat("1 " * 2_000, 2_000), "maximum context length"),
+        ("/v1/completions", lambda: {"prompt": [1] * 16384, "n": 2, "logprobs": 1}, "maximum context length"),
         (CHAT, lambda: chat("", 10_001), "at most 10000"),
         ("/tokenize", lambda: {"prompt": "1 " * 4_000_000}, "at most 262144 tokens"),
         ("/tokenize", lambda: chat("1 " * 4_000_000), "at most 262144 tokens"),
@@ -147,6 +153,32 @@ def test_a_slow_constraint_is_refused_and_holds_up_no_other(server):
         assert quick.json()["choices"][0]["text"] == "bb" and server.http.get("/health").status_code == 200
         assert not any(each.done() for each in slow)
         assert all("compiling it takes over" in each.result().json()["error"]["message"] for each in slow)
+
+
+def test_a_chat_that_is_slow_to_render_holds_up_no_other_request_nor_the_exit(artifact):
+    with serving(artifact, "--shutdown-timeout=0", parrot_step=0) as server, ThreadPoolExecutor() as pool:
+        began, body = server.processor_seconds(), chat("a", 2000) | {"chat_template_kwargs": {"slow": True}}
+        slow = [pool.submit(server.http.post, CHAT, json=body) for _ in range(4)]
+        until(lambda: server.processor_seconds() > began + 0.5)
+        assert server.http.post(CHAT, json=chat("b") | {"max_tokens": 1}).status_code == 200
+        server.process.send_signal(signal.SIGTERM)
+        assert [each.result().status_code for each in slow] == [503] * 4 and server.process.wait(30) == 0
+
+
+def test_a_small_job_passes_large_ones_and_a_cancelled_one_never_runs():
+    async def run():
+        lane, gate = Lane(1, "test"), threading.Event()
+        works = {0: gate.wait} | {size: partial(done.append, size) for size in (10**6, 10**5, 10)}
+        jobs = [asyncio.ensure_future(lane.run(*each)) for each in works.items()]
+        await asyncio.sleep(0)
+        jobs[2].cancel()
+        await asyncio.wait([jobs[2]])
+        gate.set()
+        await asyncio.wait(jobs)
+        return lane.jobs
+
+    done = []
+    assert not asyncio.run(run()) and done == [10, 10**6]
 
 
 def test_a_slow_constraint_does_not_hold_up_the_exit(artifact):

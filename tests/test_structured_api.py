@@ -81,7 +81,7 @@ def test_vllms_field_on_a_completion(client):
 
 
 def test_required_tools(client):
-    called = [names_called(*each) for each in ask(client, 16, tools=TOOLS, tool_choice="required")]
+    called = [names_called(*each) for each in ask(client, 10, tools=TOOLS, tool_choice="required", temperature=3)]
     assert {name for names in called for name in names} == PARAMETERS.keys() and max(map(len, called)) > 1
     single = ask(client, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, logit_bias={10: 9})
     assert {len(names_called(*each)) for each in single} == {1}

@@ -86,6 +86,12 @@ def test_bounds_that_a_double_cannot_hold_are_kept(llm, least, most):
     assert all(least <= int(text) <= most for text in replies)
 
 
+def test_a_matcher_knows_its_memory(llm):
+    wide = {"type": "object", "properties": {f"key{each}": {"type": "string"} for each in range(1000)}}
+    small, large = (llm.make_request("a", held_to(json=each)).sequences[0].matcher for each in (SCHEMAS[0], wide))
+    assert small.nbytes < 1 << 20 and large.nbytes > 2 << 20
+
+
 def test_the_trial_process_is_replaced_if_it_dies_and_ends_with_its_llm(built):
     before = set(children(os.getpid(), "grammar_trials"))
     with closing(LLM(built[1], backend="cpu", kv_cache_tokens=256)) as llm:

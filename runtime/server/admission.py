@@ -47,7 +47,7 @@ class Admission:
         fixed = body.prompt_copies * (characters + about_each_token * sum(lengths))
         fixed += params.n * TOKEN_BYTES * sum(lengths)
         each_step = choices * _logprobs_bytes(params.logprobs)
-        steps = min(params.max_tokens or self._context, self._context - min(lengths))
+        steps = min(params.max_tokens or self._context, max(self._context - min(lengths), 1))
         if choices > 1 and each_step and not body.gives_max_tokens and (room := (most - fixed) // each_step) > 0:
             steps = max(min(steps, room), params.min_tokens)
             params = replace(params, max_tokens=steps)

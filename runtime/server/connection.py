@@ -7,6 +7,7 @@ import asyncio
 import sys
 from dataclasses import dataclass, field
 from http import HTTPStatus
+from types import SimpleNamespace
 from typing import Any
 
 import h11
@@ -63,6 +64,10 @@ class Connection(H11Protocol):
         super().handle_events()
         if self.cycle is not earlier:
             self._stop_waiting()
+            transport = self.transport
+            self.cycle.transport = SimpleNamespace(  # type: ignore[assignment]
+                write=transport.write, is_closing=transport.is_closing, close=self._close_after_reply
+            )
         elif self._is_idle and not self._is_refused:
             self._await_head()
 
@@ -86,13 +91,30 @@ class Connection(H11Protocol):
         others, has_bytes = self._others, bool(self.conn.trailing_data[0])
         others.idle[self] = None
         if not (self._deadline or self.timeout_keep_alive_task):
-            late = ApiError(408, f"The request's headers did not arrive within {HEAD_SECONDS} seconds.")
-            self._deadline = self.loop.call_later(HEAD_SECONDS, self._refuse, late)
+            self._deadline = self.loop.call_later(HEAD_SECONDS, self._time_out)
         if has_bytes:
             others.partial[self] = None
         if len(others.partial) > MAX_PARTIAL_HEADS:
             slow = ApiError(408, f"The request's headers were overtaken by {MAX_PARTIAL_HEADS} others.")
             next(iter(others.partial))._refuse(slow, linger=False)
+
+    def _time_out(self) -> None:
+        if self.cycle and not self.conn.trailing_data[0]:  # it was sending the body of a request that has been answered
+            self.transport.close()
+        else:
+            self._refuse(ApiError(408, f"The request's headers did not arrive within {HEAD_SECONDS} seconds."))
+
+    def _close_after_reply(self) -> None:
+        if self.conn.their_state is h11.SEND_BODY and self.cycle.response_complete:
+            self._linger()
+        else:
+            self.transport.close()
+
+    def _linger(self) -> None:
+        """Discards what the client still sends, for a while, and then closes."""
+        self._is_refused = True
+        self._others.idle[self] = None
+        self._deadline = self.loop.call_later(LINGER_SECONDS, self.transport.close)
 
     def _stop_waiting(self) -> None:
         self._others.idle.pop(self, None)
@@ -108,10 +130,8 @@ class Connection(H11Protocol):
             body, status = to_json(error.body()), HTTPStatus(error.status)
             headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
             self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
-        self._is_refused = True
         if linger:
-            self._others.idle[self] = None
-            self._deadline = self.loop.call_later(LINGER_SECONDS, self.transport.close)
+            self._linger()
         else:
             self.connections.discard(self)
             self.transport.close()

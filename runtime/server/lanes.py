@@ -1,41 +1,63 @@
 """The threads that read requests. Slow kinds of work have their own, so that however much comes, quick work passes."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass, field
+from queue import PriorityQueue
 from typing import Any, TypeVar
 
 LARGE_BODY_BYTES = 128 << 10
+SECONDS_A_BYTE = (
+    1e-4  # a job takes its turn as if it had come so much later: small ones pass, and large ones get theirs
+)
 
 T = TypeVar("T")
+
+
+@dataclass(order=True)
+class _Job:
+    turn: float
+    work: Callable[[], Any] | None = field(compare=False)
+    result: Future[Any] = field(compare=False, default_factory=Future)
 
 
 class Lane:
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, f"soar-{name}")
+        self._queue: PriorityQueue[_Job] = PriorityQueue()
         self.jobs: set[Future[Any]] = set()  # that wait or run
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Cancelling it drops work that has not begun, and what that refers to: the pool's queue would keep it."""
-        job = [partial(work, *arguments)]
-        future = self._pool.submit(lambda: job[0]())
-        self.jobs.add(future)
-        future.add_done_callback(self.jobs.discard)
+    async def run(self, nbytes: int, work: Callable[[], T]) -> T:
+        """Runs the work for a body of some size. Cancelling it drops work that has not begun."""
+        job = _Job(time.monotonic() + nbytes * SECONDS_A_BYTE, work)
+        self.jobs.add(job.result)
+        job.result.add_done_callback(self.jobs.discard)
+        self._queue.put(job)
+        self._pool.submit(self._run_next)
         try:
-            return await asyncio.wrap_future(future)
+            return await asyncio.wrap_future(job.result)
         finally:
-            job.clear()
+            job.work = None  # or the queue would keep the body
+
+    def _run_next(self) -> None:
+        job = self._queue.get()
+        if (work := job.work) and job.result.set_running_or_notify_cancel():
+            try:
+                job.result.set_result(work())
+            except BaseException as error:
+                job.result.set_exception(error)
 
 
 class Lanes:
     def __init__(self) -> None:
         self._small, self._large = Lane(2, "small"), Lane(1, "large")
-        self.constraints, self.slow_constraints = Lane(2, "constraint"), Lane(1, "slow-constraint")
+        self.constraints, self.slow = Lane(2, "constraint"), Lane(1, "slow")
 
     def for_body(self, nbytes: int) -> Lane:
         return self._large if nbytes > LARGE_BODY_BYTES else self._small
 
     @property
     def jobs(self) -> int:
-        return sum(len(lane.jobs) for lane in (self._small, self._large, self.constraints, self.slow_constraints))
+        return sum(len(lane.jobs) for lane in (self._small, self._large, self.constraints, self.slow))

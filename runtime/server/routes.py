@@ -3,8 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from soar.runtime.async_llm import AsyncLLM
-from soar.runtime.chat_template import RenderedChat
+from soar.runtime.chat_template import RENDER_SECONDS, RenderedChat, SlowTemplateError, time_for_templates
 from soar.runtime.errors import TooManyTokensError
 from soar.runtime.request import Request as EngineRequest
 from soar.runtime.server.admission import Admission, Sized
@@ -27,6 +27,7 @@ from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolR
 from soar.runtime.server.responses import Generating
 from soar.runtime.server.tools import ToolSupport
 
+QUICK_RENDER_SECONDS = 0.25  # a chat that needs longer starts again in the slow lane
 TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any
 
 Asked = TypeVar("Asked", bound=Body)
@@ -79,43 +80,52 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         """The token ids of a prompt or a conversation."""
-        async with self._read(request, Tokenize, self._tokenize) as response:
-            return response
+        async with self._receive(request) as raw:
+            return await self._read(request, raw, Tokenize, self._tokenize)
 
     async def detokenize(self, request: Request) -> Response:
         """The text of some token ids."""
-        async with self._read(request, Detokenize, self._detokenize) as response:
-            return response
+        async with self._receive(request) as raw:
+            return await self._read(request, raw, Detokenize, self._detokenize)
 
-    @asynccontextmanager
+    def _receive(self, request: Request) -> AbstractAsyncContextManager[bytearray]:
+        # A web page may post the other types to a local server without asking it first.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(415, "Send the header Content-Type: application/json.")
+        return self.bodies.receive(request)
+
     async def _read(
-        self, request: Request, kind: type[Asked], handle: Callable[[Asked, str | None], T]
-    ) -> AsyncIterator[T]:
+        self, request: Request, raw: bytearray, kind: type[Asked], handle: Callable[[Asked, str | None], T]
+    ) -> T:
         """Parses and handles a body on another thread. `handle` also takes the request's cache salt."""
 
-        def work(raw: bytearray) -> T:
+        def work(render_seconds: float) -> T:
             body = kind.parse(raw)
             self._check_name(body.model)
             salts = request.scope.get(TENANT), body.cache_salt
-            return handle(body, None if salts == (None, None) else json.dumps(salts))
+            with time_for_templates(render_seconds):
+                return handle(body, None if salts == (None, None) else json.dumps(salts))
 
-        _check_type(request)
-        async with self.bodies.receive(request) as raw:
-            self._admission.check_room(self._engine.thread.unfinished + self.lanes.jobs + 1)
-            yield await self.lanes.for_body(len(raw)).run(work, raw)
+        self._admission.check_room(self._engine.thread.unfinished + self.lanes.jobs + 1)
+        with suppress(SlowTemplateError):
+            return await self.lanes.for_body(len(raw)).run(len(raw), partial(work, QUICK_RENDER_SECONDS))
+        return await self.lanes.slow.run(len(raw), partial(work, RENDER_SECONDS))
 
     async def _generate(
         self, request: Request, kind: type[Generated], prepare: Callable[[Generated, str | None], _Prepared]
     ) -> Response:
-        def start_unless_constrained(body: Generated, salt: str | None) -> tuple[_Prepared, Reply[Any] | None]:
+        def finish_unless_constrained(body: Generated, salt: str | None) -> tuple[_Prepared, Reply[Any] | None]:
             prepared = prepare(body, salt)
             return prepared, None if prepared.sized.params.structured_outputs else self._make_reply(prepared)
 
         arrived = time.monotonic()
-        async with self._read(request, kind, start_unless_constrained) as (prepared, reply):
-            reply = reply or await self.lanes.constraints.run(self._make_reply_if_quick, prepared)
-            reply = reply or await self.lanes.slow_constraints.run(self._make_reply, prepared)
-        return Generating(self._engine.thread, self._admission, reply, prepared.sized.nbytes, arrived)
+        async with self._receive(request) as raw:
+            prepared, reply = await self._read(request, raw, kind, finish_unless_constrained)
+            reply = reply or await self.lanes.constraints.run(len(raw), partial(self._make_reply_if_quick, prepared))
+            reply = reply or await self.lanes.slow.run(len(raw), partial(self._make_reply, prepared))
+        matchers = (each.sequences[0].matcher for each in reply.requests)
+        nbytes = prepared.sized.nbytes + sum(matcher.nbytes for matcher in matchers if matcher)
+        return Generating(self._engine.thread, self._admission, reply, nbytes, arrived)
 
     def _make_reply_if_quick(self, prepared: _Prepared) -> Reply[Any] | None:
         constraint = prepared.sized.params.structured_outputs
@@ -189,9 +199,3 @@ class Routes:
     def _check_name(self, name: str | None) -> None:
         if name and name != self._name:
             raise ApiError(404, f"This server has the model {self._name!r}, not {name!r}.", "model", "model_not_found")
-
-
-def _check_type(request: Request) -> None:
-    # A web page may post the other types to a local server without asking it first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "Send the header Content-Type: application/json.")
