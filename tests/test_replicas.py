@@ -3,11 +3,13 @@
 import asyncio
 import json
 import os
+import pickle
 import subprocess
 import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +18,7 @@ import pytest
 from prometheus_client.core import CounterMetricFamily
 
 from soar.runtime.errors import SoarError
-from soar.runtime.replicas import build
+from soar.runtime.replicas import build, local, session
 from soar.runtime.replicas.affinity import BLOCK_BYTES, PROMPT_BYTES, Affinity, prompt_of
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.relay import Call, replay
@@ -27,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Using extra keyword arguments on
 
 IDLE = {"a": 0, "b": 0, "c": 0}
 SYSTEM = "Answer briefly. " * 100
-START = {"type": "http.response.start", "status": 200, "headers": []}
+START = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"text/event-stream")]}
 
 
 def chat(*turns, **fields):
@@ -116,7 +118,7 @@ class Replicas:
     """Stands for Ray's handle. Each call gets the next of the scripts, whose steps it yields or raises."""
 
     def __init__(self, *scripts):
-        self._scripts, self.avoided, self.cancelled = iter(scripts), [], 0
+        self._scripts, self.avoided, self.prompts, self.cancelled = iter(scripts), [], [], 0
 
     def options(self, **options):
         return self
@@ -124,6 +126,7 @@ class Replicas:
     def remote(self, call, prompt, avoid):
         self._steps = iter(next(self._scripts))
         self.avoided.append(avoid)
+        self.prompts.append(prompt)
         return self
 
     def broadcast(self, method):
@@ -149,18 +152,26 @@ def receipt(replica, is_accepted=True):
     return SimpleNamespace(replica=replica, is_accepted=is_accepted)
 
 
-def ask(replicas, path="/v1/completions", content=b"{}", method="POST", root_path="", **options):
+def ask(replicas, path="/v1/completions", content=b"{}", method="POST", root_path="", headers=None, **options):
     from soar.runtime.replicas.ingress import Ingress
 
-    app = Ingress(replicas, Settings.read({"model": "m", **options}).server).__serve_build_asgi_app__()
+    app = Ingress(replicas, Settings.read({"model": "m", **options}).server, 1).__serve_build_asgi_app__()
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app, root_path=root_path), base_url="http://localhost")
-    return asyncio.run(client.request(method, path, content=content))
+    return asyncio.run(client.request(method, path, content=content, headers=headers))
 
 
 def test_a_request_that_a_dead_engine_refuses_goes_elsewhere():
     replicas = Replicas([receipt("a", False)], [receipt("b"), [START, {"type": "http.response.body", "body": b"hi"}]])
     assert (ask(replicas).text, replicas.avoided) == ("hi", [set(), {"a"}])
     assert ask(Replicas([receipt("a", False)], [receipt("a", False)])).status_code == 503
+
+
+def test_a_conversation_is_followed_only_under_its_own_key():
+    replicas = Replicas(*[[receipt("a"), [START, {"type": "http.response.body"}]]] * 3)
+    for key, prompt in ("one", "Secret"), ("one", "Secret too"), ("two", "Secret"):
+        ask(replicas, content=json.dumps({"prompt": prompt}), headers={"x-api-key": key}, api_key=["one", "two"])
+    first, later, guess = replicas.prompts
+    assert follows(first, later) and not follows(first, guess)
 
 
 def test_a_request_whose_replica_is_lost_fails_in_the_shape_of_the_api():
@@ -225,7 +236,7 @@ def test_a_pause_gathers_events_but_delays_neither_the_first_nor_the_end():
         start, first = await anext(batches)
         has_begun.set()
         (rest,) = await anext(batches)
-        assert (start["headers"], first["body"], rest["body"]) == ([(b"name", b"value")], b"e", b"cho")
+        assert (start["headers"][-1], first["body"], rest["body"]) == ((b"name", b"value"), b"e", b"cho")
         with pytest.raises(LookupError):
             await anext(batches)
 
@@ -263,6 +274,47 @@ def test_arguments_are_the_same_as_text_and_with_types(monkeypatch):
     assert (settings.num_replicas, settings.engine["enforce_eager"], settings.engine["max_model_len"]) == (2, True, 64)
     server = settings.server
     assert (server.served_model_name, server.api_key, server.max_queued) == ("7", ["1234"], 4096)
+
+
+def test_a_key_is_never_split():
+    assert Settings.read({"model": "m", "api_key": "a,b"}).server.api_key == ["a,b"]
+    assert Settings.read({"model": "m", "api_key": ["a,b", "c"]}).server.api_key == ["a,b", "c"]
+    assert ask(Replicas(), headers={"x-api-key": "a"}, api_key="a,b").status_code == 401
+
+
+def test_a_replica_takes_no_key_from_its_own_machine(monkeypatch):
+    from soar.runtime.replicas.replica import _without_cors
+
+    sent = pickle.dumps(Settings.read({"model": "m", "allowed_origin": "http://a"}))
+    monkeypatch.setenv("VLLM_API_KEY", "another server's")
+    options = _without_cors(pickle.loads(sent).server)
+    assert (options.api_key, options.allowed_origin) == ([], None)
+
+
+def test_a_private_ray_inherits_no_cluster_and_no_key(monkeypatch, tmp_path):
+    inherited = {"RAY_ADDRESS": "127.0.0.1:1", "RAY_AUTH_TOKEN": "old", "SOAR_API_KEY": "k", "VLLM_API_KEY": "k"}
+    for name, value in inherited.items():
+        monkeypatch.setenv(name, value)
+    first, second = session.environment(tmp_path), session.environment(tmp_path)
+    assert not first.items() & inherited.items() and first["RAY_AUTH_TOKEN"] != second["RAY_AUTH_TOKEN"]
+
+
+def serve_locally(model, replicas=2, **engine):
+    settings = Settings.read({"model": model, **engine})
+    return local.serve(settings.model, settings.engine, replace(settings.server, port=0), replicas)
+
+
+def test_mistakes_are_refused_before_ray_starts(monkeypatch):
+    monkeypatch.delattr(session, "make_folder")
+    with pytest.raises(SoarError, match="--data-parallel-size must be an integer at least 1"):
+        serve_locally("a/model", 0)
+    monkeypatch.setattr(local, "choose_backend", lambda name, targets: ("cuda", "sm90"))
+    monkeypatch.setattr("soar.runtime.backends.cuda.count_gpus", lambda: 3)
+    with pytest.raises(SoarError, match="2 replicas need 4 GPUs, 2 for each, and this process sees 3"):
+        serve_locally("a/model", tensor_parallel_size=2)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(SoarError, match="Ray Serve, which is not installed"):
+        serve_locally("a/model")
 
 
 @pytest.mark.parametrize(
@@ -311,8 +363,8 @@ def test_a_replica_takes_a_gpu_for_each_rank():
 def test_only_replicas_need_ray():
     for name, tree in modules().items():
         used = [each for each in imports(tree) if f"{each}.".startswith(("ray.", "soar.runtime.replicas."))]
-        assert name.startswith("soar.runtime.replicas") or not used, name
-    script = "import sys; sys.modules['ray'] = None; from soar.runtime.replicas import build; build({'model': 'm'})"
+        assert name.startswith("soar.runtime.replicas") or set(used) <= {"soar.runtime.replicas.local"}, name
+    script = "import sys; sys.modules['ray'] = None; from soar.runtime.replicas import build, local; build({})"
     assert (
         "SoarError: Replicas run on Ray Serve"
         in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr

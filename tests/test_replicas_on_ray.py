@@ -1,11 +1,18 @@
-"""Two CPU replicas on a local Ray. It is one test, because each worker of pytest-xdist would start a Ray of its own."""
+"""Two CPU replicas on a local Ray. Each test checks many things, because each starts a Ray."""
 
 import http.client
 import json
+import os
+import re
+import select
+import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import count
+from signal import SIGINT, SIGKILL, SIGTERM
 
 import httpx
 import openai
@@ -14,10 +21,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from soar import LLM, SamplingParams
 from soar.runtime.replicas.affinity import OVERLOAD_SLACK
+from soar.runtime.server.options import MAX_HEAD_BYTES
+from soar.runtime.server.relay import PIECE_BYTES
 from tests.cluster import replicas
-from tests.servers import NAME, byte_artifact, until
+from tests.private_ray import PrivateRay
+from tests.servers import NAME, ROOT, byte_artifact, started, until
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what openai says of /v1/completions
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]  # what openai says of completions
 
 KEY, ORIGIN, MAX_BODY = "1234", "http://localhost", 20_000
 SYSTEM = {"role": "system", "content": "Answer briefly. " * 20}
@@ -28,7 +38,7 @@ PATIENCE = 180
 
 class Service:
     def __init__(self, cluster):
-        self.tell, self._numbers = cluster.tell, count()
+        self._numbers = count()
         self.stranger = httpx.Client(base_url=cluster.url, timeout=PATIENCE, trust_env=False)
         self.http = httpx.Client(
             base_url=cluster.url, timeout=PATIENCE, trust_env=False, headers={"authorization": f"Bearer {KEY}"}
@@ -61,20 +71,104 @@ def probe(client, path):
     return until(lambda: (response := client.get(path)).status_code == 200 and response, PATIENCE)
 
 
-@pytest.mark.slow  # and Ray opens ports on every interface
-def test_two_replicas(tmp_path_factory):
-    artifact = byte_artifact(tmp_path_factory.getbasetemp())
+@pytest.fixture
+def artifact(tmp_path_factory):
+    return byte_artifact(tmp_path_factory.getbasetemp())
+
+
+def test_two_replicas_behind_rays_proxy(artifact):
     server = {"served_model_name": NAME, "api_key": KEY, "allowed_origin": ORIGIN, "max_body_bytes": MAX_BODY}
     with replicas(model=artifact, num_replicas=2, kv_cache_tokens=65536, **server) as cluster:
         service = Service(cluster)
-        replies_are_those_of_one_llm(service, LLM(artifact, backend="cpu", kv_cache_tokens=4096))
-        chats_spread_and_stay(service)
-        completions_follow_what_they_extend(service)
-        a_crowded_replica_is_left(service)
-        the_guards_hold(service)
-        leaving_cancels(service)
-        service_outlasts(service, "kill")
-        service_outlasts(service, "stop_engine")
+        the_api_works(service, artifact)
+        service_outlasts(service, partial(cluster.tell, "kill"))
+        service_outlasts(service, partial(cluster.tell, "stop_engine"))
+
+
+def test_soar_serve_with_two_replicas(artifact, tmp_path):
+    flags = f"--api-key={KEY}", "--api-key=a-long-secret", f"--allowed-origin={ORIGIN}", f"--max-body-bytes={MAX_BODY}"
+    home = tmp_path / "home"
+    home.mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as outside:  # it stands for every other host and cluster
+        address = "{}:{}".format(*outside.getsockname())
+        environment = {"http_proxy": address, "https_proxy": address, "no_proxy": "", "NO_PROXY": ""}
+        environment |= {"HOME": str(home), "RAY_ADDRESS": address, "RAY_USAGE_STATS_ENABLED": "1"}
+        model = os.path.relpath(artifact, ROOT)
+        with started(*command(model, *flags, "--shutdown-timeout=5"), **environment) as server:
+            service, ray = Service(server), PrivateRay(server.process, server.log)
+            the_api_works(service, artifact)
+            assert service.http.get("/health", headers={"x-large": "x" * MAX_HEAD_BYTES}).status_code == 431
+            large_replies_are_whole(service)
+            ray.check_ports()
+            ray.check_unseen("a-long-secret")
+            service_outlasts(service, ray.kill_replica)
+            it_drains(service, server)
+            assert (server.process.wait(PATIENCE), ray.left()) == (0, [])
+            assert "Traceback" not in server.log and "a-long-secret" not in server.log
+        assert not select.select([outside], [], [], 0)[0] and not list(home.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [("command", SIGINT, 0), ("command", SIGKILL, -SIGKILL), ("driver", SIGKILL, 1), ("raylet", SIGKILL, 1)],
+)
+def test_nothing_outlives_the_server(artifact, victim, number, status):
+    with started(*command(artifact)) as server:
+        ray = PrivateRay(server.process, server.log)
+        os.kill({"command": server.process.pid, "driver": ray.driver, "raylet": ray.named("raylet")[0]}[victim], number)
+        assert server.process.wait(PATIENCE) == status, server.log
+        until(lambda: not ray.left())
+
+
+def test_nothing_outlives_an_interrupted_start(artifact):
+    with subprocess.Popen(command(artifact), stderr=subprocess.PIPE, text=True) as process:
+        ray = PrivateRay(process, process.stderr.readline())
+        until(lambda: ray.named("raylet"), PATIENCE)
+        process.terminate()
+        assert (process.wait(PATIENCE), ray.left()) == (128 + SIGTERM, [])
+
+
+def test_a_mistake_ends_the_start_with_one_line(artifact):
+    ended = subprocess.run(command("/no/such/model"), capture_output=True, text=True, timeout=PATIENCE)
+    assert ended.returncode == 2 and re.fullmatch("error: .*/no/such/model.*\n", ended.stderr)
+    with subprocess.Popen(command(artifact, "--max-model-len=99999"), stderr=subprocess.PIPE, text=True) as process:
+        ray = PrivateRay(process, process.stderr.readline())
+        log = process.communicate(timeout=PATIENCE)[1]
+    assert (process.returncode, ray.left()) == (2, [])
+    assert re.search("^error: .*max_model_len", log, re.MULTILINE) and "Traceback" not in log
+
+
+def command(model, *flags):
+    fixed = "-dp", "2", "--port=0", f"--served-model-name={NAME}", "--backend=cpu", "--kv-cache-tokens=65536"
+    return [sys.executable, "-m", "soar", "serve", model, *fixed, *flags]
+
+
+def large_replies_are_whole(service):
+    body = {"prompt": [7] * 500, "echo": True, "logprobs": 20, "n": 4} | GREEDY
+    response = service.http.post("/v1/completions", json=body)
+    assert len(response.content) > 4 * PIECE_BYTES
+    assert [len(each["logprobs"]["tokens"]) for each in response.json()["choices"]] == [506] * 4
+
+
+def it_drains(service, server):
+    create = partial(service.client.completions.create, prompt="Last", stream=True)
+    with create(**ENDLESS) as endless, create(**ENDLESS | {"max_tokens": 30}) as short:
+        server.process.terminate()
+        assert [chunk.choices[0].finish_reason for chunk in short][-1] == "length"
+        until(lambda: "Stopping" in server.log)
+        with pytest.raises(httpx.ConnectError):
+            until(lambda: not httpx.get(f"{server.url}/health", trust_env=False))
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(endless)
+
+
+def the_api_works(service, artifact):
+    replies_are_those_of_one_llm(service, LLM(artifact, backend="cpu", kv_cache_tokens=4096))
+    chats_spread_and_stay(service)
+    completions_follow_what_they_extend(service)
+    a_crowded_replica_is_left(service)
+    the_guards_hold(service)
+    leaving_cancels(service)
 
 
 def replies_are_those_of_one_llm(service, llm):
@@ -166,7 +260,7 @@ def service_outlasts(service, mishap):
     (survivor,) = before - {victim}
     with service.client.chat.completions.create(messages=chat, stream=True, **ENDLESS) as stream:
         next(stream)
-        service.tell(mishap, victim)
+        mishap(victim)
         with pytest.raises(openai.APIError) as raised:
             list(stream)
         assert raised.value.type == "server_error"

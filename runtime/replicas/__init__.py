@@ -1,6 +1,6 @@
 """The server's API on many replicas, with Ray Serve. Nothing else imports Ray. See docs/replicas.md.
 
-client ─▶ Ray's proxy ─▶ Ingress ─(ConversationRouter)─▶ Replica, which runs the application of `soar serve`
+client ─▶ SOAR's HTTP server, or Ray's proxy ─▶ Ingress ─(ConversationRouter)─▶ Replica, which runs the usual routes
 """
 
 from collections.abc import Mapping
@@ -15,9 +15,13 @@ if TYPE_CHECKING:
 
 def build(args: Mapping[str, Any]) -> "Application":
     """An application builder: `serve run soar.runtime.replicas:build model=PATH num_replicas=2`."""
-    if find_spec("ray") is None:
-        raise SoarError("Replicas run on Ray Serve, which is not installed. Install SOAR with its extra: '.[ray]'.")
+    require_ray()
     from soar.runtime.replicas.application import bind
     from soar.runtime.replicas.settings import Settings
 
     return bind(Settings.read(args))
+
+
+def require_ray() -> None:
+    if not all(map(find_spec, ("ray", "grpc"))):  # Ray without its extra `serve` has no gRPC
+        raise SoarError("Replicas run on Ray Serve, which is not installed. Install SOAR with its extra: '.[ray]'.")

@@ -4,6 +4,7 @@ A request continues a conversation if the whole prompt of an earlier one is its 
 alike, with a system prompt, therefore have nothing to do with each other.
 """
 
+import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -20,19 +21,27 @@ REMEMBERED_PROMPTS = 100_000
 OVERLOAD_FACTOR, OVERLOAD_SLACK = 1.5, 8
 
 
-def prompt_of(path: str, body: bytes) -> bytes:
-    """A request's prompt, in a form that its later turns extend. Empty if it has none, or is not valid."""
+def prompt_of(path: str, body: bytes | bytearray, tenant: int | None = None) -> bytes:
+    """A request's prompt, in a form that its later turns extend. Empty if it has none, or is not valid.
+
+    It starts with a hash of the key's number and the `cache_salt`, or the replica that answers would confirm a guess
+    at another caller's prompt.
+    """
+    asked: Chat | Completion
     try:
         if path == "/v1/chat/completions":
-            text = _chat_text(Chat.parse(body))
+            asked = Chat.parse(body)
+            text = _chat_text(asked)
         elif path == "/v1/completions":
-            first = Completion.parse(body).prompts[0][:PROMPT_BYTES]
+            asked = Completion.parse(body)
+            first = asked.prompts[0][:PROMPT_BYTES]
             text = first if isinstance(first, str) else "".join(f"{token}," for token in first)
         else:
             return b""
     except ApiError:  # the replica reports it
         return b""
-    return text.encode(errors="surrogatepass")[:PROMPT_BYTES]
+    salt = hashlib.sha256(json.dumps([tenant, dict(asked).get("cache_salt")]).encode()).digest()
+    return salt + text.encode(errors="surrogatepass")[:PROMPT_BYTES] if text else b""
 
 
 def _chat_text(chat: Chat) -> str:

@@ -21,25 +21,33 @@ MOST_OPEN_REQUESTS = 1 << 16  # Ray's default is 5. Out of reach, so that the en
 
 
 def bind(settings: Settings) -> serve.Application:
+    """The replicas, behind an ingress for Ray's proxy."""
     takes_gpu = _takes_gpu(settings.engine["backend"])
     if settings.engine["backend"] == "auto" and not takes_gpu:
         logger.warning("No GPU was found, so the replicas run on the CPU. backend=cuda makes each wait for a GPU.")
         settings = replace(settings, engine=settings.engine | {"backend": "cpu"})  # never on a GPU that is not theirs
-    ranks = ranks_of(settings.model, settings.engine["tensor_parallel_size"])
-    common: dict[str, Any] = {
+    gpus = takes_gpu * ranks_of(settings.model, settings.engine["tensor_parallel_size"])
+    replicas = replica_deployment(Replica, settings, gpus).bind(settings)
+    ingress = serve.deployment(ray_actor_options={"num_cpus": 0}, **_common(settings))(serve.ingress()(Ingress))
+    return ingress.bind(replicas, settings.server, settings.num_replicas)
+
+
+def replica_deployment(kind: type[Replica], settings: Settings, gpus_each: int) -> serve.Deployment:
+    return serve.deployment(
+        num_replicas=settings.num_replicas,
+        ray_actor_options={"num_cpus": 1, "num_gpus": gpus_each},
+        request_router_config={"request_router_class": ConversationRouter},
+        health_check_period_s=HEALTH_CHECK_SECONDS,
+        **_common(settings),
+    )(kind)
+
+
+def _common(settings: Settings) -> dict[str, Any]:
+    return {
         "max_ongoing_requests": MOST_OPEN_REQUESTS,
         "graceful_shutdown_timeout_s": settings.server.shutdown_timeout,
         "logging_config": {"enable_access_log": False},
     }
-    replicas = serve.deployment(
-        num_replicas=settings.num_replicas,
-        ray_actor_options={"num_cpus": 1, "num_gpus": ranks * takes_gpu},
-        request_router_config={"request_router_class": ConversationRouter},
-        health_check_period_s=HEALTH_CHECK_SECONDS,
-        **common,
-    )(Replica)
-    ingress = serve.deployment(ray_actor_options={"num_cpus": 0}, **common)(serve.ingress()(Ingress))
-    return ingress.bind(replicas.bind(settings), settings.server)
 
 
 def _takes_gpu(backend: str) -> bool:

@@ -1,8 +1,9 @@
-"""Takes each request from Ray's proxy, and finds a replica for it."""
+"""Finds a replica for each request. It runs behind SOAR's HTTP server, or as a deployment behind Ray's proxy."""
 
 import asyncio
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ from soar.runtime.server.app import route_path
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.metrics import ReplicaMetrics
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.relay import Batches, Call, build_relay
+from soar.runtime.server.relay import Batches, Call, Relay, build_relay
 
 logger = logging.getLogger("soar")
 
@@ -25,17 +26,20 @@ NO_REPLICA = "No replica is available. Try again later."
 
 
 class Ingress:
-    def __init__(self, replicas: DeploymentHandle, options: ServerOptions) -> None:
+    def __init__(self, replicas: DeploymentHandle, options: ServerOptions, num_replicas: int) -> None:
         self._replicas, self._options = replicas, options
+        self.relay = Relay(self._respond, options, num_replicas)
+        # Large bodies take turns on a thread of their own, so that however many come, small ones pass them.
+        self._small, self._large = ThreadPoolExecutor(1, "soar-small"), ThreadPoolExecutor(1, "soar-large")
         self._streaming: Any = replicas.options(method_name="respond", stream=True)
 
     def __serve_build_asgi_app__(self) -> Any:
-        return build_relay(self._respond, self._measure, self._options)
+        return build_relay(self.relay, self._measure, self._options)
 
     async def _respond(self, call: Call) -> Batches:
         """A request that has begun is never sent again: it may be what brought its replica down."""
-        path = route_path(call.scope)
-        prompt = await asyncio.to_thread(prompt_of, path, call.body)
+        path, pool = route_path(call.scope), self._large if call.is_large else self._small
+        prompt = await asyncio.get_running_loop().run_in_executor(pool, prompt_of, path, call.body, call.tenant)
         refused_by: set[str] = set()
         while True:
             answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))

@@ -2,20 +2,26 @@
 
 import asyncio
 import fcntl
+import logging
+import os
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager, nullcontext
-from dataclasses import replace
+from copy import copy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray import serve
+from ray.serve._private import replica as ray_replica
 
 from soar.runtime.artifact import is_artifact
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.cache import cache_folder, digest
+from soar.runtime.errors import SoarError
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.app import build_app
 from soar.runtime.server.metrics import Metrics
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.process import tune_process, warm_up
 from soar.runtime.server.relay import Batch, Call, replay
 from soar.runtime.server.routes import Routes
@@ -38,7 +44,7 @@ class Replica:
         warm_up(self.engine.llm)
         self._metrics = Metrics(self.engine.llm.engine)
         self.engine.thread.observe = self._metrics.observe
-        options = replace(settings.server, allowed_origin=None)  # the ingress adds the headers of CORS
+        options = _without_cors(settings.server)
         self._app = build_app(Routes(self.engine, options, self._metrics), options)
         self._last_turn = 0.0
         tune_process()
@@ -64,6 +70,34 @@ class Replica:
         now = time.monotonic()
         self._last_turn = max(self._last_turn, now) + serve.get_replica_context().world_size / BATCHES_PER_SECOND
         return self._last_turn - now
+
+
+class LocalReplica(Replica):
+    """A replica of `soar serve --data-parallel-size`, in a process that is SOAR's alone."""
+
+    def __init__(self, settings: Settings, directory: Path, refusal: Path) -> None:
+        """Paths are relative to `directory`. A user's mistake is left in `refusal`, since Ray would only try again."""
+        # Once this returns, Serve opens a gRPC port on every interface, and no setting changes that.
+        add_port = ray_replica.add_port_to_grpc_server
+        ray_replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
+        logger = logging.getLogger("soar")
+        logger.setLevel(logging.INFO)
+        logger.handlers = [logging.StreamHandler()]
+        os.chdir(directory)
+        try:
+            super().__init__(settings)
+        except SoarError as error:
+            draft = refusal.with_suffix(f".{os.getpid()}")
+            draft.write_text(str(error))
+            draft.replace(refusal)
+            raise
+
+
+def _without_cors(options: ServerOptions) -> ServerOptions:
+    """The ingress adds those headers. `replace` would also take a key from this machine's environment."""
+    changed = copy(options)
+    object.__setattr__(changed, "allowed_origin", None)
+    return changed
 
 
 @contextmanager

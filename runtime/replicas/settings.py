@@ -26,9 +26,12 @@ class Settings:
     engine: dict[str, Any]  # the arguments of `LLM`
     server: ServerOptions
 
+    def __post_init__(self) -> None:
+        """Checks all that needs no model, since a replica is slow to start and to report an error."""
+        _check_engine(self.engine)
+
     @classmethod
     def read(cls, args: Mapping[str, Any]) -> Self:
-        """Checks all that needs no model, since Ray reports a replica's error only after it has tried again."""
         if RAYS_OWN & args.keys():
             raise SoarError("Ray's proxy has the host and the port. Set them in Serve's http_options.")
         flags = import_module("soar.flags")  # by name, because the runtime does not depend on the command line
@@ -38,7 +41,6 @@ class Settings:
             raise SoarError(f"Replicas do not take {', '.join(unknown)}. They take {', '.join(sorted(known))}.")
         if not own["model"]:
             raise SoarError("Replicas need model=PATH: an artifact, a model folder or a hub id.")
-        _check_engine(engine)
         server["served_model_name"] = server["served_model_name"] or own["model"]
         num_replicas = check_number("num_replicas", own["num_replicas"], 1, whole=True)
         return cls(own["model"], num_replicas, engine, ServerOptions(**server))
@@ -61,6 +63,8 @@ def _convert(name: str, value: Any, hint: Any) -> Any:
     """`serve run` gives every value as text. Python and config files give it with its type."""
     kinds = {hint, *get_args(hint)}
     if list[str] in kinds:
+        if name == "api_key" and not isinstance(value, list | tuple):
+            value = [value]  # a key may hold a comma, and its halves are no keys
         items = value.split(",") if isinstance(value, str) else value
         if not isinstance(items, list | tuple):
             raise SoarError(f"{name} must be a list, or text with commas.")

@@ -1,25 +1,36 @@
 """Carries a request to an application in another process, and the response back."""
 
 import asyncio
+import time
+from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fastapi import FastAPI
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from soar.runtime.server.app import guard
-from soar.runtime.server.bodies import Bodies
-from soar.runtime.server.errors import error_events
+from soar.runtime.server.bodies import Bodies, disconnect
+from soar.runtime.server.errors import ApiError, error_events
 from soar.runtime.server.metrics import CONTENT_TYPE, ReplicaMetrics
-from soar.runtime.server.options import ServerOptions
+from soar.runtime.server.options import (
+    BODIES_IN_FLIGHT,
+    LEAST_BYTES_ACCEPTED,
+    LEAST_BYTES_IN_FLIGHT,
+    REPLIES_IN_FLIGHT,
+    ServerOptions,
+)
+from soar.runtime.server.routes import LARGE_BODY_BYTES, TENANT
 
 # The rest of a scope holds objects of the process that made it.
-CARRIED = "type", "http_version", "method", "scheme", "server", "path", "root_path", "query_string", "headers"
+CARRIED = "type", "http_version", "method", "scheme", "server", "path", "root_path", "query_string", "headers", TENANT
+PIECE_BYTES = 64 << 10  # a connection buffers a whole message, where no bound counts it
 
-Batch = list[Message]  # some events of a stream, or all of any other response; the first has the headers too
+Batch = list[Message]  # the next part of a response; the first has the headers too
 Batches = AsyncGenerator[Batch, None]
 
 
@@ -28,52 +39,159 @@ class Call:
     """A whole HTTP request, which can be pickled."""
 
     scope: Scope
-    body: bytes
+    body: bytearray
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.body) > LARGE_BODY_BYTES
+
+    @property
+    def tenant(self) -> int | None:
+        return self.scope.get(TENANT)
+
+
+@dataclass(eq=False)
+class _Backlog:
+    """The part of a response that has come back, and that its client has yet to take."""
+
+    messages: deque[Message] = field(default_factory=deque)
+    size: int = 0
+    since: float = 0.0  # when it was last empty
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    error: ApiError | None = None  # what follows the messages
 
 
 class Relay:
-    """The near end: an ASGI application that reads a request within the limits, and sends what `respond` yields."""
+    """The near end: an ASGI application that reads a request within the limits, and sends what `respond` yields.
 
-    def __init__(self, respond: Callable[[Call], Batches], max_body_bytes: int) -> None:
-        self._respond, self._bodies = respond, Bodies(max_body_bytes)
+    The far end cannot be made to wait for a client, so each response is fetched as it comes, and counted here.
+    """
+
+    def __init__(self, respond: Callable[[Call], Batches], options: ServerOptions, replicas: int) -> None:
+        self._respond, self._bodies = respond, Bodies(options.max_body_bytes)
+        self._most_held = replicas * max(BODIES_IN_FLIGHT * options.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
+        self._most_unread = max(REPLIES_IN_FLIGHT * options.max_reply_bytes, LEAST_BYTES_ACCEPTED)
+        self._held: Counter[bool] = Counter()  # the bytes of bodies, by `is_large`, so that small ones keep their room
+        self._unread = 0
+        self._fetchers: dict[_Backlog, asyncio.Task[None]] = {}
+        self._closed: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._bodies.receive(Request(scope, receive)) as body:
-            call = Call({key: scope[key] for key in CARRIED if key in scope}, bytes(body))
-        last: Message | None = None
+            call = Call({key: scope[key] for key in CARRIED if key in scope}, body.copy())
+        backlog = self._start(call)
+        watcher = asyncio.create_task(self._drop_on_disconnect(backlog, receive))
+        try:
+            await self._deliver(backlog, send)
+        finally:
+            watcher.cancel()
+            self._drop(backlog)
+            del self._fetchers[backlog]
+
+    def close(self, reason: str) -> None:
+        """Fails the calls whose responses are not whole, and any that come later."""
+        self._closed = ApiError(503, reason)
+        for backlog, fetcher in self._fetchers.items():
+            if fetcher.cancel():
+                backlog.error = ApiError(503, reason)
+
+    def _start(self, call: Call) -> _Backlog:
+        """The way to the far end keeps a body until its call ends, so it counts until then."""
+        is_large, size, backlog = call.is_large, len(call.body), _Backlog()
+        if self._closed:
+            raise self._closed
+        if self._held[is_large] + size > self._most_held:
+            raise ApiError(429, f"The server holds {self._most_held} bytes of open requests. Try again later.")
+        self._held[is_large] += size
+
+        def release(fetcher: asyncio.Task[None]) -> None:
+            self._held[is_large] -= size
+            call.body.clear()  # a cancelled job in a thread pool's queue still refers to it
+            backlog.changed.set()
+
+        self._fetchers[backlog] = asyncio.create_task(self._fetch(call, backlog))
+        self._fetchers[backlog].add_done_callback(release)
+        return backlog
+
+    async def _fetch(self, call: Call, backlog: _Backlog) -> None:
         try:
             async with aclosing(self._respond(call)) as batches:
                 async for batch in batches:
-                    for last in batch:
-                        await send(last)
+                    self._add(backlog, batch)
+                    if backlog.error:
+                        return
         except Exception as error:
-            if last is None:
-                raise
-            if last.get("more_body"):
-                await send({"type": "http.response.body", "body": error_events(error).encode()})
+            backlog.error = ApiError.of(error)
+
+    def _add(self, backlog: _Backlog, batch: Batch) -> None:
+        """When the backlogs hold too much together, the one that has held most for longest is dropped."""
+        now = time.monotonic()
+        if not backlog.messages:
+            backlog.since = now
+        backlog.messages += batch
+        self._count(backlog, sum(map(_size, batch)))
+        backlog.changed.set()
+        while self._unread > self._most_unread:
+            slowest = max(self._fetchers, key=lambda each: (each.size * (now - each.since), each.size))
+            limit = f"The server holds {self._most_unread} bytes of replies that their clients have yet to read."
+            self._drop(slowest, ApiError(429, f"{limit} Read faster."))
+
+    async def _deliver(self, backlog: _Backlog, send: Send) -> None:
+        start, last = None, None
+        while backlog.messages or not self._fetchers[backlog].done():
+            if not backlog.messages:
+                await backlog.changed.wait()
+                backlog.changed.clear()
+                continue
+            last = backlog.messages.popleft()
+            start = start or last
+            self._count(backlog, -_size(last))
+            await send(last)
+        if not backlog.error:
+            return
+        if start is None or last is None:
+            raise backlog.error
+        # Any other response is left short of its length, from which its client knows.
+        if _is_stream(start) and (last is start or last.get("more_body")):
+            # The blank line ends an event that was cut between two pieces.
+            cut = b"" if last.get("body", b"\n\n").endswith(b"\n\n") else b"\n\n"
+            await send({"type": "http.response.body", "body": cut + error_events(backlog.error).encode()})
+
+    async def _drop_on_disconnect(self, backlog: _Backlog, receive: Receive) -> None:
+        await disconnect(receive)
+        self._drop(backlog, ApiError(408, "The client has left."))
+
+    def _drop(self, backlog: _Backlog, error: ApiError | None = None) -> None:
+        backlog.messages.clear()
+        backlog.error = error
+        self._count(backlog, -backlog.size)
+        if not self._fetchers[backlog].cancelling():
+            self._fetchers[backlog].cancel()
+
+    def _count(self, backlog: _Backlog, more: int) -> None:
+        backlog.size += more
+        self._unread += more
 
 
-def build_relay(
-    respond: Callable[[Call], Batches], measure: Callable[[], Awaitable[ReplicaMetrics]], options: ServerOptions
-) -> FastAPI:
-    """It has the guards too, so that no body is read for a client without the key."""
+def build_relay(relay: Relay, measure: Callable[[], Awaitable[ReplicaMetrics]], options: ServerOptions) -> FastAPI:
+    """The near end's application. It has the guards too, so that no body is read for a client without the key."""
 
     async def metrics() -> Response:
         return Response(await asyncio.to_thread((await measure()).exposition), media_type=CONTENT_TYPE)
 
     app = FastAPI(openapi_url=None)
     app.get("/metrics")(metrics)
-    app.add_route("/{path:path}", Relay(respond, options.max_body_bytes))  # type: ignore[arg-type]
+    app.add_route("/{path:path}", relay)  # type: ignore[arg-type]
     return guard(app, options)
 
 
 async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: Callable[[], float]) -> Batches:
     """The far end: runs a call, and adds a header to its response. Closing or cancelling it cancels the request.
 
-    After each batch of a stream, events gather for `pause()` seconds, or until the stream ends.
+    After each batch, more of the response gathers for `pause()` seconds, or until it ends.
     """
     incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": call.body})
+    incoming.put_nowait({"type": "http.request", "body": bytes(call.body)})
     unsent: Batch = []
     changed = asyncio.Event()
 
@@ -81,8 +199,10 @@ async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: C
         if message["type"] == "http.response.start":
             unsent.append({**message, "headers": [*message["headers"], header]})
             return
-        earlier = unsent.pop()["body"] if unsent and "body" in unsent[-1] else b""
-        unsent.append({**message, "body": earlier + message["body"]})
+        body = (unsent.pop()["body"] if unsent and "body" in unsent[-1] else b"") + message.get("body", b"")
+        *pieces, last = [body[at : at + PIECE_BYTES] for at in range(0, len(body) or 1, PIECE_BYTES)]
+        unsent.extend({**message, "body": piece, "more_body": True} for piece in pieces)
+        unsent.append({**message, "body": last})
         changed.set()
 
     running = asyncio.ensure_future(app(dict(call.scope), incoming.get, send))
@@ -99,3 +219,11 @@ async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: C
         running.result()
     finally:
         running.cancel()
+
+
+def _size(message: Message) -> int:
+    return len(message.get("body", b""))
+
+
+def _is_stream(start: Message) -> bool:
+    return Headers(raw=start["headers"]).get("content-type", "").startswith("text/event-stream")
