@@ -53,6 +53,7 @@ def start_ray(folder: Path, cpus: int, gpus: int) -> None:
 
 class Driver:
     def __init__(self, job: Job) -> None:
+        os.set_inheritable(job.listener, False)
         self._job = job
         self._server: HttpServer | None = None
         self._has_lost_ray = False
@@ -102,8 +103,8 @@ class Driver:
             if not self._server:
                 os._exit(128 + number[0])
             self._server.handle_exit(number[0], None)
-        session.end(os.getpid(), self._job.folder)
-        os._exit(1)
+        # As another program, since Ray ends this one as soon as its other processes are killed.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", session.__name__, str(self._job.folder)])
 
     def _watch_ray(self) -> None:
         with suppress(ray.exceptions.RayError):

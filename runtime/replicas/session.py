@@ -71,3 +71,7 @@ def members(session: int) -> set[int]:
             if int(its_session) == session and state != b"Z":
                 found.add(int(process.name))
     return found
+
+
+if __name__ == "__main__":
+    end(os.getpid(), Path(sys.argv[1]))
