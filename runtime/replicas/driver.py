@@ -95,6 +95,7 @@ class Driver:
             await asyncio.wait([serving], timeout=self._job.settings.server.shutdown_timeout)
         ingress.relay.close("The server has been shut down.")
         await serving
+        await asyncio.sleep(TICK_SECONDS)  # after a second Ctrl-C, the server itself does not wait for the errors to go
         return int(self._has_lost_ray)
 
     def _obey(self) -> NoReturn:

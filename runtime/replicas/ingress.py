@@ -44,8 +44,7 @@ class Ingress:
         while True:
             answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))
             with _following(answer):
-                async with asyncio.timeout(PROBE_SECONDS if path == "/health" else WAIT_SECONDS):
-                    receipt = await anext(answer)
+                receipt = await _receipt(answer, PROBE_SECONDS if path == "/health" else WAIT_SECONDS)
                 async for batch in answer:
                     yield batch
             if receipt.is_accepted:
@@ -61,6 +60,21 @@ class Ingress:
             if by_replica := dict(result for result in results if not isinstance(result, BaseException)):
                 return ReplicaMetrics(by_replica)
         raise ApiError(503, "The replicas did not answer. Try again later.")
+
+
+async def _receipt(answer: Any, seconds: float) -> Any:
+    """Ray may lose a cancellation that comes while it hands a request over, so one waits a little for the receipt."""
+    first = asyncio.ensure_future(anext(answer))
+    try:
+        async with asyncio.timeout(seconds):
+            await asyncio.wait([first])
+        return first.result()
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            await asyncio.wait_for(first, PROBE_SECONDS)
+        raise
+    finally:
+        first.cancel()
 
 
 @contextmanager

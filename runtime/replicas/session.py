@@ -41,6 +41,7 @@ def environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run`, Ray copies the current folder and installs it again
         "RAY_DEDUP_LOGS": "0",
         "RAY_COLOR_PREFIX": "0",
+        "RAY_SERVE_SLOW_STARTUP_WARNING_S": "600",  # a large model takes longer than Ray's 30 s to load
         "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray warns of its own calls
         "AUTOSCALER_METRIC_PORT": "0",  # any free one, so that another Ray on this machine has its usual ones
         "DASHBOARD_METRIC_PORT": "0",

@@ -29,6 +29,7 @@ from soar.runtime.server.routes import LARGE_BODY_BYTES, TENANT
 # The rest of a scope holds objects of the process that made it.
 CARRIED = "type", "http_version", "method", "scheme", "server", "path", "root_path", "query_string", "headers", TENANT
 PIECE_BYTES = 64 << 10  # a connection buffers a whole message, where no bound counts it
+HAS_LEFT = "The client has left."
 
 Batch = list[Message]  # the next part of a response; the first has the headers too
 Batches = AsyncGenerator[Batch, None]
@@ -85,7 +86,7 @@ class Relay:
             await self._deliver(backlog, send)
         finally:
             watcher.cancel()
-            self._drop(backlog)
+            self._drop(backlog, ApiError(408, HAS_LEFT))
             del self._fetchers[backlog]
 
     def close(self, reason: str) -> None:
@@ -94,6 +95,7 @@ class Relay:
         for backlog, fetcher in self._fetchers.items():
             if fetcher.cancel():
                 backlog.error = ApiError(503, reason)
+                backlog.changed.set()
 
     def _start(self, call: Call) -> _Backlog:
         """The way to the far end keeps a body until its call ends, so it counts until then."""
@@ -117,9 +119,9 @@ class Relay:
         try:
             async with aclosing(self._respond(call)) as batches:
                 async for batch in batches:
-                    self._add(backlog, batch)
                     if backlog.error:
                         return
+                    self._add(backlog, batch)
         except Exception as error:
             backlog.error = ApiError.of(error)
 
@@ -137,8 +139,8 @@ class Relay:
             self._drop(slowest, ApiError(429, f"{limit} Read faster."))
 
     async def _deliver(self, backlog: _Backlog, send: Send) -> None:
-        start, last = None, None
-        while backlog.messages or not self._fetchers[backlog].done():
+        fetcher, start, last = self._fetchers[backlog], None, None
+        while backlog.messages or not (backlog.error or fetcher.done()):
             if not backlog.messages:
                 await backlog.changed.wait()
                 backlog.changed.clear()
@@ -159,11 +161,12 @@ class Relay:
 
     async def _drop_on_disconnect(self, backlog: _Backlog, receive: Receive) -> None:
         await disconnect(receive)
-        self._drop(backlog, ApiError(408, "The client has left."))
+        self._drop(backlog, ApiError(408, HAS_LEFT))
 
-    def _drop(self, backlog: _Backlog, error: ApiError | None = None) -> None:
+    def _drop(self, backlog: _Backlog, error: ApiError) -> None:
         backlog.messages.clear()
         backlog.error = error
+        backlog.changed.set()
         self._count(backlog, -backlog.size)
         if not self._fetchers[backlog].cancelling():
             self._fetchers[backlog].cancel()
