@@ -227,7 +227,9 @@ def bench(
     step: Annotated[
         list[str] | None, Option(help="A step to profile, as SEQUENCESxTOKENS+CONTEXT. May be repeated.")
     ] = None,
-    trace: Annotated[Path, Option(help="Where --profile writes its trace, for Perfetto.")] = Path("soar-trace.json"),
+    trace: Annotated[
+        Path | None, Option(help="Where --profile writes its trace. By default, a new soar-trace[-N].json.")
+    ] = None,
     *,
     load: dict[str, Any],
     engine: dict[str, Any],
@@ -246,6 +248,18 @@ def bench(
         command.profile(model, engine, step, trace)
     else:
         command.benchmark(model, engine, workload, quick, json_file, chart)
+
+
+@app.command()
+def cache(
+    action: Annotated[str, Argument(metavar="[list|prune]", help="What to do.")] = "list",
+    everything: Annotated[bool, Option("--all", help="Prune all but measured tiles and artifacts in use.")] = False,
+    max_size: Annotated[str | None, Option(help="Prune to this size, such as 20GB, in place of the bound.")] = None,
+) -> None:
+    """List or prune the cache of compiled models, graphs and kernels."""
+    from soar.cache_command import run
+
+    print(*run(action, everything, max_size), sep="\n")
 
 
 def _start(model: str, engine: dict[str, Any], sampling: dict[str, Any]) -> "tuple[LLM, SamplingParams]":
