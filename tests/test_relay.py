@@ -8,8 +8,8 @@ import pytest
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server import relay
 from soar.runtime.server.errors import ApiError
+from soar.runtime.server.lanes import LARGE_BODY_BYTES
 from soar.runtime.server.relay import PIECE_BYTES, Relay, replay
-from soar.runtime.server.routes import LARGE_BODY_BYTES
 
 MIB = 1 << 20
 EVENT = b"data: " + b"1" * (PIECE_BYTES - 8) + b"\n\n"

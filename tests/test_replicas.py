@@ -2,15 +2,11 @@
 
 import asyncio
 import json
-import os
 import pickle
 import subprocess
 import sys
-import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -22,7 +18,7 @@ from soar.runtime.replicas import build, local, session
 from soar.runtime.replicas.affinity import BLOCK_BYTES, PROMPT_BYTES, Affinity, prompt_of
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.relay import Call, replay
-from tests.servers import events, until
+from tests.servers import events
 from tests.test_layout import imports, modules
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using extra keyword arguments on `Field`")  # Ray does
@@ -65,6 +61,8 @@ def test_what_continues_a_conversation():
     assert follows(completion("x" * PROMPT_BYTES + "a"), completion("x" * PROMPT_BYTES + "b"))
     assert not follows(chat("Hi"), chat("Hi there"))
     assert not follows(chat(), chat("Hi"))
+    assert follows(chat("Hi", cache_salt="a"), chat("Hi", "Hello", "Why?", cache_salt="a"))
+    assert not any(follows(chat("Hi", cache_salt="a"), chat("Hi", cache_salt=other)) for other in ("ab", None))
     assert not follows(completion(SYSTEM + "Why?"), completion(SYSTEM + "How?"))
     assert not follows(completion([1, 2]), completion([1, 23]))
     assert not follows(completion(""), completion("a"))
@@ -189,6 +187,26 @@ def test_health_fails_without_a_replica_and_needs_no_key_under_a_prefix(monkeypa
     assert (ask(replicas, "/llm/health", root_path="/llm", api_key="k").status_code, replicas.cancelled) == (503, 1)
 
 
+def test_a_request_that_is_being_handed_over_is_cancelled_once_it_has_arrived():
+    from soar.runtime.replicas.ingress import _receipt
+
+    async def answer():
+        await arrival.wait()
+        yield receipt("a")
+
+    async def run():
+        waiting = asyncio.create_task(_receipt(answer(), 60))
+        await asyncio.sleep(0)
+        waiting.cancel()
+        assert not (await asyncio.wait([waiting], timeout=0.05))[0]
+        arrival.set()
+        await asyncio.wait([waiting])
+        assert waiting.cancelled()
+
+    arrival = asyncio.Event()
+    asyncio.run(run())
+
+
 def test_metrics_are_labelled_by_replica_and_fail_only_if_none_answers():
     measured = [(name, [CounterMetricFamily("soar_x", "Help.", value)]) for name, value in (("a", 1), ("b", 2))]
     lines = ask(Replicas([*measured, OSError()]), "/metrics", method="GET").text.splitlines()
@@ -242,27 +260,6 @@ def test_a_pause_gathers_events_but_delays_neither_the_first_nor_the_end():
 
     has_begun = asyncio.Event()
     asyncio.run(asyncio.wait_for(run(), 60))
-
-
-def test_the_first_replica_loads_alone_and_the_others_together():
-    from soar.runtime.replicas.replica import first_alone
-
-    together = threading.Barrier(2, timeout=60)
-
-    def load():
-        with first_alone("a/model"):
-            return together.wait()
-
-    with ThreadPoolExecutor(2) as pool:
-        with first_alone("a/model"):
-            others = [pool.submit(load) for _ in range(2)]
-            with first_alone("another/model"):
-                until(lambda: blocked_locks() == 2)
-        assert {each.result() for each in others} == {0, 1}
-
-
-def blocked_locks():
-    return sum("->" in line and f" {os.getpid()} " in line for line in Path("/proc/locks").read_text().splitlines())
 
 
 def test_arguments_are_the_same_as_text_and_with_types(monkeypatch):

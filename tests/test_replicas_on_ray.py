@@ -99,6 +99,8 @@ def test_soar_serve_with_two_replicas(artifact, tmp_path):
             the_api_works(service, artifact)
             assert service.http.get("/health", headers={"x-large": "x" * MAX_HEAD_BYTES}).status_code == 431
             large_replies_are_whole(service)
+            no_other_caller_is_followed(service, "a-long-secret")
+            clients_that_leave_at_once_leave_nothing_running(service)
             ray.check_ports()
             ray.check_unseen("a-long-secret")
             service_outlasts(service, ray.kill_replica)
@@ -150,6 +152,22 @@ def large_replies_are_whole(service):
     assert [len(each["logprobs"]["tokens"]) for each in response.json()["choices"]] == [506] * 4
 
 
+def no_other_caller_is_followed(service, other_key):
+    """New conversations take turns, so a guess that counts as new goes to the other replica."""
+    for other in {"extra_headers": {"Authorization": f"Bearer {other_key}"}}, {"extra_body": {"cache_salt": "a"}}:
+        create = partial(service.client.chat.completions.with_raw_response.create, messages=service.opening(), **GREEDY)
+        first, guess = create(), create(**other)
+        assert first.headers["x-soar-replica"] != guess.headers["x-soar-replica"]
+
+
+def clients_that_leave_at_once_leave_nothing_running(service):
+    for number in range(300):
+        with unanswered(service, {"prompt": f"Gone {number}.", "ignore_eos": True, "max_tokens": 15_000}):
+            time.sleep(number % 30 / 1000)
+    until(lambda: not any(service.running().values()))
+    assert max(service.metric("generation_tokens_total").values()) < 15_000
+
+
 def it_drains(service, server):
     create = partial(service.client.completions.create, prompt="Last", stream=True)
     with create(**ENDLESS) as endless, create(**ENDLESS | {"max_tokens": 30}) as short:
@@ -158,7 +176,7 @@ def it_drains(service, server):
         until(lambda: "Stopping" in server.log)
         with pytest.raises(httpx.ConnectError):
             until(lambda: not httpx.get(f"{server.url}/health", trust_env=False))
-        with pytest.raises(openai.APIError, match="shut down"):
+        with pytest.raises(openai.APIError, match="shutting down"):
             list(endless)
 
 

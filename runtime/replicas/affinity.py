@@ -21,7 +21,7 @@ REMEMBERED_PROMPTS = 100_000
 OVERLOAD_FACTOR, OVERLOAD_SLACK = 1.5, 8
 
 
-def prompt_of(path: str, body: bytes | bytearray, tenant: int | None = None) -> bytes:
+def prompt_of(path: str, body: bytes, tenant: int | None = None) -> bytes:
     """A request's prompt, in a form that its later turns extend. Empty if it has none, or is not valid.
 
     It starts with a hash of the key's number and the `cache_salt`, or the replica that answers would confirm a guess
@@ -40,7 +40,7 @@ def prompt_of(path: str, body: bytes | bytearray, tenant: int | None = None) -> 
             return b""
     except ApiError:  # the replica reports it
         return b""
-    salt = hashlib.sha256(json.dumps([tenant, dict(asked).get("cache_salt")]).encode()).digest()
+    salt = hashlib.sha256(json.dumps([tenant, asked.cache_salt]).encode()).digest()
     return salt + text.encode(errors="surrogatepass")[:PROMPT_BYTES] if text else b""
 
 

@@ -93,7 +93,7 @@ class Driver:
         else:
             logger.info("Stopping, once %d requests have finished.", len(server.server_state.tasks))
             await asyncio.wait([serving], timeout=self._job.settings.server.shutdown_timeout)
-        ingress.relay.close("The server has been shut down.")
+        ingress.relay.close("The server is shutting down.")
         await serving
         await asyncio.sleep(TICK_SECONDS)  # after a second Ctrl-C, the server itself does not wait for the errors to go
         return int(self._has_lost_ray)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from soar.runtime.replicas.affinity import prompt_of
 from soar.runtime.server.app import route_path
 from soar.runtime.server.errors import ApiError
+from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import ReplicaMetrics
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.relay import Batches, Call, Relay, build_relay
@@ -29,8 +29,7 @@ class Ingress:
     def __init__(self, replicas: DeploymentHandle, options: ServerOptions, num_replicas: int) -> None:
         self._replicas, self._options = replicas, options
         self.relay = Relay(self._respond, options, num_replicas)
-        # Large bodies take turns on a thread of their own, so that however many come, small ones pass them.
-        self._small, self._large = ThreadPoolExecutor(1, "soar-small"), ThreadPoolExecutor(1, "soar-large")
+        self._lanes = Lanes()
         self._streaming: Any = replicas.options(method_name="respond", stream=True)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -38,8 +37,8 @@ class Ingress:
 
     async def _respond(self, call: Call) -> Batches:
         """A request that has begun is never sent again: it may be what brought its replica down."""
-        path, pool = route_path(call.scope), self._large if call.is_large else self._small
-        prompt = await asyncio.get_running_loop().run_in_executor(pool, prompt_of, path, call.body, call.tenant)
+        path = route_path(call.scope)
+        prompt = await self._lanes.for_body(len(call.body)).run(prompt_of, path, call.body, call.tenant)
         refused_by: set[str] = set()
         while True:
             answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))

@@ -1,12 +1,11 @@
 """One engine, behind the application that `soar serve` runs."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +13,7 @@ from typing import Any, NamedTuple
 from ray import serve
 from ray.serve._private import replica as ray_replica
 
-from soar.runtime.artifact import is_artifact
 from soar.runtime.async_llm import AsyncLLM
-from soar.runtime.cache import cache_folder, digest
 from soar.runtime.errors import SoarError
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.app import build_app
@@ -39,8 +36,7 @@ class Receipt(NamedTuple):
 class Replica:
     def __init__(self, settings: Settings) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
-        with nullcontext() if is_artifact(settings.model) else first_alone(settings.model):
-            self.engine = AsyncLLM(settings.model, seed=None, **settings.engine)
+        self.engine = AsyncLLM(settings.model, seed=None, **settings.engine)
         warm_up(self.engine.llm)
         self._metrics = Metrics(self.engine.llm.engine)
         self.engine.thread.observe = self._metrics.observe
@@ -98,15 +94,3 @@ def _without_cors(options: ServerOptions) -> ServerOptions:
     changed = copy(options)
     object.__setattr__(changed, "allowed_origin", None)
     return changed
-
-
-@contextmanager
-def first_alone(model: str) -> Iterator[None]:
-    """The first process to enter compiles the model. Those that share its cache wait for it, then enter together."""
-    with (cache_folder("locks") / digest(model)).open("a+") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            fcntl.flock(lock, fcntl.LOCK_UN)
-        yield

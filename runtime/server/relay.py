@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from soar.runtime.server.app import guard
 from soar.runtime.server.bodies import Bodies, disconnect
 from soar.runtime.server.errors import ApiError, error_events
+from soar.runtime.server.lanes import LARGE_BODY_BYTES
 from soar.runtime.server.metrics import CONTENT_TYPE, ReplicaMetrics
 from soar.runtime.server.options import (
     BODIES_IN_FLIGHT,
@@ -24,7 +25,7 @@ from soar.runtime.server.options import (
     REPLIES_IN_FLIGHT,
     ServerOptions,
 )
-from soar.runtime.server.routes import LARGE_BODY_BYTES, TENANT
+from soar.runtime.server.routes import TENANT
 
 # The rest of a scope holds objects of the process that made it.
 CARRIED = "type", "http_version", "method", "scheme", "server", "path", "root_path", "query_string", "headers", TENANT
@@ -35,16 +36,12 @@ Batch = list[Message]  # the next part of a response; the first has the headers 
 Batches = AsyncGenerator[Batch, None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """A whole HTTP request, which can be pickled."""
 
     scope: Scope
-    body: bytearray
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.body) > LARGE_BODY_BYTES
+    body: bytes
 
     @property
     def tenant(self) -> int | None:
@@ -72,15 +69,15 @@ class Relay:
         self._respond, self._bodies = respond, Bodies(options.max_body_bytes)
         self._most_held = replicas * max(BODIES_IN_FLIGHT * options.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
         self._most_unread = max(REPLIES_IN_FLIGHT * options.max_reply_bytes, LEAST_BYTES_ACCEPTED)
-        self._held: Counter[bool] = Counter()  # the bytes of bodies, by `is_large`, so that small ones keep their room
+        self._held: Counter[bool] = (
+            Counter()
+        )  # the bytes of large bodies, and apart from them of small ones
         self._unread = 0
         self._fetchers: dict[_Backlog, asyncio.Task[None]] = {}
-        self._closed: ApiError | None = None
+        self._closed: str | None = None  # the reason
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._bodies.receive(Request(scope, receive)) as body:
-            call = Call({key: scope[key] for key in CARRIED if key in scope}, body.copy())
-        backlog = self._start(call)
+        backlog = self._start(await self._read(scope, receive))
         watcher = asyncio.create_task(self._drop_on_disconnect(backlog, receive))
         try:
             await self._deliver(backlog, send)
@@ -91,24 +88,30 @@ class Relay:
 
     def close(self, reason: str) -> None:
         """Fails the calls whose responses are not whole, and any that come later."""
-        self._closed = ApiError(503, reason)
+        self._closed = reason
+        self._bodies.refuse_all(ApiError(503, reason))
         for backlog, fetcher in self._fetchers.items():
             if fetcher.cancel():
                 backlog.error = ApiError(503, reason)
                 backlog.changed.set()
 
+    async def _read(self, scope: Scope, receive: Receive) -> Call:
+        async with self._bodies.receive(Request(scope, receive)) as body:
+            return Call({key: scope[key] for key in CARRIED if key in scope}, bytes(body))
+
     def _start(self, call: Call) -> _Backlog:
         """The way to the far end keeps a body until its call ends, so it counts until then."""
-        is_large, size, backlog = call.is_large, len(call.body), _Backlog()
+        size, backlog = len(call.body), _Backlog()
+        is_large = size > LARGE_BODY_BYTES
         if self._closed:
-            raise self._closed
+            raise ApiError(503, self._closed)
         if self._held[is_large] + size > self._most_held:
             raise ApiError(429, f"The server holds {self._most_held} bytes of open requests. Try again later.")
         self._held[is_large] += size
 
         def release(fetcher: asyncio.Task[None]) -> None:
             self._held[is_large] -= size
-            call.body.clear()  # a cancelled job in a thread pool's queue still refers to it
+            call.body = b""  # an error's frames may refer to the call for as long as a slow client stays
             backlog.changed.set()
 
         self._fetchers[backlog] = asyncio.create_task(self._fetch(call, backlog))
@@ -194,7 +197,7 @@ async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: C
     After each batch, more of the response gathers for `pause()` seconds, or until it ends.
     """
     incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": bytes(call.body)})
+    incoming.put_nowait({"type": "http.request", "body": call.body})
     unsent: Batch = []
     changed = asyncio.Event()
 
