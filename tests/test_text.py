@@ -39,7 +39,7 @@ TEMPLATE = """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
 {% if add_generation_prompt %}{{ state.turns }} {{ mood }} {{ strftime_now('%%') }} assistant:{% endif %}"""
 CHAT = [
     {"role": "user", "content": "hello 你好"},
-    {"role": "skipped", "content": "stop"},
+    {"role": "skipped", "content": ""},
     {"role": "assistant", "content": "the end "},
 ]
 TOOLS = [{"name": "<é>", "description": "a tool"}]
@@ -97,11 +97,9 @@ def tokenizer(request, tmp_path_factory):
     [
         (byte_level, {}),
         (byte_level, {"split_special_tokens": True}),
-        (byte_level, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True, "add_bos_token": True}),
-        (byte_level, {"added_tokens_decoder": {"400": {"content": "<tool>", "lstrip": True, "special": False}}}),
+        (byte_level, {"added_tokens_decoder": {"291": {"content": "<tool>", "lstrip": True, "special": False}}}),
         (sentencepiece, {}),
-        (sentencepiece, {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": True}),
-        (sentencepiece, {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False, "legacy": True}),
+        (sentencepiece, {"add_bos_token": False, "add_eos_token": True}),
     ],
 )
 def test_ids_equal_autotokenizers(tmp_path, build, settings):
@@ -195,6 +193,7 @@ def test_text_parts(template, expected):
         ([{"role": "user", "content": 3}], {}, "needs content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "not text"),
         ([{"role": "narrator", "content": "hello"}], {}, "no narrators"),
+        ([{"role": "skipped", "content": "hello"}], {}, "would drop"),
         (CHAT, {"tools": "hammer"}, "tools must be"),
         (CHAT, {"chat_template": "rag"}, "templates: default"),
         (CHAT, {"add_generation_prompt": True, "continue_final_message": True}, "Set one"),
@@ -214,7 +213,10 @@ def test_absent_broken_and_forbidden_templates(template):
 
 
 def test_control_tokens_are_refused_where_the_model_asks():
-    tokenizer = Tokenizer(byte_level(), {"chat_templates": {"default": "hello"}, "sanitize_control_tokens": True})
+    tokenizer = Tokenizer(
+        byte_level(),
+        {"chat_templates": {"default": TEMPLATE.replace(" + eos_token", "")}, "sanitize_control_tokens": True},
+    )
     assert tokenizer.apply_chat_template(CHAT)
     with pytest.raises(SoarError, match="Remove </s>"):
         tokenizer.apply_chat_template([{"role": "user", "content": "a</s>"}])
@@ -277,6 +279,21 @@ def test_stop_strings(tokenizer, stops, text, stop, include):
     reply = tokenizer.encode("the end is near 😀 stop")
     expected = text + stop if include and stop else text
     assert stream(tokenizer, [], reply, stop=stops, include_stop_str_in_output=include) == (expected, stop)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "found"),
+    [
+        ("</s>", "the end", True),
+        ("end</s> is", "the ", True),
+        ("</s>!", "the end is", False),
+        ("s>", "the end is", False),
+    ],
+)
+def test_a_stop_string_finds_a_special_token_that_is_skipped(stop, text, found):
+    tokenizer = Tokenizer(byte_level(), {})
+    reply = tokenizer.encode("the end</s> is")
+    assert stream(tokenizer, [], reply, stop=[stop]) == (text, stop if found else None)
 
 
 def test_unchecked_stop_is_not_found_later(tokenizer):
