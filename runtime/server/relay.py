@@ -69,9 +69,7 @@ class Relay:
         self._respond, self._bodies = respond, Bodies(options.max_body_bytes)
         self._most_held = replicas * max(BODIES_IN_FLIGHT * options.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
         self._most_unread = max(REPLIES_IN_FLIGHT * options.max_reply_bytes, LEAST_BYTES_ACCEPTED)
-        self._held: Counter[bool] = (
-            Counter()
-        )  # the bytes of large bodies, and apart from them of small ones
+        self._held: Counter[bool] = Counter()  # the bytes of large bodies, and apart from them of small ones
         self._unread = 0
         self._fetchers: dict[_Backlog, asyncio.Task[None]] = {}
         self._closed: str | None = None  # the reason
