@@ -153,12 +153,23 @@ def chat(
 @app.command()
 @with_flags("engine", engine_flags)
 @with_flags("server", server_flags)
-def serve(model: Model, *, server: dict[str, Any], engine: dict[str, Any]) -> None:
+def serve(
+    model: Model,
+    data_parallel_size: Annotated[
+        int, Option("--data-parallel-size", "-dp", help="The replicas behind the one address. More than 1 needs Ray.")
+    ] = 1,
+    *,
+    server: dict[str, Any],
+    engine: dict[str, Any],
+) -> None:
     """Serve a model behind the OpenAI API."""
+    from soar.runtime.replicas import local
     from soar.runtime.server import process
     from soar.runtime.server.options import ServerOptions
 
     server["served_model_name"] = server["served_model_name"] or model
+    if data_parallel_size != 1:
+        raise typer.Exit(local.serve(model, engine, ServerOptions(**server), data_parallel_size))
     raise typer.Exit(process.serve(model, engine, ServerOptions(**server)))
 
 
