@@ -1,4 +1,4 @@
-"""Takes each request from Ray's proxy, and finds a replica for it."""
+"""Finds a replica for each request. It runs behind SOAR's HTTP server, or as a deployment behind Ray's proxy."""
 
 import asyncio
 import logging
@@ -13,9 +13,10 @@ from ray.serve.handle import DeploymentHandle
 from soar.runtime.replicas.affinity import prompt_of
 from soar.runtime.server.app import route_path
 from soar.runtime.server.errors import ApiError
+from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import ReplicaMetrics
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.relay import Batches, Call, build_relay
+from soar.runtime.server.relay import Batches, Call, Relay, build_relay
 
 logger = logging.getLogger("soar")
 
@@ -25,23 +26,24 @@ NO_REPLICA = "No replica is available. Try again later."
 
 
 class Ingress:
-    def __init__(self, replicas: DeploymentHandle, options: ServerOptions) -> None:
+    def __init__(self, replicas: DeploymentHandle, options: ServerOptions, num_replicas: int) -> None:
         self._replicas, self._options = replicas, options
+        self.relay = Relay(self._respond, options, num_replicas)
+        self._lanes = Lanes()
         self._streaming: Any = replicas.options(method_name="respond", stream=True)
 
     def __serve_build_asgi_app__(self) -> Any:
-        return build_relay(self._respond, self._measure, self._options)
+        return build_relay(self.relay, self._measure, self._options)
 
     async def _respond(self, call: Call) -> Batches:
         """A request that has begun is never sent again: it may be what brought its replica down."""
         path = route_path(call.scope)
-        prompt = await asyncio.to_thread(prompt_of, path, call.body)
+        prompt = await self._lanes.for_body(len(call.body)).run(prompt_of, path, call.body, call.tenant)
         refused_by: set[str] = set()
         while True:
             answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))
             with _following(answer):
-                async with asyncio.timeout(PROBE_SECONDS if path == "/health" else WAIT_SECONDS):
-                    receipt = await anext(answer)
+                receipt = await _receipt(answer, PROBE_SECONDS if path == "/health" else WAIT_SECONDS)
                 async for batch in answer:
                     yield batch
             if receipt.is_accepted:
@@ -57,6 +59,21 @@ class Ingress:
             if by_replica := dict(result for result in results if not isinstance(result, BaseException)):
                 return ReplicaMetrics(by_replica)
         raise ApiError(503, "The replicas did not answer. Try again later.")
+
+
+async def _receipt(answer: Any, seconds: float) -> Any:
+    """Ray may lose a cancellation that comes while it hands a request over, so one waits a little for the receipt."""
+    first = asyncio.ensure_future(anext(answer))
+    try:
+        async with asyncio.timeout(seconds):
+            await asyncio.wait([first])
+        return first.result()
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            await asyncio.wait_for(first, PROBE_SECONDS)
+        raise
+    finally:
+        first.cancel()
 
 
 @contextmanager

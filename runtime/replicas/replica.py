@@ -1,21 +1,24 @@
 """One engine, behind the application that `soar serve` runs."""
 
 import asyncio
-import fcntl
+import logging
+import os
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from copy import copy
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ray import serve
+from ray.serve._private import replica as ray_replica
 
-from soar.runtime.artifact import is_artifact
 from soar.runtime.async_llm import AsyncLLM
-from soar.runtime.cache import cache_folder, digest
+from soar.runtime.errors import SoarError
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.app import build_app
 from soar.runtime.server.metrics import Metrics
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.process import tune_process, warm_up
 from soar.runtime.server.relay import Batch, Call, replay
 from soar.runtime.server.routes import Routes
@@ -33,12 +36,11 @@ class Receipt(NamedTuple):
 class Replica:
     def __init__(self, settings: Settings) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
-        with nullcontext() if is_artifact(settings.model) else first_alone(settings.model):
-            self.engine = AsyncLLM(settings.model, seed=None, **settings.engine)
+        self.engine = AsyncLLM(settings.model, seed=None, **settings.engine)
         warm_up(self.engine.llm)
         self._metrics = Metrics(self.engine.llm.engine)
         self.engine.thread.observe = self._metrics.observe
-        options = replace(settings.server, allowed_origin=None)  # the ingress adds the headers of CORS
+        options = _without_cors(settings.server)
         self._app = build_app(Routes(self.engine, options, self._metrics), options)
         self._last_turn = 0.0
         tune_process()
@@ -66,13 +68,29 @@ class Replica:
         return self._last_turn - now
 
 
-@contextmanager
-def first_alone(model: str) -> Iterator[None]:
-    """The first process to enter compiles the model. Those that share its cache wait for it, then enter together."""
-    with (cache_folder("locks") / digest(model)).open("a+") as lock:
+class LocalReplica(Replica):
+    """A replica of `soar serve --data-parallel-size`, in a process that is SOAR's alone."""
+
+    def __init__(self, settings: Settings, directory: Path, refusal: Path) -> None:
+        """Paths are relative to `directory`. A user's mistake is left in `refusal`, since Ray would only try again."""
+        # Once this returns, Serve opens a gRPC port on every interface, and no setting changes that.
+        add_port = ray_replica.add_port_to_grpc_server
+        ray_replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
+        logger = logging.getLogger("soar")
+        logger.setLevel(logging.INFO)
+        logger.handlers = [logging.StreamHandler()]
+        os.chdir(directory)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            fcntl.flock(lock, fcntl.LOCK_SH)
-            fcntl.flock(lock, fcntl.LOCK_UN)
-        yield
+            super().__init__(settings)
+        except SoarError as error:
+            draft = refusal.with_suffix(f".{os.getpid()}")
+            draft.write_text(str(error))
+            draft.replace(refusal)
+            raise
+
+
+def _without_cors(options: ServerOptions) -> ServerOptions:
+    """The ingress adds those headers. `replace` would also take a key from this machine's environment."""
+    changed = copy(options)
+    object.__setattr__(changed, "allowed_origin", None)
+    return changed
