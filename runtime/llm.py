@@ -10,16 +10,16 @@ from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from soar.runtime.artifact import Artifact, is_artifact
-from soar.runtime.backends import BACKENDS, choose_backend, open_backend
-from soar.runtime.cache import compile_on_first_use, remaking_damaged_entries
+from soar.runtime.backends import open_backend
+from soar.runtime.cache import remaking_damaged_entries
 from soar.runtime.calls import Calls
 from soar.runtime.chat_encoder import ChatEncoder
 from soar.runtime.control_tokens import unquote
 from soar.runtime.conversation import Conversation
 from soar.runtime.engine import Engine
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, choice, dtype_name, kv_cache_name, rank_count
+from soar.runtime.find_artifact import find_artifact
+from soar.runtime.options import EngineOptions
 from soar.runtime.outputs import RequestOutput
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
@@ -73,7 +73,6 @@ class LLM:
         _refuse("LLM", unknown)
         if not isinstance(allow_control_tokens, bool):  # "false" would pass for true
             raise SoarError(f"allow_control_tokens must be True or False, not {allow_control_tokens!r}.")
-        ranks = rank_count(tensor_parallel_size)
         options = EngineOptions(
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
@@ -88,15 +87,20 @@ class LLM:
         config = None if speculative_config is None else SpeculativeConfig.read(speculative_config)
         self.phases = Phases()
         find = partial(
-            _find_artifact,
-            backend=choice("backend", backend, BACKENDS),
-            random_weights=choice("load_format", load_format, ("auto", "safetensors", "dummy")) == "dummy",
-            max_num_batched_tokens=max(options.max_num_batched_tokens, EngineOptions.max_num_batched_tokens),
-            download_dir=download_dir and os.fspath(download_dir),
+            find_artifact,
+            backend=backend,
+            load_format=load_format,
+            max_num_batched_tokens=options.max_num_batched_tokens,
+            download_dir=download_dir,
         )
-        formats = {"dtype": dtype_name(dtype), "kv_cache_dtype": kv_cache_name(kv_cache_dtype)}
-        self.artifact = find(model, ranks=ranks, revision=revision, **formats)
-        draft = find(config.model, dtype="auto", revision=config.revision) if config and config.model else None
+        self.artifact = find(
+            model,
+            revision=revision,
+            dtype=dtype,
+            kv_cache_dtype=kv_cache_dtype,
+            tensor_parallel_size=tensor_parallel_size,
+        )
+        draft = find(config.model, revision=config.revision) if config and config.model else None
         self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
         make_engine: Callable[..., Engine] = Engine
@@ -266,23 +270,3 @@ class LLM:
 def _refuse(function: str, unknown: Mapping[str, Any]) -> None:
     if unknown:
         raise SoarError(f"{function} does not take {', '.join(unknown)}. docs/python.md lists its arguments.")
-
-
-def _find_artifact(model: str | os.PathLike[str], backend: str, ranks: int | None = None, **options: Any) -> Artifact:
-    if not isinstance(model, str | os.PathLike):
-        raise SoarError(f"model must be the path of an artifact or a model folder, or a hub id, not {model!r}.")
-    if not is_artifact(model):
-        options |= {"target": choose_backend(backend)[1], "tensor_parallel_size": ranks or 1}
-        return compile_on_first_use(os.fspath(model), **options)
-    artifact, dtype = Artifact(model), options["dtype"]
-    artifact.check_ranks(ranks)
-    artifact.check_kv_cache(options.get("kv_cache_dtype", "auto"))
-    if options["random_weights"] and not artifact.random_weights:
-        raise SoarError(f'{model} has real weights. For load_format="dummy", compile with --random-weights.')
-    computes_in_float32 = dtype == "float32" and choose_backend(backend, artifact.targets)[0] == "cpu"
-    if dtype not in ("auto", artifact.model.dtype) and not computes_in_float32:
-        raise SoarError(
-            f"{model} was compiled in {artifact.model.dtype}, not {dtype}. "
-            f"Compile the model again: soar compile MODEL -o DIR --dtype {dtype}"
-        )
-    return artifact

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -38,7 +39,9 @@ class Ingress:
     async def _respond(self, call: Call) -> Batches:
         """A request that has begun is never sent again: it may be what brought its replica down."""
         path = route_path(call.scope)
-        prompt = await self._lanes.for_body(len(call.body)).run(prompt_of, path, call.body, call.tenant)
+        prompt = await self._lanes.for_body(len(call.body)).run(
+            len(call.body), partial(prompt_of, path, call.body, call.tenant)
+        )
         refused_by: set[str] = set()
         while True:
             answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))

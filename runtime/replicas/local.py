@@ -21,8 +21,7 @@ from typing import Any
 from soar.runtime.artifact import Artifact, is_artifact, ranks_of
 from soar.runtime.backends import choose_backend
 from soar.runtime.errors import SoarError
-from soar.runtime.llm import _find_artifact
-from soar.runtime.options import EngineOptions, dtype_name, kv_cache_name
+from soar.runtime.find_artifact import find_artifact
 from soar.runtime.replicas import require_ray, session
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.sampling_params import check_number
@@ -53,7 +52,7 @@ def serve(model: str, engine: dict[str, Any], options: ServerOptions, replicas: 
         targets = Artifact(model).targets if is_artifact(model) else None
         settings.engine["backend"] = choose_backend(engine["backend"], targets)[0]
         gpus_each = _gpus_each(settings)
-        _compile(model, settings.engine)
+        find_artifact(model, **settings.engine)  # so that a bad model is refused before Ray starts
         folder = session.make_folder()
         logger.info("Starting %d replicas. Ray's logs are in %s until the server stops.", replicas, folder)
         return _supervise(Job(settings, gpus_each, listener.fileno(), folder), listener)
@@ -72,21 +71,6 @@ def _gpus_each(settings: Settings) -> int:
             "Lower --data-parallel-size, or check CUDA_VISIBLE_DEVICES."
         )
     return ranks
-
-
-def _compile(model: str, engine: dict[str, Any]) -> None:
-    """Finds the artifact as `LLM` will, so that a bad model is refused before Ray starts, and a good one built once."""
-    _find_artifact(
-        model,
-        backend=engine["backend"],
-        ranks=engine["tensor_parallel_size"],
-        random_weights=engine["load_format"] == "dummy",
-        max_num_batched_tokens=max(engine["max_num_batched_tokens"], EngineOptions.max_num_batched_tokens),
-        download_dir=engine["download_dir"],
-        revision=engine["revision"],
-        dtype=dtype_name(engine["dtype"]),
-        kv_cache_dtype=kv_cache_name(engine["kv_cache_dtype"]),
-    )
 
 
 def _supervise(job: Job, listener: socket.socket) -> int:
