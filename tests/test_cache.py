@@ -142,9 +142,11 @@ def test_a_hub_model_is_compiled_once_for_each_commit(compiles, monkeypatch):
 
 @pytest.mark.parametrize(("terminal", "cached"), [(True, True), (True, False), (False, False)])
 def test_a_download_bar_needs_a_terminal_and_weights_to_fetch(model, tmp_path, monkeypatch, terminal, cached):
-    def download(repo, tqdm_class, **_):
-        bars.append(tqdm_class is None or not tqdm_class().disable)
-        shutil.copytree(model, snapshot, dirs_exist_ok=True)
+    def download(repo, tqdm_class, allow_patterns, **_):
+        if tqdm_class is None or not tqdm_class().disable:
+            bars.append(allow_patterns[-1])
+        if "model.safetensors" in allow_patterns:
+            shutil.copytree(model, snapshot, dirs_exist_ok=True)
 
     bars, snapshot = [], tmp_path / "snapshot"
     shutil.copytree(model, snapshot, ignore=None if cached else shutil.ignore_patterns("*.safetensors"))
@@ -152,7 +154,7 @@ def test_a_download_bar_needs_a_terminal_and_weights_to_fetch(model, tmp_path, m
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     open_model("org/name")
-    assert bars == [terminal and not cached]
+    assert bars == ["model.safetensors"] * (terminal and not cached)
 
 
 def test_a_fine_tune_reuses_the_captured_graph(tiny, tmp_path, monkeypatch):
