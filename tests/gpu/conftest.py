@@ -1,17 +1,37 @@
 import gc
+import os
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
 
-from soar.runtime.backends import choose_backend
-from soar.runtime.backends.cuda import find_gpu
+from soar.runtime.backends import choose_backend, cuda
 from soar.targets import TARGETS
+from tests.gpu.elsewhere import storing, taking
+
+GATE_FOLDER = os.environ.get("SOAR_TEST_GATE")  # of the artifacts that the gate takes its kernels from
+BUILD_FOR = os.environ.get("SOAR_TEST_BUILD_FOR")  # a target. With one, the gate fills that folder and runs nothing.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _gpu():
-    if isinstance(reason := find_gpu(), str):
-        pytest.fail(f"These tests need an NVIDIA GPU: {reason}", pytrace=False)
+    with pytest.MonkeyPatch.context() as patch:
+        if BUILD_FOR:
+            patch.setattr(cuda, "find_gpu", lambda: cuda.Gpu("GPU elsewhere", BUILD_FOR))
+        if isinstance(reason := cuda.find_gpu(), str):
+            pytest.fail(f"These tests need an NVIDIA GPU: {reason}", pytrace=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _kernels_built_elsewhere(request):
+    gate, context = request.node.get_closest_marker("gate"), nullcontext()
+    if gate and GATE_FOLDER:
+        folder = Path(GATE_FOLDER, request.path.stem, request.node.name)
+        context = storing(folder, gate.kwargs.get("compiles", 1)) if BUILD_FOR else taking(folder)
+    with context:
+        yield
 
 
 @pytest.fixture(autouse=True)

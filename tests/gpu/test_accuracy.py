@@ -82,12 +82,14 @@ def assert_passes(ratios):
     assert not failing(ratios, GATE)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("name", WIDE)
 def test_every_bucket_at_real_widths(name, tmp_path, oracle_device):
     model = wide_model(name, tmp_path / "model", oracle_device)
     assert_passes(sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")).ratios(model))
 
 
+@pytest.mark.gate
 def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, reads_fp8):
     model = publish(
         wide_model("qwen3", tmp_path / "plain", oracle_device, vocab_size=16_000), tmp_path / "model", (128, 128)
@@ -95,6 +97,7 @@ def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, read
     assert_passes(sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")).ratios(model))
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "bfloat16"), ("gpt2", "float16")])
 def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, reads_fp8):
     """Against transformers with the same rounded weights."""
@@ -103,6 +106,7 @@ def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, rea
     assert_passes(sweep(artifact).ratios(model, getattr(torch, dtype)))
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_every_bucket_with_real_weights(dtype, tmp_path, oracle_device):
     """The rows of one sequence share most of a real model's error, so each bucket gets many rows and several sweeps."""
@@ -143,6 +147,7 @@ def test_the_gate_sees_a_dropped_rotary_gain_bias_or_page(tmp_path, oracle_devic
         assert len(failing(ratios, GATE)) == (0 if name == "none" else 2), name
 
 
+@pytest.mark.gate
 def test_float32_gives_transformers_tokens_under_pressure(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
     text = AutoTokenizer.from_pretrained(PYTHIA)((ROOT / "LICENSE").read_text()).input_ids
@@ -172,6 +177,7 @@ def test_bits_do_not_depend_on_buffer_reuse_overlap_or_graphs(name, tmp_path, or
     assert np.array_equal(logits(enforce_eager=True), expected)
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize("older", ["sm80", "sm86", "sm89"])
 def test_kernels_chosen_for_older_cards(older, tmp_path, oracle_device):
     """Their source and tiles, without PDL or TMA and within their shared memory, built for the card at hand."""
@@ -205,13 +211,15 @@ def long_sweep(artifact):
     return done
 
 
+@pytest.mark.gate(compiles=2)
 def test_a_32k_context(tmp_path, oracle_device):
     model = wide_model("llama", tmp_path / "model", oracle_device, intermediate_size=1024, vocab_size=16_000)
     AttentionInterface.register("in_blocks", attention_in_blocks)
     model.set_attn_implementation("in_blocks")
-    overlapped, serial = (
-        long_sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", disable_pass=disabled))
-        for disabled in ([], ["overlap_launches"])
-    )
+    artifacts = [
+        soar.compile(tmp_path / "model", tmp_path / name, dtype="bfloat16", disable_pass=disabled)
+        for name, disabled in (("overlapped", []), ("serial", ["overlap_launches"]))
+    ]
+    overlapped, serial = map(long_sweep, artifacts)
     assert_passes(overlapped.ratios(model))
     np.testing.assert_equal(overlapped.logits(), serial.logits())

@@ -34,6 +34,7 @@ def results_of_100_loads(artifact):
     return found
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize(
     ("name", "weight_format"), [("llama", "auto"), ("qwen3", "exact12"), ("gemma3", "fp8"), ("gpt2", "auto")]
 )
@@ -44,4 +45,9 @@ def test_one_set_of_logprobs_in_100_loads(name, weight_format, always, tmp_path,
     assert len(results_of_100_loads(artifact)) == 1
     if name == "llama":
         assert_passes(sweep(artifact).ratios(model))
-        assert len(results_of_100_loads(soar.compile(artifact, tmp_path / "usual", deterministic=False))) > 1
+
+
+def test_the_usual_kernels_give_several_sets(always, tmp_path, oracle_device):
+    """So these loads would show a dependence on the batch."""
+    wide_model("llama", tmp_path / "model", oracle_device, vocab_size=16_000)
+    assert len(results_of_100_loads(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16"))) > 1

@@ -19,7 +19,7 @@ from tests.families import random_model, tiny_config
 from tests.gate import Sweep
 from tests.gpu.test_accuracy import assert_passes, sweep, wide_model
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.gate]
 
 EXACT12 = {"weight_format": "exact12", "dtype": "bfloat16"}
 

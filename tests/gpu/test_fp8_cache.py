@@ -8,7 +8,7 @@ from soar.runtime.artifact import Artifact
 from tests.fp8 import plant_key_bias, with_fp8_cache
 from tests.gpu.test_accuracy import assert_passes, sweep, wide_model
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("reads_fp8")]
+pytestmark = [pytest.mark.gpu, pytest.mark.gate, pytest.mark.usefixtures("reads_fp8")]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("qwen3", "bfloat16"), ("gemma2", "bfloat16"), ("phi3", "float16")])

@@ -70,6 +70,7 @@ def small(tiny, tmp_path_factory):
     return soar.compile(tiny("llama").folder, tmp_path_factory.mktemp("split"), tensor_parallel_size=2)
 
 
+@pytest.mark.gate
 def test_every_bucket_of_two_ranks(tmp_path, oracle_device):
     model = wide_model("llama-1b", tmp_path / "model", oracle_device, vocab_size=16_001)
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", tensor_parallel_size=2)

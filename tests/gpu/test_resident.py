@@ -36,11 +36,15 @@ while True:
 """
 
 
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
+def with_few_buckets(folder):
     target = TARGETS[choose_backend("cuda")[1]]
     target = replace(target, decode_buckets=(1, 8, 64), mixed_buckets=(512,), split_context=200)
-    return byte_model(tmp_path_factory.mktemp("resident"), target=target)
+    return byte_model(folder, target=target)
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    return with_few_buckets(tmp_path_factory.mktemp("resident"))
 
 
 def random_requests(count):
@@ -67,8 +71,10 @@ def test_replies_are_those_of_the_host_loop(requests, kv_cache_tokens, compiled)
     assert bool(scheduler.preemptions) == (requests == 24)
 
 
-def test_constrained_and_free_replies_are_those_of_transformers(compiled):
-    model, llm = compiled[0], LLM(compiled[1], resident=True, **LIMITS)
+@pytest.mark.gate
+def test_constrained_and_free_replies_are_those_of_transformers(tmp_path):
+    model, artifact = with_few_buckets(tmp_path)
+    llm = LLM(artifact, resident=True, **LIMITS)
     check_a_mixed_batch(llm, model, [290, 3, 50, 52])
     (prompt,) = random_prompts([150])
     (result,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=70, ignore_eos=True))

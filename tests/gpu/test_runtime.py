@@ -45,6 +45,7 @@ def saved(config, folder):
     return model, folder / "model"
 
 
+@pytest.mark.gate
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -62,6 +63,7 @@ def test_every_template_variant(family, changes, hopper, tmp_path):
     assert not failing(Sweep(llm, 256, least_rows=48).every_bucket().ratios(model), GATE)
 
 
+@pytest.mark.gate
 def test_every_template_variant_in_float16(hopper, tmp_path):
     model, folder = saved(tiny_config("llama", head_dim=128), tmp_path)
     llm = LLM(compile_variants(folder, tmp_path / "artifact", cubins=True, dtype="float16"), **LIMITS)
@@ -77,6 +79,7 @@ def test_every_pointwise_function_after_a_matmul(seed, tmp_path):
         assert_close(got, wanted[: len(got)])
 
 
+@pytest.mark.gate
 def test_sampling_kernels_match_their_references(tmp_path):
     _, folder = saved(tiny_config("llama", vocab_size=128_256), tmp_path)
     llm = LLM(soar.compile(folder, tmp_path / "artifact", dtype="bfloat16"), kv_cache_tokens=256 * PAGE_TOKENS)

@@ -20,7 +20,7 @@ from tests.gate import Sweep
 from tests.gpu.test_accuracy import assert_passes
 from tests.variants import compile_specialised
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
+pytestmark = [pytest.mark.gpu, pytest.mark.gate, pytest.mark.usefixtures("hopper")]
 
 LIMITS = {"max_num_batched_tokens": 300, "max_num_seqs": 96, "kv_cache_tokens": 32_768}
 SERVE = """
