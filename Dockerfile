@@ -25,8 +25,8 @@ CMD ["soar", "--help"]
 # Also compiles, which needs only torch's CPU build.
 FROM runtime AS full
 ARG TORCH=2.13.0
-# The release whose kernels have run on a GPU
-ARG TRITON=3.6.0
+# The release that this torch's CUDA build names. docs/testing.md lists those whose kernels have passed on a GPU.
+ARG TRITON=3.7.1
 USER 0
 RUN --mount=target=/source,rw \
     pip install --no-cache-dir --no-deps --index-url https://download.pytorch.org/whl/cpu "torch==$TORCH" \

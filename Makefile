@@ -8,6 +8,10 @@ PINS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
+# For docs/testing.md's gate: where its artifacts go, the GPU that they are for, and a Triton other than $(VENV)'s.
+GATE ?= build/gate
+GATE_TARGET ?= sm90
+GATE_TRITON ?=
 MODEL_TESTS = adapter families lowering model_folders other_families own_module published_configs rotary_scaling \
 	rule_counts
 
@@ -16,7 +20,7 @@ PYTHON ?= $(shell for each in python3.12 python3.11 python3; do \
 	$$each $(IS_SUPPORTED) 2>/dev/null && echo $$each && break; done)
 RUN = $(VENV)/bin/python -m
 
-.PHONY: demo test test-all test-gpu test-models test-oldest survey lint setup
+.PHONY: demo test test-all test-gpu gate-artifacts test-gate test-models test-oldest survey lint setup
 
 demo: setup
 	$(RUN) soar compile "$(MODEL)" -o artifact
@@ -33,6 +37,17 @@ test-gpu: setup
 	@$(VENV)/bin/python -c 'import sys; from soar.runtime.backends.cuda import find_gpu; gpu = find_gpu(); \
 	sys.exit(f"make test-gpu needs an NVIDIA GPU, and found none: {gpu}." if isinstance(gpu, str) else 0)'
 	$(RUN) pytest -m gpu $(PYTEST_ARGS)
+
+# Needs no GPU. In one process, since each compile uses every core.
+gate-artifacts: setup $(GATE_TRITON:%=build/triton-%)
+	PYTHONPATH="$(GATE_TRITON:%=build/triton-%)" SOAR_TEST_GATE="$(GATE)" SOAR_TEST_BUILD_FOR=$(GATE_TARGET) \
+	$(RUN) pytest -m gate tests/gpu $(PYTEST_ARGS)
+
+test-gate: setup
+	SOAR_TEST_GATE="$(GATE)" $(RUN) pytest -m gate tests/gpu $(PYTEST_ARGS)
+
+build/triton-%: | setup
+	$(RUN) pip install --no-deps --target $@ triton==$*
 
 # The tests that rest on what torch and transformers do inside.
 test-models: setup

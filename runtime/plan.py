@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+GPU_TARGETS = ("sm80", "sm86", "sm89", "sm90")  # those that the compiler plans for
+FP8_TARGETS = ("sm89", "sm90")
 SAMPLING_STAGES = ("adjust", "mask", "filter", "draw", "logprobs")  # in the order that they run
 RECEIVE_BLOCK = 256  # pairs that one program of the helper `receive` takes
 PROBE_BLOCK = 8192  # words that one program of the helper `probe` reads

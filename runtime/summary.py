@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from soar.runtime import minimum_driver
 from soar.runtime.artifact import Artifact, RandomWeight
-from soar.runtime.plan import Plan
 from soar.runtime.state import PAGE_TOKENS
 from soar.runtime.tensor_file import FP8, PART_ENDINGS, WORDS, StoredTensor
 
@@ -34,7 +34,7 @@ def describe(artifact: Artifact) -> dict[str, Any]:
         "model": {key: value for key, value in asdict(model).items() if key != "caches"}
         | {"layers": len(model.caches), "kv_bytes_per_token": sum(model.page_bytes()) // PAGE_TOKENS},
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
-        "targets": {target: _describe_plan(artifact.plan(target)) for target in artifact.targets},
+        "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
         "tensors": {
             name: {"dtype": each.dtype, "shape": each.shape, "format": "exact12" if each.dtype == WORDS else each.dtype}
             for name, each in _tensors(artifact).items()
@@ -46,7 +46,8 @@ def _tensors(artifact: Artifact) -> Mapping[str, StoredTensor | RandomWeight]:
     return artifact.tensors() or artifact.random_weights
 
 
-def _describe_plan(plan: Plan) -> dict[str, Any]:
+def _describe_target(artifact: Artifact, target: str) -> dict[str, Any]:
+    plan, driver = artifact.plan(target), minimum_driver.of_artifact(artifact, target)
     one_token = [
         program for program in plan.programs if program.stage in ("decode", "head", "draw") and program.rows == 1
     ]
@@ -54,6 +55,7 @@ def _describe_plan(plan: Plan) -> dict[str, Any]:
     functions = {key: kernel.function for key, kernel in plan.kernels.items()}  # a collective has none
     return {
         "kernels": sorted(plan.kernels),
+        "minimum_driver": driver and driver._asdict(),
         "buckets": {
             stage: [each.rows for each in plan.programs if each.stage == stage] for stage in ("decode", "mixed")
         },
@@ -91,6 +93,8 @@ def as_text(artifact: Artifact) -> str:
             ("", ""),
             ("target", f"{target}: {len(plan['kernels'])} kernels, workspace {_size(plan['workspace_bytes'])}"),
         ]
+        if driver := plan["minimum_driver"]:
+            rows += [("NVIDIA driver", str(minimum_driver.MinimumDriver(**driver)))]
         rows += [(f"{stage} buckets", " ".join(map(str, sizes))) for stage, sizes in plan["buckets"].items()]
         rows += [("one token", f"{sum(launches.values())} launches")]
         rows += [("", f"{count:4} {kernel}") for kernel, count in launches.items()]

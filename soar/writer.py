@@ -9,7 +9,7 @@ from typing import Any
 
 import soar
 from soar.pipeline import Executable
-from soar.runtime import state
+from soar.runtime import minimum_driver, state
 from soar.runtime.artifact import FORMAT, GRAPH, MANIFEST, ModelInfo, RandomWeight, block_checksums, manifest_checksum
 from soar.runtime.graph import Graph
 
@@ -33,11 +33,13 @@ def write_artifact(
             (folder / "kernels" / f"{source.key}.py").write_text(source.text, "utf-8")
         for key, cubin in executable.cubins.items():
             (folder / "kernels" / f"{key}.{target}.cubin").write_bytes(cubin)
+    drivers = {each.plan.target: minimum_driver.of_cubins(each.cubins.values()) for each in executables}
     manifest = {
         "soar_format": FORMAT,
         "tools": {"soar": soar.__version__} | {name: version(name) for name in ("torch", "transformers", "triton")},
         "model": asdict(model),
         "targets": [executable.plan.target for executable in executables],
+        minimum_driver.MANIFEST_KEY: {target: driver._asdict() for target, driver in drivers.items() if driver},
         "options": options,
         "state": state.describe(),
         "random_weights": random_weights,

@@ -1,6 +1,7 @@
 """`soar bench` and the parts of `--tune` that need no GPU. No test here depends on how long anything takes."""
 
 import json
+import threading
 from dataclasses import replace
 from unittest.mock import Mock
 from xml.etree import ElementTree
@@ -83,6 +84,33 @@ def test_a_missing_nvml_is_explained(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)))
     with pytest.raises(SoarError, match=r"Library Not Found.*NVIDIA_DRIVER_CAPABILITIES"):
         Card(Mock(), Mock())
+
+
+@pytest.mark.parametrize(
+    ("withheld", "kept"),
+    [
+        ("nvmlDeviceGetUtilizationRates", {"gpu_memory_gb": 2}),
+        ("nvmlDeviceGetMemoryInfo", {"gpu_utilisation": 0.5}),
+        ("nvmlDeviceGetHandleByPciBusId", {}),
+    ],
+)
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_what_nvml_withholds_under_mig_is_left_out(withheld, kept, monkeypatch):
+    nvml, asked = Mock(NVMLError=pynvml.NVMLError), threading.Event()
+    nvml.nvmlDeviceGetUtilizationRates.side_effect = lambda handle: asked.set() or Mock(gpu=50)
+    nvml.nvmlDeviceGetMemoryInfo.return_value.used = 2e9
+
+    def refuse(*arguments):
+        if withheld != "nvmlDeviceGetMemoryInfo":
+            asked.set()
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+
+    getattr(nvml, withheld).side_effect = refuse
+    monkeypatch.setattr("soar.bench.card.pynvml", nvml)
+    monkeypatch.setattr(Card, "_measure_bandwidth", lambda card: 1.0)
+    with Card(Mock(), Mock()).watching() as notes:
+        assert asked.wait(60)
+    assert notes == kept
 
 
 def test_a_trace_lays_kernels_end_to_end():

@@ -14,8 +14,10 @@ from importlib.metadata import distribution
 import pytest
 import yaml
 from packaging.requirements import Requirement
+from triton.backends.nvidia.compiler import get_ptxas
 
 import soar
+from soar.runtime.artifact import Artifact
 from soar.runtime.errors import COMPILER_PACKAGES, explain_missing_packages
 from soar.targets import TARGETS
 from tests.families import greedy, tiny_config
@@ -112,6 +114,12 @@ def test_the_requirements_are_enough_to_serve_on_cuda(lean_python, sm90_artifact
     check_that_it_serves(lean_python, sm90_artifact)
 
 
+def test_the_manifest_records_the_driver_for_the_ptxas_that_triton_used(sm90_artifact):
+    cuda = int(get_ptxas(90).version.partition(".")[0])
+    recorded = {"sm90": {"cuda": cuda, "driver": {12: 525, 13: 580}[cuda]}}
+    assert Artifact(sm90_artifact).manifest["minimum_drivers"] == recorded
+
+
 @pytest.mark.slow
 def test_a_real_install_is_small_and_serves(sm90_artifact, tmp_path):
     """It takes the newest release of each package, where a full install is held to those that transformers allows."""
@@ -170,6 +178,13 @@ def test_the_build_context_is_what_an_install_reads():
     _comment, first, *patterns = (ROOT / ".dockerignore").read_text().splitlines()
     allowed = {pattern.removeprefix("!") for pattern in patterns if pattern.startswith("!")}
     assert (first, allowed) == ("*", {*PROJECT, REQUIREMENTS.relative_to(ROOT).as_posix()})
+
+
+def test_the_images_triton_is_one_that_the_project_allows():
+    declared = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    [allowed] = (each.specifier for each in declared if each.name == "triton")
+    [default] = re.findall(r"^ARG TRITON=(.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    assert default in allowed and "4" not in allowed
 
 
 @pytest.mark.parametrize("given", ["artifact", pytest.param("folder", marks=pytest.mark.slow)])

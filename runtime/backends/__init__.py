@@ -6,15 +6,22 @@ from typing import Protocol
 
 import numpy as np
 
+from soar.runtime import minimum_driver
 from soar.runtime.artifact import Artifact
 from soar.runtime.backends.device import Device
 from soar.runtime.errors import SoarError, explain_missing_packages
 from soar.runtime.messages import Wait, Work
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
+from soar.runtime.plan import FP8_TARGETS, GPU_TARGETS
 from soar.runtime.state import StateLayout
+from soar.runtime.tensor_file import FP8
 
 BACKENDS = ("auto", "cuda", "cpu", "interpreter")
+WITHOUT_THE_GPU = (
+    'To run on the CPU instead, give --backend cpu, or backend="cpu" in Python. '
+    "To compile here, name the target: --target cpu, or that of the GPU which will serve."
+)
 logger = logging.getLogger("soar")
 
 
@@ -45,15 +52,33 @@ def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, st
         return name, "cpu" if not targets or "cpu" in targets else targets[0]
     from soar.runtime.backends.cuda import find_gpu
 
-    gpu = find_gpu()
+    try:
+        gpu = find_gpu()
+    except SoarError as error:
+        raise SoarError(f"{error} {WITHOUT_THE_GPU}") from None
     if isinstance(gpu, str) and name == "cuda":
         raise SoarError(f"The cuda backend needs an NVIDIA GPU, and found none: {gpu}. Use the cpu backend.")
     if isinstance(gpu, str):
         return "cpu", "cpu"
+    has_target = gpu.target in (*GPU_TARGETS, *(targets or ()))
     if name == "auto" and targets in ([], ["cpu"]):
-        logger.warning("The artifact has no GPU kernels, so it runs on the CPU. Compile with --target %s.", gpu.target)
+        advice = f"Compile with --target {gpu.target}." if has_target else f"SOAR has none for the {gpu.name}."
+        logger.warning("The artifact has no GPU kernels, so it runs on the CPU. %s", advice)
         return "cpu", "cpu"
+    if not has_target:
+        raise SoarError(
+            f"SOAR has no kernels for the {gpu.name}, which is {gpu.target}, only for {', '.join(GPU_TARGETS)}. "
+            f"If the machine has such a card too, choose it with CUDA_VISIBLE_DEVICES. {WITHOUT_THE_GPU}"
+        )
     return "cuda", gpu.target
+
+
+def device_name(backend: Backend) -> str:
+    """What a backend computes on. For a split model, that is rank 0's."""
+    from soar.runtime.ranks.leader import on_this_rank
+
+    device = getattr(on_this_rank(backend), "device", None)
+    return getattr(device, "name", "CPU")
 
 
 @explain_missing_packages("Running without a GPU")
@@ -88,10 +113,20 @@ def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, st
     if target not in artifact.targets:
         raise SoarError(
             f"{artifact.path} was compiled for {', '.join(artifact.targets)}, and this GPU is {target}. "
-            f"Rebuild it: {artifact.rebuild_command('--target', target)}"
+            f"{_how_to_retarget(artifact, target)}"
         )
     if name != "cuda":  # the interpreter needs Triton, so it lives with the compiler and is loaded by name
         return import_module("soar.interpreter").InterpreterDevice(deterministic=artifact.deterministic), target
     from soar.runtime.backends.cuda import CudaDevice
+    from soar.runtime.backends.cuda_driver import check_driver
 
+    rebuild = artifact.rebuild_command(*(f"--target {each}" for each in artifact.targets))
+    check_driver(minimum_driver.of_artifact(artifact, target), f"rebuild: {rebuild}")
     return CudaDevice(gpu), target
+
+
+def _how_to_retarget(artifact: Artifact, target: str) -> str:
+    stored = {each.dtype for each in (artifact.tensors() or artifact.random_weights).values()}
+    if FP8 in (*stored, *artifact.model.cache_dtypes) and target not in (*FP8_TARGETS, "cpu"):
+        return f"It cannot read FP8, so compile a model in 16 bits: soar compile MODEL -o DIR --target {target}"
+    return f"Rebuild it: {artifact.rebuild_command('--target', target)}"

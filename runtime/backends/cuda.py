@@ -3,8 +3,9 @@
 import ctypes
 import struct
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver as cu
 
+from soar.runtime import minimum_driver
+from soar.runtime.backends.cuda_driver import Context, check, check_driver, cuda_version, start_driver
 from soar.runtime.backends.device import Action, Buffer, Loop, Matrix
 from soar.runtime.errors import SoarError
 from soar.runtime.plan import Kernel
 
 GRAPH_RESERVE = 384 << 20  # the driver's memory for graphs, which can only be made once the pool has its address
-SWITCH_DRIVER = 12080  # the first with SWITCH nodes
 POLL_SECONDS, POLLS_A_CHECK = 2e-5, 100
 
 
@@ -31,32 +33,21 @@ class _Function(NamedTuple):
     kernel: Kernel
 
 
-def check(result: tuple[Any, ...]) -> Any:
-    """What a driver call returned beside its status."""
-    status, *values = result
-    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise SoarError("The GPU is out of memory. Free some, or lower gpu_memory_utilization or max_model_len.")
-    if status != cu.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"The CUDA driver reported {status.name}.")
-    return values[0] if len(values) == 1 else values
-
-
 def find_gpu() -> Gpu | str:
-    """The first visible GPU, or the reason why there is none."""
-    try:
-        check(cu.cuInit(0))
-        device = check(cu.cuDeviceGet(0))
-    except (RuntimeError, OSError) as error:  # cuda-bindings raises these when there is no driver to load
-        return str(error).partition("\n")[0].rstrip(".")
-    major, minor = (
-        check(
-            cu.cuDeviceGetAttribute(
-                getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}"), device
-            )
-        )
-        for part in ("MAJOR", "MINOR")
-    )
-    return Gpu(check(cu.cuDeviceGetName(256, device)).partition(b"\0")[0].decode(), f"sm{major}{minor}")
+    """The first visible GPU, or the reason why there is none. A broken driver is an error."""
+    if reason := start_driver():
+        return reason
+    found = cu.cuDeviceGet(0)
+    if found[0] == cu.CUresult.CUDA_ERROR_INVALID_DEVICE:
+        return "the driver sees no card"
+    device, attributes = check(found), cu.CUdevice_attribute
+    major = check(cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
+    minor = check(cu.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))
+    return Gpu(_text(cu.cuDeviceGetName(256, device)), f"sm{major}{minor}")
+
+
+def _text(result: tuple[Any, ...]) -> str:
+    return check(result).partition(b"\0")[0].decode()
 
 
 def count_gpus() -> int:
@@ -64,61 +55,64 @@ def count_gpus() -> int:
 
 
 class CudaDevice:
+    """Any thread may call it. Whatever needs the device's context has it only for that call."""
+
     def __init__(self, index: int = 0) -> None:
         check(cu.cuInit(0))
         self.index, device = index, check(cu.cuDeviceGet(index))
-        self._context = check(cu.cuDevicePrimaryCtxRetain(device))
-        self._owned: list[tuple[Callable[[Any], Any], Any]] = [(cu.cuDevicePrimaryCtxRelease, device)]
-        self._enter()
-        self.stream = self._own(cu.cuStreamDestroy, cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.bus_id = check(cu.cuDeviceGetPCIBusId(32, device)).partition(b"\0")[0].decode()
+        self.name, self.bus_id = _text(cu.cuDeviceGetName(256, device)), _text(cu.cuDeviceGetPCIBusId(32, device))
+        self._device, self.context = device, Context(check(cu.cuDevicePrimaryCtxRetain(device)))
+        self._owned: list[tuple[Callable[[Any], Any], Any]] = []
+        with self.context:
+            self.stream = self._own(cu.cuStreamDestroy, cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.allocated = 0
+        self._spare_events: deque[Any] = deque()
         self._graphs: list[Any] = []
         self._tensor_maps: dict[object, Any] = {}
         self._overlap = cu.CUlaunchAttribute()
         self._overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
 
-    def _enter(self) -> None:
-        """The driver keeps a current context for each thread, and any thread may call."""
-        check(cu.cuCtxSetCurrent(self._context))
-
     def _own(self, release: Callable[[Any], Any], result: tuple[Any, ...]) -> Any:
         self._owned.append((release, handle := check(result)))
         return handle
 
     def pool_memory(self, utilization: float) -> tuple[int, int]:
-        free, total = check(cu.cuMemGetInfo())
+        with self.context:
+            free, total = check(cu.cuMemGetInfo())
         return int(total * utilization) - self.allocated - GRAPH_RESERVE, free - GRAPH_RESERVE
 
     def allocate(self, nbytes: int, zeroed: bool = True) -> Buffer:
-        self._enter()
-        address = self._own(cu.cuMemFree, cu.cuMemAlloc(max(nbytes, 1)))
+        with self.context:
+            address = self._own(cu.cuMemFree, cu.cuMemAlloc(max(nbytes, 1)))
+            if zeroed:
+                check(cu.cuMemsetD8Async(address, 0, nbytes, self.stream))
         self.allocated += nbytes
-        if zeroed:
-            check(cu.cuMemsetD8Async(address, 0, nbytes, self.stream))
         return Buffer(int(address), nbytes)
 
     def allocate_shared(self, nbytes: int) -> np.ndarray:
-        self._enter()
-        address = self._own(cu.cuMemFreeHost, cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        with self.context:
+            address = self._own(cu.cuMemFreeHost, cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
         return np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(int(address)))
 
     def upload(self, address: int, data: np.ndarray) -> None:
-        self._enter()
-        check(cu.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, self.stream))
+        with self.context:
+            check(cu.cuMemcpyHtoDAsync(address, data.ctypes.data, data.nbytes, self.stream))
 
     def download(self, buffer: Buffer) -> np.ndarray:
         self.mark()()
         data = np.empty(buffer.nbytes, np.uint8)
-        check(cu.cuMemcpyDtoH(data.ctypes.data, buffer.address, buffer.nbytes))
+        with self.context:
+            check(cu.cuMemcpyDtoH(data.ctypes.data, buffer.address, buffer.nbytes))
         return data
 
     def load(self, kernel: Kernel, source: Path, cubin: Path) -> _Function:
-        module = self._own(cu.cuModuleUnload, cu.cuModuleLoadData(cubin.read_bytes()))
-        function = check(cu.cuModuleGetFunction(module, kernel.function.encode()))
-        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        check(cu.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+        binary, limit = cubin.read_bytes(), cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check_driver(minimum_driver.of_cubins([binary]))
+        with self.context:
+            module = self._own(cu.cuModuleUnload, cu.cuModuleLoadData(binary))
+            function = check(cu.cuModuleGetFunction(module, kernel.function.encode()))
+            check(cu.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
         return _Function(function, kernel)
 
     def bind(
@@ -130,11 +124,12 @@ class CudaDevice:
         config.sharedMemBytes, config.hStream = kernel.shared_bytes, self.stream
         if overlaps:
             config.attrs, config.numAttrs = [self._overlap], 1
-        parameters = self._pack(kernel, values)
+        with self.context:  # for tensor maps
+            parameters = self._pack(kernel, values)
 
         def launch() -> None:
-            self._enter()
-            check(cu.cuLaunchKernelEx(config, loaded.handle, ctypes.addressof(parameters), 0))
+            with self.context:
+                check(cu.cuLaunchKernelEx(config, loaded.handle, ctypes.addressof(parameters), 0))
 
         return launch
 
@@ -176,8 +171,9 @@ class CudaDevice:
         return self._tensor_maps[key]
 
     def record(self, launches: Sequence[Action]) -> Action:
-        check(cu.cuStreamBeginCapture(self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        return self._instantiate(self._end_capture(launches))
+        with self.context:
+            check(cu.cuStreamBeginCapture(self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            return self._instantiate(self._end_capture(launches))
 
     def _end_capture(self, launches: Sequence[Action]) -> Any:
         """Adds the launches to the graph that is being captured, and returns it."""
@@ -192,29 +188,34 @@ class CudaDevice:
         self._graphs.append(graph := check(cu.cuGraphInstantiate(captured, 0)))
         check(cu.cuGraphDestroy(captured))
         check(cu.cuGraphUpload(graph, self.stream))
-        return lambda: check(cu.cuGraphLaunch(graph, self.stream))
+
+        def replay() -> None:
+            with self.context:
+                check(cu.cuGraphLaunch(graph, self.stream))
+
+        return replay
 
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
-        if check(cu.cuDriverGetVersion()) < SWITCH_DRIVER:
-            raise SoarError("resident needs an NVIDIA driver for CUDA 12.8 or later. Upgrade it, or leave it out.")
-        graph = check(cu.cuGraphCreate(0))
-        self._capture_into(graph, [opening])
-        again, (choice,) = self._add_conditional(graph, "WHILE", after=check(cu.cuGraphGetNodes(graph, 1))[0])
-        case, branches = self._add_conditional(choice, "SWITCH", len(cases))
-        conditions = [again, case]
-        for branch, launches in zip(branches, cases, strict=True):
-            stay, (body,) = self._add_conditional(branch, "WHILE")
-            self._capture_into(body, launches)
-            conditions.append(stay)
-        return Loop(self._instantiate(graph), self._poll, conditions)
+        with self.context:
+            graph = check(cu.cuGraphCreate(0))
+            self._capture_into(graph, [opening])
+            again, (choice,) = self._add_conditional(graph, "WHILE", after=check(cu.cuGraphGetNodes(graph, 1))[0])
+            case, branches = self._add_conditional(choice, "SWITCH", len(cases))
+            conditions = [again, case]
+            for branch, launches in zip(branches, cases, strict=True):
+                stay, (body,) = self._add_conditional(branch, "WHILE")
+                self._capture_into(body, launches)
+                conditions.append(stay)
+            return Loop(self._instantiate(graph), self._poll, conditions)
 
     def _add_conditional(self, graph: Any, kind: str, bodies: int = 1, after: Any = ()) -> tuple[int, list[Any]]:
         """Returns the node's condition, and its bodies, which are empty graphs."""
-        handle = check(cu.cuGraphConditionalHandleCreate(graph, self._context, 0, cu.CU_GRAPH_COND_ASSIGN_DEFAULT))
+        context = self.context.handle
+        handle = check(cu.cuGraphConditionalHandleCreate(graph, context, 0, cu.CU_GRAPH_COND_ASSIGN_DEFAULT))
         node = cu.CUgraphNodeParams()
         node.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         node.conditional.type = getattr(cu.CUgraphConditionalNodeType, f"CU_GRAPH_COND_TYPE_{kind}")
-        node.conditional.handle, node.conditional.size, node.conditional.ctx = handle, bodies, self._context
+        node.conditional.handle, node.conditional.size, node.conditional.ctx = handle, bodies, context
         add_node = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # cuda-bindings 13 drops the suffix
         check(add_node(graph, after or None, None, len(after), node))
         return int(handle), [node.conditional.phGraph_out[body] for body in range(bodies)]
@@ -235,45 +236,51 @@ class CudaDevice:
 
     def is_idle(self) -> bool:
         """Raises a kernel's fault, if there has been one."""
-        self._enter()
-        result = cu.cuStreamQuery(self.stream)
+        with self.context:
+            result = cu.cuStreamQuery(self.stream)
         if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
             return False
         check(result)
         return True
 
     def mark(self) -> Action:
-        self._enter()
-        event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        check(cu.cuEventRecord(event, self.stream))
+        with self.context:
+            try:
+                event = self._spare_events.pop()
+            except IndexError:
+                event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            check(cu.cuEventRecord(event, self.stream))
 
         def wait() -> None:
-            check(cu.cuEventSynchronize(event))
-            check(cu.cuEventDestroy(event))
+            check(cu.cuEventSynchronize(event))  # an event knows its own context
+            self._spare_events.append(event)
 
         return wait
 
     def time(self, action: Action, repeats: int) -> list[float]:
         """The seconds that each of some runs takes on the GPU, queued one after another behind a first run."""
-        self._enter()
-        events = [check(cu.cuEventCreate(0)) for _ in range(repeats + 1)]
-        for event in events:
-            action()
-            check(cu.cuEventRecord(event, self.stream))
-        check(cu.cuEventSynchronize(events[-1]))
-        seconds = [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]
-        for event in events:
-            check(cu.cuEventDestroy(event))
+        if cu.CUDA_VERSION >= 13000 and cuda_version() < (12, 8):  # the first with its form of cuEventElapsedTime
+            raise SoarError('Timing with this driver needs: pip install "cuda-bindings<13". Or upgrade the driver.')
+        with self.context:
+            events = [check(cu.cuEventCreate(0)) for _ in range(repeats + 1)]
+            for event in events:
+                action()
+                check(cu.cuEventRecord(event, self.stream))
+            check(cu.cuEventSynchronize(events[-1]))
+            seconds = [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]
+            for event in events:
+                check(cu.cuEventDestroy(event))
         return seconds
 
     @contextmanager
     def brief_graphs(self) -> Iterator[None]:
         """Destroys at the end of the block the graphs that were recorded in it."""
         before = len(self._graphs)
-        try:
-            yield
-        finally:
-            self._destroy_graphs(before)
+        with self.context:
+            try:
+                yield
+            finally:
+                self._destroy_graphs(before)
 
     def _destroy_graphs(self, kept: int) -> None:
         while len(self._graphs) > kept:
@@ -281,10 +288,15 @@ class CudaDevice:
 
     def close(self) -> None:
         """Errors are ignored: after a fault every call repeats it, and the rest should still be released."""
-        if self._owned:
-            cu.cuCtxSetCurrent(self._context)
+        if not self._owned:
+            return
+        with suppress(RuntimeError), self.context:
             cu.cuStreamSynchronize(self.stream)
-        self._destroy_graphs(0)
-        while self._owned:
-            release, handle = self._owned.pop()
-            release(handle)
+            self._destroy_graphs(0)
+            while self._spare_events:
+                cu.cuEventDestroy(self._spare_events.pop())
+            while self._owned:
+                release, handle = self._owned.pop()
+                release(handle)
+        self._owned.clear()
+        cu.cuDevicePrimaryCtxRelease(self._device)

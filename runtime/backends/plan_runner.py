@@ -4,12 +4,14 @@ import weakref
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from soar.runtime.artifact import Artifact
+from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.device import Action, Buffer, Device, Links, Matrix
 from soar.runtime.backends.weights import load_weights
 from soar.runtime.errors import SoarError
@@ -42,6 +44,8 @@ class PlanRunner:
     ) -> None:
         self.device, self.plan, self.model, self._links = device, plan, artifact.model, links
         self._release = weakref.finalize(self, device.close)
+        # Entered around many launches, so that each need not switch to it. NCCL's need it too.
+        self._context = device.context if isinstance(device, CudaDevice) else nullcontext()
         phases.end("plan")
         self.layout = options.layout(artifact.model)
         self.span_tokens, self.head_rows = plan.span_tokens, plan.max_rows("head")
@@ -65,8 +69,9 @@ class PlanRunner:
         self.pages = self._allocate_pool(options)
         phases.end("memory")
         self._stages: dict[str, list[Ready]] = defaultdict(list)
-        for program in plan.programs:
-            self._prepare(program, options.enforce_eager)
+        with self._context:
+            for program in plan.programs:
+                self._prepare(program, options.enforce_eager)
         self.synchronise()
         phases.end("graphs")
 
@@ -141,17 +146,19 @@ class PlanRunner:
         return Matrix(address + offset, rows, columns)
 
     def forward(self, work: Work) -> None:
-        self._sends = iter(self._post(work))
-        next(self._sends)()
-        self.body(work).run()
+        with self._context:
+            self._sends = iter(self._post(work))
+            next(self._sends)()
+            self.body(work).run()
 
     def sample(self, work: Work) -> Wait:
-        for head in work.heads:
-            if head.message is not None:
-                next(self._sends)()
-            for stage in ("head", *head.stages):
-                self.fitting(stage, head.rows).run()
-        finished = self.device.mark()
+        with self._context:
+            for head in work.heads:
+                if head.message is not None:
+                    next(self._sends)()
+                for stage in ("head", *head.stages):
+                    self.fitting(stage, head.rows).run()
+            finished = self.device.mark()
 
         def wait() -> np.ndarray:
             finished()

@@ -8,6 +8,7 @@ from typing import Any
 
 from soar.runtime.artifact import Artifact
 from soar.runtime.backends import choose_backend
+from soar.runtime.backends.cuda_driver import cuda_version
 from soar.runtime.backends.device import Action, Buffer
 from soar.runtime.backends.plan_runner import PlanRunner
 from soar.runtime.engine import Engine
@@ -20,6 +21,7 @@ from soar.runtime.resident.rings import Bucket, Rings
 
 # A stage leaves at once those rows that do not ask for it. Masks come from the host, so the loop has none.
 FULL_SAMPLING = tuple(stage for stage in SAMPLING_STAGES if stage != "mask")
+SWITCH_CUDA = 12, 8  # the first release whose graphs have SWITCH nodes
 
 
 def resident_engine(
@@ -39,6 +41,8 @@ def resident_engine(
         raise SoarError("resident needs the cuda or interpreter backend, and this is the cpu backend. Leave it out.")
     if name == "cuda" and platform.machine() != "x86_64":
         raise SoarError(f"resident relies on how x86-64 orders memory, and this is {platform.machine()}. Leave it out.")
+    if name == "cuda" and cuda_version() < SWITCH_CUDA:
+        raise SoarError("resident needs an NVIDIA driver for CUDA 12.8 or later. Upgrade it, or leave it out.")
     return partial(_start, artifact)
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from statistics import mean
 
 import pynvml
@@ -24,14 +24,13 @@ class Card:
         self.runner, self.device = runner, device
         try:
             pynvml.nvmlInit()
-            self._handle = pynvml.nvmlDeviceGetHandleByPciBusId(device.bus_id)
+            self.driver = pynvml.nvmlSystemGetDriverVersion()
         except pynvml.NVMLError as error:
             raise SoarError(
                 f"A benchmark reads the GPU through the driver's NVML, which reports: {error}. "
                 "In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES."
             ) from error
-        self.name, self.driver = pynvml.nvmlDeviceGetName(self._handle), pynvml.nvmlSystemGetDriverVersion()
-        self.bandwidth = self._measure_bandwidth()
+        self.name, self.bandwidth = device.name, self._measure_bandwidth()
 
     @classmethod
     def of(cls, backend: Backend) -> "Card | None":
@@ -57,13 +56,18 @@ class Card:
 
     @contextmanager
     def watching(self) -> Iterator[dict[str, float]]:
-        """Yields a dict that holds, after the block, the mean utilisation and the memory in use."""
+        """Yields a dict that holds, after the block, the mean utilisation and the memory in use.
+
+        Each is left out if NVML withholds it, as it does under MIG.
+        """
         notes: dict[str, float] = {}
         samples, done = [], threading.Event()
 
         def sample() -> None:
-            while not done.wait(SAMPLE_SECONDS):
-                samples.append(pynvml.nvmlDeviceGetUtilizationRates(self._handle).gpu)
+            with suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByPciBusId(self.device.bus_id)
+                while not done.wait(SAMPLE_SECONDS):
+                    samples.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
 
         watcher = threading.Thread(target=sample, daemon=True)
         watcher.start()
@@ -72,6 +76,8 @@ class Card:
         finally:
             done.set()
             watcher.join()
-        notes["gpu_memory_gb"] = pynvml.nvmlDeviceGetMemoryInfo(self._handle).used / 1e9
+        with suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByPciBusId(self.device.bus_id)
+            notes["gpu_memory_gb"] = pynvml.nvmlDeviceGetMemoryInfo(handle).used / 1e9
         if samples:
             notes["gpu_utilisation"] = mean(samples) / 100

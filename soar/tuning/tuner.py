@@ -23,7 +23,7 @@ from soar.passes.plan_memory import lasting_values, plan_memory, sources_of
 from soar.passes.select_kernels import select_kernels
 from soar.pipeline import Executable, build
 from soar.runtime.artifact import Artifact, ModelInfo, RandomWeight
-from soar.runtime.backends import choose_backend
+from soar.runtime.backends import cuda
 from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.device import Action, Buffer
 from soar.runtime.backends.plan_runner import PlanRunner
@@ -36,7 +36,7 @@ from soar.runtime.plan import Program
 from soar.runtime.progress import progress
 from soar.runtime.state import PAGE_TOKENS
 from soar.runtime.tensor_file import ITEM_BYTES
-from soar.targets import Target
+from soar.targets import TARGETS, Target
 from soar.tuning.table import entry, remember, with_known_tiles
 from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
 from soar.weights import random_weights
@@ -52,13 +52,15 @@ logger = logging.getLogger("soar")
 
 
 def local_target(targets: list[Target]) -> Target:
-    backend, name = choose_backend("auto")
-    if backend != "cuda":
+    gpu = cuda.find_gpu()
+    if isinstance(gpu, str):
         raise SoarError("--tune times kernels on a GPU, and this machine has none. Compile without it.")
     for target in targets:
-        if target.name == name:
+        if target.name == gpu.target:
             return target
-    raise SoarError(f"--tune can only tune for this machine's GPU. Add --target {name}.")
+    if gpu.target not in TARGETS:
+        raise SoarError(f"--tune times kernels on the GPU, and SOAR has none for the {gpu.name}. Compile without it.")
+    raise SoarError(f"--tune can only tune for this machine's GPU. Add --target {gpu.target}.")
 
 
 def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None:
