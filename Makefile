@@ -13,7 +13,7 @@ GATE ?= build/gate
 GATE_TARGET ?= sm90
 GATE_TRITON ?=
 MODEL_TESTS = adapter families lowering model_folders other_families own_module published_configs rotary_scaling \
-	rule_counts
+	rule_counts text tokenizer_files generation_config
 
 IS_SUPPORTED = -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for each in python3.12 python3.11 python3; do \

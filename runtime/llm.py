@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from soar.runtime.backends import open_backend
+from soar.runtime.backends import device_name, open_backend
 from soar.runtime.cache import remaking_damaged_entries
 from soar.runtime.calls import Calls
 from soar.runtime.chat_encoder import ChatEncoder
@@ -128,7 +128,8 @@ class LLM:
             raise
         self._request_ids, self._calls = count(), Calls(self.engine)
         self.phases.end("engine")
-        logger.info("Ready in %s, with a KV pool of %d tokens.", self.phases, runner.pages * PAGE_TOKENS)
+        device, pool_tokens = device_name(runner), runner.pages * PAGE_TOKENS
+        logger.info("Ready in %s, on the %s, with a KV pool of %d tokens.", self.phases, device, pool_tokens)
 
     def close(self) -> None:
         """Frees the device's memory now, rather than when the last reference goes."""

@@ -199,7 +199,7 @@ def resolve_targets(given: str | Target | Iterable[str | Target]) -> list[Target
     for each in _several(given) or ["auto"]:
         name = choose_backend("auto")[1] if each == "auto" else each
         if isinstance(name, str) and name not in TARGETS:
-            raise SoarError(f"SOAR has no target {name}. Its targets are auto, {', '.join(TARGETS)}.")
+            raise SoarError(f"SOAR has no target {name}. Its targets are {', '.join(TARGETS)}.")
         target = name if isinstance(name, Target) else TARGETS[choice("target", name, tuple(TARGETS))]
         targets[target.name] = target
     return list(targets.values())

@@ -23,6 +23,7 @@ from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.plan import FP8_TARGETS, GPU_TARGETS
 from soar.runtime.summary import as_text, describe
 from soar.targets import TARGETS
+from soar.verify.command import verify
 from tests.families import greedy
 from tests.frozen import thaw
 from tests.idle_driver import TOKEN, IdleDriver
@@ -107,10 +108,12 @@ def test_the_library_decides_when_cuda_bindings_cannot_call_it(library, error, m
         assert choose_backend("auto") == ("cpu", "cpu")
 
 
-def test_a_backend_names_its_card(driver, released):
+@pytest.mark.parametrize(("backend", "name"), [("auto", "NVIDIA H200"), ("cpu", "CPU")])
+def test_the_ready_line_names_the_device(backend, name, driver, released, caplog):
     driver(card="NVIDIA H200")
-    with closing(LLM(released.artifact)) as llm:
-        assert device_name(llm.engine.backend) == "NVIDIA H200"
+    with caplog.at_level(logging.INFO, "soar"):
+        LLM(released.artifact, backend=backend).close()
+    assert re.search(f"Ready in .*, on the {name},", caplog.text)
 
 
 # Advice that works
@@ -160,6 +163,13 @@ def test_an_artifact_for_the_cpu_runs_beside_a_card_with_no_target(driver, tiny,
     with caplog.at_level(logging.WARNING, "soar"):
         assert tokens(LLM(tiny("llama").artifact), [4, 5]) == greedy(tiny("llama").model, [4, 5], 3)
     assert "none for the Tesla T4" in caplog.text and "--target" not in caplog.text
+
+
+@pytest.mark.slow
+def test_verify_uses_the_interpreter_beside_a_card_with_no_target(driver, tiny, capsys):
+    driver(**T4)
+    assert verify(tiny("llama").folder, layers=1, tokens=8) == 0
+    assert "for cpu, in Triton's interpreter" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["1-fp8", "1-fp8-cache"])

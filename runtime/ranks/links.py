@@ -53,9 +53,10 @@ class Nccl:
         for name, value in (SETTINGS | (ON_ONE_MACHINE if group.on_this_machine == group.size else {})).items():
             os.environ.setdefault(name, value)
         self._group, self._place = group, torch.device("cuda", device.index)
-        self._stream = torch.cuda.ExternalStream(int(device.stream), self._place)
         nccl: Any = distributed.ProcessGroupNCCL
-        self._nccl = nccl(distributed.PrefixStore("nccl", group.store), group.rank, group.size, nccl.Options())
+        with device.context:  # or torch would take GPU 0 for this thread's, and return to it after each collective
+            self._stream = torch.cuda.ExternalStream(int(device.stream), self._place)
+            self._nccl = nccl(distributed.PrefixStore("nccl", group.store), group.rank, group.size, nccl.Options())
         self._aborting = threading.Event()
         self._aborter = threading.Thread(target=self._abort_on_request, daemon=True)
         self._aborter.start()  # now, since no thread can start while Python exits

@@ -17,7 +17,7 @@ from soar.models.text import export_text
 from soar.passes.pack_weights import PackedGraph
 from soar.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
 from soar.runtime.artifact import Artifact, ModelInfo, is_artifact
-from soar.runtime.backends import choose_backend, cuda
+from soar.runtime.backends import cuda
 from soar.runtime.backends.plan_runner import PlanRunner
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, dtype_name, host_memory
@@ -92,8 +92,8 @@ def verify(
 
 def _targets(given: Iterable[str | Target]) -> list[Target]:
     """This machine's, and then the others."""
-    local = choose_backend("auto")[1]
-    return resolve_targets([local if local in TARGETS else "cpu", *given])
+    gpu = cuda.find_gpu()
+    return resolve_targets(["cpu" if isinstance(gpu, str) or gpu.target not in TARGETS else gpu.target, *given])
 
 
 def _cut(whole: ModelFolder, layers: int | None, dtype: str) -> tuple[ModelFolder, ModelInfo]:
