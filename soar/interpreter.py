@@ -40,6 +40,8 @@ TWINS = SimpleNamespace(
     tanh=lambda x: _elementwise(np.tanh, x),
     expm1=lambda x: _elementwise(np.expm1, x),
     log1p=lambda x: _elementwise(np.log1p, x),
+    round_to_float16=lambda x: x.to(tl.float16).to(tl.float32),
+    round_to_bfloat16=lambda x: x.to(tl.bfloat16).to(tl.float32),
     unpack=lambda *operands: _unpack(*operands),
     finished=lambda product: product,
 )

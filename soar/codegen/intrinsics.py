@@ -20,6 +20,20 @@ _LAST_QUARTER = tl.constexpr("""{ .reg .b32 moved, code;
 _SCALE = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, %s, $2, zero; }"
 _DECODE = tl.constexpr(_SCALE % "$1")
 _DECODE_WORD = tl.constexpr("{ .reg .b32 code; and.b32 code, $1, 0x87FF87FF; " + _SCALE % "code" + " }")
+# Given two casts, the compiler does the arithmetic around them in 16 bits, and may fuse the rounding away.
+_ROUND = "{ .reg .b16 narrow; cvt.rn.TYPE.f32 narrow, $1; cvt.f32.TYPE $0, narrow; }"
+_ROUND_TO_FLOAT16 = tl.constexpr(_ROUND.replace("TYPE", "f16"))
+_ROUND_TO_BFLOAT16 = tl.constexpr(_ROUND.replace("TYPE", "bf16"))
+
+
+@triton.jit
+def round_to_float16(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(_ROUND_TO_FLOAT16, "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(_ROUND_TO_BFLOAT16, "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
