@@ -61,6 +61,8 @@ def check_ids(tokens: list[StatedToken], tokenizer: Tokenizer) -> None:
 def _stated(file: Path, index: Any, token: Any) -> StatedToken:
     try:
         fields = AddedToken(token["content"], **{key: token[key] for key in FIELDS[1:] if key in token}).__getstate__()
+        # Matched after a normaliser that prepends a space, it would be text unless a space came before it.
+        fields["normalized"] &= not fields["special"]
         if 0 <= int(index) < MAX_TOKEN_ID:
             return StatedToken(file, int(index), fields)
     except (KeyError, TypeError, ValueError):

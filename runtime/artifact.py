@@ -132,14 +132,16 @@ class Artifact:
             self.damaged(name, f"has {size:,} bytes, and the manifest says {expected:,}")
 
     def damaged(self, name: str, problem: str) -> NoReturn:
-        self.reject(f"The artifact {self.path} is damaged: {name} {problem}. {self._remedy()}")
+        self.reject(f"The artifact {self.path} is damaged: {name} {problem}. {self._remedy(name)}")
 
     def reject(self, message: str) -> NoReturn:
         """Raises the error for damage that this process, or another rank, has found."""
         raise DamagedError(message)
 
-    def _remedy(self) -> str:
-        return f"Copy it again, or compile the model again: soar compile MODEL -o {self._quoted}"
+    def _remedy(self, name: str) -> str:
+        # Only the manifest shows which files a compile may replace.
+        first = "move it aside and " if name == MANIFEST else ""
+        return f"Copy it again, or {first}compile the model again: soar compile MODEL -o {self._quoted}"
 
     @contextmanager
     def reading(self, name: str) -> Iterator[Path]:

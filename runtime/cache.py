@@ -78,7 +78,7 @@ class CachedArtifact(Artifact):
             self.release()
         raise DamagedEntryError(message)
 
-    def _remedy(self) -> str:
+    def _remedy(self, name: str) -> str:
         return "SOAR compiles it again. If that does not help, check the disk, or set SOAR_CACHE to another."
 
 

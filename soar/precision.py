@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
-from soar.aten import COMPARISONS, COPIES, MOVEMENTS, lower_call
+from soar.aten import COMPARISONS, COPIES, MOVEMENTS, TRANSPOSES, lower_call
 from soar.runtime.graph import Node
 from soar.traced import FLOATS, Call, op_name, readers
 from soar.views import Unsupported, View
@@ -67,7 +67,8 @@ class Precision:
         if dtype == torch.float64:
             self._check_float64(call)
         result = call.example.dtype
-        if result in HALVES and call.name not in MOVES and self._must_round(call, result):
+        reads_uncast = call.name in LOOKUPS and isinstance(call.args[0], Node) and call.args[0].dtype == "float32"
+        if result in HALVES and (call.name not in MOVES or reads_uncast) and self._must_round(call, result):
             return _rounded(value, result)
         return value
 
@@ -89,8 +90,8 @@ class Precision:
         def operand(source: Any, value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return [operand(*pair) for pair in zip(source, value, strict=True)]
-            if isinstance(value, Node) and value.dtype == "float32" and _is_cast_for_matmuls(call):
-                return value  # each matmul stores it in the dtype that it multiplies in
+            if isinstance(value, Node) and value.dtype == "float32" and _is_cast_by_its_readers(call):
+                return value  # a matmul stores it in the dtype that it multiplies in, and a lookup rounds its rows
             if isinstance(value, View | Node):
                 fits = source.meta["val"].dtype in (dtype, torch.bool)
                 return _rounded(value, dtype) if not fits and (rounds or source in self._positional) else value
@@ -140,8 +141,14 @@ def _is_matmul(traced: fx.Node) -> bool:
     return op_name(traced) in PRODUCTS
 
 
-def _is_cast_for_matmuls(call: Call) -> bool:
-    return call.name in COPIES and all(map(_is_matmul, readers(call.traced)))
+def _is_cast_by_its_readers(call: Call) -> bool:
+    return call.name in COPIES and all(map(_can_cast, readers(call.traced)))
+
+
+def _can_cast(reader: fx.Node) -> bool:
+    if op_name(reader) in TRANSPOSES:
+        return all(_is_matmul(each) for each in readers(reader))
+    return op_name(reader) in LOOKUPS or _is_matmul(reader)
 
 
 def _meets(cast: fx.Node, source: Any) -> bool:

@@ -54,6 +54,9 @@ def other_dtypes(m, x, edges, positions):
             x.sum(1, keepdim=True, dtype=torch.bfloat16),
             x.half().clone().add_(x),
             functional.linear(x.half(), m.unit.half()),
+            x.half() @ m.unit.half().T,
+            m.noise.weight.bfloat16()[positions[:, 0]],
+            functional.embedding(positions[:, 0], m.noise.weight.half()),
         ),
         *(m.doubles[positions[:, 0]], x.double().exp(), x * (m.frequencies.double() / 3)[0]),
     )

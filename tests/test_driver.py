@@ -166,6 +166,14 @@ def test_an_artifact_for_the_cpu_runs_beside_a_card_with_no_target(driver, tiny,
 
 
 @pytest.mark.slow
+def test_verify_needs_a_named_target_beside_a_broken_driver(driver, tiny, capsys):
+    driver(init_status=999)
+    with pytest.raises(SoarError, match="give --target cpu"):
+        verify(tiny("llama").folder, layers=1, tokens=8)
+    assert verify(tiny("llama").folder, layers=1, tokens=8, target=["cpu"]) == 0
+    assert "no kernel runs on the GPU" in capsys.readouterr().out
+
+
 def test_verify_uses_the_interpreter_beside_a_card_with_no_target(driver, tiny, capsys):
     driver(**T4)
     assert verify(tiny("llama").folder, layers=1, tokens=8) == 0

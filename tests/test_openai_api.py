@@ -274,6 +274,15 @@ def test_a_stop_string_may_spell_a_special_token(server):
     assert answer["usage"]["completion_tokens"] == 2
 
 
+def test_the_models_own_bans_stay_and_its_stop_strings_give_way_to_a_constraint():
+    def params(**fields):
+        return Chat(messages=HELLO, **fields).sampling_params({"stop": ["\n"], "logit_bias": {"5": -100, "6": -100}})
+
+    assert (params().stop, params(logit_bias={"6": 1}).logit_bias) == (["\n"], {5: -100, 6: 1})
+    forced = params(tools=[{"function": {"name": "f"}}], tool_choice="required")
+    assert params(response_format={"type": "json_object"}).stop == forced.stop == []
+
+
 def test_vllms_request_id_and_prompt_text(client):
     extra = {"request_id": 'a"b', "return_prompt_text": True}
     answer = client.chat.completions.create(model=NAME, messages=HELLO, extra_body=extra)

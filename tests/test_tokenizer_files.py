@@ -69,6 +69,14 @@ def test_no_class_changes_the_pipeline(tmp_path, build, settings):
     assert ours.vocab_size == shipped.get_vocab_size()
 
 
+def test_a_special_token_is_found_though_its_file_has_it_normalised(tmp_path):
+    backend = prepending()
+    backend.add_special_tokens([tokenizers.AddedToken("</s>", normalized=True, special=True)])
+    assert backend.encode("the</s>").ids[-1] != 2
+    ours = load(save_folder(tmp_path, backend))
+    assert ours.encode("the</s>") == [*ours.encode("the"), 2] and ours.decode([2, 2]) == ""
+
+
 def test_settings_for_training_are_dropped(tmp_path):
     shipped = sentencepiece()
     shipped.model.dropout = 0.9

@@ -126,6 +126,10 @@ class Generation(Body):
         return not {self.max_tokens, self.max_completion_tokens} <= {None, UNLIMITED}
 
     @property
+    def must_call_tools(self) -> bool:
+        return False
+
+    @property
     def prompt_copies(self) -> int:
         """How many times the reply may repeat what it says of a prompt."""
         return 1
@@ -145,6 +149,10 @@ class Generation(Body):
             given["max_tokens"] = check_number("max_completion_tokens", self.max_completion_tokens, 1, whole=True)
         elif UNLIMITED in (self.max_tokens, self.max_completion_tokens) and not self.gives_max_tokens:
             given["max_tokens"] = None
+        if "logit_bias" in given:  # or it would lift the model's own bans
+            given["logit_bias"] = defaults.get("logit_bias", {}) | given["logit_bias"]
+        if given["structured_outputs"] or self.must_call_tools:  # the model's own stop strings might cut it short
+            given.setdefault("stop", None)
         return SamplingParams(**self._translate(defaults | given))
 
     def _constraint(self) -> StructuredOutputsParams | None:
@@ -250,7 +258,7 @@ class Templated(Body):
         }
 
 
-class Chat(Generation, Templated):
+class Chat(Templated, Generation):
     unsupported: ClassVar = UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
 
     messages: Messages

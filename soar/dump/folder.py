@@ -60,7 +60,7 @@ class DumpFolder:
     def _in_the_way(self, name: str) -> SoarError:
         return SoarError(
             f"The dump would overwrite {self._path / name}, which SOAR has no record of writing, or which has been "
-            "edited since. Move it, or give --dump a new folder."
+            "edited since. Move it, give --dump a new folder, or delete this one if it is only an old dump."
         )
 
 

@@ -92,7 +92,13 @@ def verify(
 
 def _targets(given: Iterable[str | Target]) -> list[Target]:
     """This machine's, and then the others."""
-    gpu = cuda.find_gpu()
+    given = list(given)
+    try:
+        gpu = cuda.find_gpu()
+    except SoarError as error:
+        if not given:
+            raise SoarError(f"{error} To check in Triton's interpreter instead, give --target cpu.") from None
+        print(gpu := f"{error} So no kernel runs on the GPU.")
     return resolve_targets(["cpu" if isinstance(gpu, str) or gpu.target not in TARGETS else gpu.target, *given])
 
 
