@@ -1,8 +1,11 @@
 """Constraints on a reply, through llguidance. Each sequence has a matcher, which says what may come next."""
 
 import json
+import math
+import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,6 +26,7 @@ from soar.runtime.structured_outputs import StructuredOutputsParams
 from soar.runtime.tokenizer import Tokenizer
 
 QUICK_SECONDS, COMPILE_SECONDS = 0.25, 4.0  # of processor time, for a constraint's first trial and for its second
+JOBS_A_CORE = 2  # masks that are filled together
 REMEMBERED_TRIALS = 256
 SLOW_SECONDS = 0.025  # for a mask, or to compile
 OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the others
@@ -31,15 +35,18 @@ OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the o
 @dataclass(eq=False)
 class Matcher:
     parser: LLMatcher
-    nbytes: int = 0  # of memory, which it shares with the other choices of its prompt
+    grammar: str
+    nbytes: int  # of memory, which it shares with the other choices of its prompt
     overtime: float = 0.0
 
     def take(self, token: int) -> SoarError | None:
         """Moves past a drawn token, or says why the reply cannot go on. A failed parser still accepts an end token."""
+        if self.overtime > OVERTIME_SECONDS:
+            return unusable("its masks take too long to compute")
         if not self.parser.consume_token(token) or self.parser.is_error():
             reason = self.parser.get_error().partition("\n")[0]
             return unusable(f"it is too complex, or has come to a dead end ({reason})")
-        return unusable("its masks take too long to compute") if self.overtime > OVERTIME_SECONDS else None
+        return None
 
 
 class _Job(NamedTuple):
@@ -57,8 +64,8 @@ class Grammars:
         self._quick_trial, self._slow_trial = (lru_cache(REMEMBERED_TRIALS)(each.run) for each in self._trials)
         self._trials[0].start()  # it indexes the vocabulary while this process does
         self._compiler, self._executor = MatcherCompiler(vocabulary), LLExecutor()
-        self._own = threading.local()  # its `last_slow` is a constraint and its parser
-        self._masks_were_slow = False
+        self._own = threading.local()  # its `last_slow` is a constraint, its parser and its grammar
+        self._masks_were_slow, self._batch = False, JOBS_A_CORE * len(os.sched_getaffinity(0))
 
     def close(self) -> None:
         for each in self._trials:
@@ -76,10 +83,10 @@ class Grammars:
         known, nbytes = getattr(self._own, "last_slow", None), 0
         if known is None or known[0] is not constraint:
             (grammar, nbytes), began = self._tried(constraint), time.perf_counter()
-            known = constraint, self._compiler.compile(grammar)
+            known = constraint, self._compiler.compile(grammar), grammar
             if time.perf_counter() - began > SLOW_SECONDS:
                 self._own.last_slow = known
-        return [Matcher(known[1].deep_copy(), nbytes) for _ in range(count)]
+        return [Matcher(known[1].deep_copy(), known[2], nbytes) for _ in range(count)]
 
     def _tried(self, constraint: StructuredOutputsParams) -> Tried:
         text = to_json(constraint)
@@ -92,11 +99,26 @@ class Grammars:
         groups = groupby(range(len(draws)), lambda row: draws[row][0])
         jobs = [_Job(each.matcher, next(rows), drafts.get(each, [])) for each, rows in groups if each.matcher]
         if self._masks_were_slow:
-            self._masks_were_slow = max(self._fill_and_charge(masks, job) for job in jobs) > 0
-        else:
+            self._masks_were_slow = self._fill_singly(masks, jobs)
+            return
+        for start in range(0, len(jobs), self._batch):  # so that the choices of one slow request cannot add up
             began = time.perf_counter()
-            self._fill(masks, jobs)
-            self._masks_were_slow = time.perf_counter() - began > SLOW_SECONDS
+            self._fill(masks, jobs[start : start + self._batch])
+            if time.perf_counter() - began > SLOW_SECONDS:
+                self._fill_singly(masks, jobs[start + self._batch :])
+                self._masks_were_slow = True
+                return
+
+    def _fill_singly(self, masks: np.ndarray, jobs: list[_Job]) -> bool:
+        """Returns whether any was slow. Once a grammar has had its overtime in this step, its other sequences fail."""
+        overtimes: defaultdict[str, float] = defaultdict(float)
+        for job in jobs:
+            if max(overtimes[job.matcher.grammar], job.matcher.overtime) > OVERTIME_SECONDS:
+                job.matcher.overtime = math.inf
+                masks[job.row : job.row + 1 + len(job.draft)] = -1  # any token will do, since none is kept
+            else:
+                overtimes[job.matcher.grammar] += self._fill_and_charge(masks, job)
+        return any(overtimes.values())
 
     def _fill_and_charge(self, masks: np.ndarray, job: _Job) -> float:
         """A job alone runs on this thread, whose own clock does not count a busy machine against it."""

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -98,6 +99,7 @@ def test_the_pool_is_the_one_that_the_runtime_makes(llama, sizing, monkeypatch):
         return allocate(device, nbytes, zeroed)
 
     monkeypatch.setattr(InterpreterDevice, "allocated", 0, raising=False)
+    monkeypatch.setattr(InterpreterDevice, "context", nullcontext(), raising=False)
     monkeypatch.setattr(InterpreterDevice, "allocate", counted)
     monkeypatch.setattr(InterpreterDevice, "pool_memory", cuda.CudaDevice.pool_memory)
     monkeypatch.setattr(cuda.cu, "cuMemGetInfo", lambda: (cuda.cu.CUresult.CUDA_SUCCESS, 2 * total, 2 * total))

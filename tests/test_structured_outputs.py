@@ -162,6 +162,23 @@ def test_only_the_request_with_slow_masks_fails(built, monkeypatch, caplog):
     assert "too long" in caplog.text
 
 
+def test_the_slow_masks_of_many_choices_do_not_add_up(built, monkeypatch):
+    llm, clock = LLM(built[1], backend="cpu", kv_cache_tokens=4096), SimpleNamespace(now=0.0)
+    slow, other = (llm.make_request("a", held_to(regex=regex, n=n)) for regex, n in (("a{30}", 40), ("b{30}", 1)))
+    matchers, fill = [each.matcher for each in slow.sequences], grammar.Grammars._fill
+
+    def fill_slowly(self, masks, jobs):
+        clock.now += 1.5 * sum(job.matcher in matchers for job in jobs)
+        fill(self, masks, jobs)
+
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(perf_counter=lambda: clock.now, thread_time=lambda: clock.now))
+    monkeypatch.setattr(grammar.Grammars, "_fill", fill_slowly)
+    monkeypatch.setattr(llm.engine.grammars(), "_batch", 4)
+    llm.run([slow, other])
+    assert all("too long" in str(each.failure) for each in slow.sequences)
+    assert other.output().outputs[0].text == "b" * 30 and clock.now == 1.5 * (4 + 1 + 1)
+
+
 def test_a_dead_end_fails_its_own_request(llm, caplog):
     """llguidance then allows only the end token, which must not pass for a finished reply."""
     params = [held_to(grammar='start: "ab" never\nnever: never "c"'), GREEDY_WORD]
