@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from soar.runtime.chat_messages import Chat, arguments_of, text_of, with_arguments
+from soar.runtime.chat_messages import SYSTEM_ROLES, Chat, arguments_of, text_of, with_arguments
 from soar.runtime.control_tokens import unquote
 from soar.runtime.errors import SoarError
 
@@ -21,7 +21,6 @@ Render = Callable[[Chat, Tools], str]
 Recast = Callable[[Chat], Chat]
 
 FAILED = float("inf"), 0
-SYSTEM_ROLES = ("system", "developer")
 TAG = f"{secrets.randbelow(10**18):018}"  # digits, which no filter or escape changes
 # The line break shows a template that prints a list of parts as Python or JSON would, where it should read them.
 TAGS = re.compile(rf"{TAG}(?:0|\n1)(\d{{9}})")

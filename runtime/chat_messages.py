@@ -9,6 +9,7 @@ from soar.runtime.errors import SoarError
 
 Chat = list[dict[str, Any]]  # messages that have been read; content is a string, or a list of text parts
 
+SYSTEM_ROLES = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TEXTLESS_FIELDS = {"role", "name", "tool_call_id", "annotations"}
 PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type

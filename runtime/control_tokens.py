@@ -13,12 +13,12 @@ from typing import Any
 
 import tokenizers
 
-from soar.runtime.chat_messages import Chat
+from soar.runtime.chat_messages import SYSTEM_ROLES, Chat
 from soar.runtime.errors import SoarError
 
 # What models write within a reply. It comes back in the assistant's messages, and system prompts teach it.
 REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>")
-TRUSTED_ROLES = ("assistant", "system", "developer")
+TRUSTED_ROLES = ("assistant", *SYSTEM_ROLES)
 MAX_QUOTES = 100_000  # in one chat, since each takes 25 characters
 
 SECRET = f"{secrets.randbelow(10**18):018}"  # digits, which no filter or escape changes

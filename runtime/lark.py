@@ -2,6 +2,8 @@
 
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llguidance import grammar_from
@@ -23,13 +25,9 @@ INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum"
 
 def to_json(constraint: StructuredOutputsParams) -> str:
     """A constraint's fields, which make an equal one."""
-    try:
+    with _explaining_bad_json():
         _bounded(constraint.json or constraint.regex or constraint.choice or constraint.grammar)
         return json.dumps(vars(constraint))
-    except SoarError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        raise unusable(f"its schema is not JSON ({error})") from None
 
 
 def to_lark(constraint: StructuredOutputsParams) -> str:
@@ -53,15 +51,21 @@ def to_lark(constraint: StructuredOutputsParams) -> str:
 
 def json_term(schema: object, options: dict[str, Any]) -> str:
     """What stands in a rule for any text that is valid for a schema."""
-    try:
+    with _explaining_bad_json():
         parsed = json.loads(_bounded(schema), object_hook=_with_exact_integers)
+    if not isinstance(parsed, dict):
+        raise unusable("its schema must be a JSON object")
+    return f"%json {json.dumps({'x-guidance': options} | parsed, ensure_ascii=False)}"
+
+
+@contextmanager
+def _explaining_bad_json() -> Iterator[None]:
+    try:
+        yield
     except SoarError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise unusable(f"its schema is not JSON ({error})") from None
-    if not isinstance(parsed, dict):
-        raise unusable("its schema must be a JSON object")
-    return f"%json {json.dumps({'x-guidance': options} | parsed, ensure_ascii=False)}"
 
 
 class _Rounded(float):

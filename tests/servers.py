@@ -22,7 +22,7 @@ from tests.folders import TEMPLATE
 
 ROOT = Path(__file__).parent.parent
 NAME = "tiny"
-OPTIONS = ServerOptions("127.0.0.1", 0, NAME, None, ["http://localhost"], 1000, 4, 4, 1, None, False)
+OPTIONS = ServerOptions("127.0.0.1", 0, NAME, None, ["http://localhost"], 1000, 4, 4, 1, None, False, 64 << 20)
 
 
 def until(condition, seconds=60):

@@ -39,7 +39,7 @@ class Client:
 @asynccontextmanager
 async def serving():
     """Yields a function that connects and sends some bytes. Its `events` are what the application has seen."""
-    app, intake, events, clients = FastAPI(), bodies.Bodies(1000), asyncio.Queue(), []
+    app, intake, events, clients = FastAPI(), bodies.Bodies(OPTIONS), asyncio.Queue(), []
 
     async def length(request: Request, wait: bool = False):
         async with intake.receive(request) as body:
@@ -183,8 +183,8 @@ def test_stalled_bodies_give_way_to_a_new_one(monkeypatch):
         newest.writer.write(b" ")
         assert await newest.answer() == (200, 1000)
 
-    monkeypatch.setattr(bodies, "BODIES_IN_FLIGHT", 3)
-    monkeypatch.setattr(bodies, "LEAST_BYTES_IN_FLIGHT", 0)
+    monkeypatch.setattr("soar.runtime.server.options.BODIES_IN_FLIGHT", 3)
+    monkeypatch.setattr("soar.runtime.server.options.LEAST_BYTES_IN_FLIGHT", 0)
     run(test)
 
 

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import accumulate, islice
 
+from soar.runtime.chat_messages import SYSTEM_ROLES
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.protocol import Chat, Completion
 
@@ -45,7 +46,7 @@ def prompt_of(path: str, body: bytes, tenant: int | None = None) -> bytes:
 
 
 def _chat_text(chat: Chat) -> str:
-    has_begun = any(message.get("role") not in ("system", "developer") for message in chat.messages)
+    has_begun = any(message.get("role") not in SYSTEM_ROLES for message in chat.messages)
     return json.dumps(chat.messages, sort_keys=True, ensure_ascii=False).removesuffix("]") if has_begun else ""
 
 

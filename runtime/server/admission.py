@@ -7,7 +7,7 @@ from typing import Any
 
 from soar.runtime.sampling_params import SamplingParams
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.options import LEAST_BYTES_ACCEPTED, REPLIES_IN_FLIGHT, ServerOptions
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.protocol import Generation
 
 TOKEN_BYTES = 8  # in a sequence's list, or as an id in a reply
@@ -24,7 +24,7 @@ class Admission:
     def __init__(self, options: ServerOptions, max_seqs: int, context: int) -> None:
         self._options, self._context = options, context
         self._most_sequences = max_seqs + options.max_queued
-        self._most_bytes = max(REPLIES_IN_FLIGHT * options.max_reply_bytes, LEAST_BYTES_ACCEPTED)
+        self._most_bytes = options.max_bytes_accepted
         self._bytes = 0
 
     def check_choices(self, choices: int) -> None:

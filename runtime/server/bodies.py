@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive
 
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.options import BODIES_IN_FLIGHT, BODY_SECONDS, LEAST_BYTES_IN_FLIGHT
+from soar.runtime.server.options import BODY_SECONDS, ServerOptions
 
 
 @dataclass(eq=False)
@@ -24,9 +24,8 @@ class _Body:
 class Bodies:
     """When they hold too much together, the one that has held most for longest is refused, and not the newest."""
 
-    def __init__(self, max_body_bytes: int) -> None:
-        self._most_each = max_body_bytes
-        self._most_together = max(BODIES_IN_FLIGHT * max_body_bytes, LEAST_BYTES_IN_FLIGHT)
+    def __init__(self, options: ServerOptions) -> None:
+        self._most_each, self._most_together = options.max_body_bytes, options.max_bytes_in_flight
         self._sizes: dict[_Body, int] = {}
         self._together = 0
 

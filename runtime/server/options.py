@@ -51,7 +51,7 @@ class ServerOptions:
     shutdown_timeout: float
     tool_call_parser: str | None
     enable_auto_tool_choice: bool  # accepted for vLLM's command lines; tools are always on
-    max_reply_bytes: int = 64 << 20
+    max_reply_bytes: int
 
     def __post_init__(self) -> None:
         """Checks each field, and takes the keys from the environment if none is given."""
@@ -68,6 +68,16 @@ class ServerOptions:
         named = [("--api-key", key) for key in given]
         named = named or [(name, os.environ[name]) for name in KEY_VARIABLES if os.environ.get(name)]
         object.__setattr__(self, "api_key", [_checked_key(*pair) for pair in named])
+
+    @property
+    def max_bytes_in_flight(self) -> int:
+        """The bound on all bodies together."""
+        return max(BODIES_IN_FLIGHT * self.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
+
+    @property
+    def max_bytes_accepted(self) -> int:
+        """The bound on all accepted requests, or their replies, together."""
+        return max(REPLIES_IN_FLIGHT * self.max_reply_bytes, LEAST_BYTES_ACCEPTED)
 
 
 def _checked_key(source: str, key: str) -> str:

@@ -18,13 +18,7 @@ from soar.runtime.server.bodies import Bodies, disconnect
 from soar.runtime.server.errors import ApiError, error_events
 from soar.runtime.server.lanes import LARGE_BODY_BYTES
 from soar.runtime.server.metrics import CONTENT_TYPE, ReplicaMetrics
-from soar.runtime.server.options import (
-    BODIES_IN_FLIGHT,
-    LEAST_BYTES_ACCEPTED,
-    LEAST_BYTES_IN_FLIGHT,
-    REPLIES_IN_FLIGHT,
-    ServerOptions,
-)
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.routes import TENANT
 
 # The rest of a scope holds objects of the process that made it.
@@ -66,9 +60,9 @@ class Relay:
     """
 
     def __init__(self, respond: Callable[[Call], Batches], options: ServerOptions, replicas: int) -> None:
-        self._respond, self._bodies = respond, Bodies(options.max_body_bytes)
-        self._most_held = replicas * max(BODIES_IN_FLIGHT * options.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
-        self._most_unread = max(REPLIES_IN_FLIGHT * options.max_reply_bytes, LEAST_BYTES_ACCEPTED)
+        self._respond, self._bodies = respond, Bodies(options)
+        self._most_held = replicas * options.max_bytes_in_flight
+        self._most_unread = options.max_bytes_accepted
         self._held: Counter[bool] = Counter()  # the bytes of large bodies, and apart from them of small ones
         self._unread = 0
         self._fetchers: dict[_Backlog, asyncio.Task[None]] = {}

@@ -50,7 +50,7 @@ class Routes:
         self._tokenizer, self._context = self._llm.engine.tokenizer, self._llm.engine.max_length
         self._tools = ToolSupport(self._tokenizer, options.tool_call_parser)
         self._admission = Admission(options, self._llm.engine.backend.layout.max_seqs, self._context)
-        self.bodies, self.lanes = Bodies(options.max_body_bytes), Lanes()
+        self.bodies, self.lanes = Bodies(options), Lanes()
 
     async def health(self) -> Response:
         """200 while the engine runs, and 503 if it has failed."""
