@@ -143,7 +143,10 @@ def _fields() -> dict[str, int]:
 
 @cache
 def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("soar.codegen"), trim_blocks=True, lstrip_blocks=True)
+    loader = jinja2.PackageLoader("soar.codegen")
+    environment = jinja2.Environment(
+        loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters["block"] = _block
     environment.globals |= state.describe()
     for record in RECORDS:  # a field prints as its name, which `render` then defines
