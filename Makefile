@@ -12,8 +12,7 @@ PYTEST_ARGS ?=
 GATE ?= build/gate
 GATE_TARGET ?= sm90
 GATE_TRITON ?=
-MODEL_TESTS = adapter families lowering model_folders other_families own_module published_configs rotary_scaling \
-	rule_counts text tokenizer_files generation_config
+MODEL_TESTS = tests/models tests/frontend tests/passes/test_rule_counts.py tests/runtime/text/test_text.py
 
 IS_SUPPORTED = -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for each in python3.12 python3.11 python3; do \
@@ -51,7 +50,7 @@ build/triton-%: | setup
 
 # The tests that rest on what torch and transformers do inside.
 test-models: setup
-	$(RUN) pytest -n auto -m "not gpu" $(MODEL_TESTS:%=tests/test_%.py) $(PYTEST_ARGS)
+	$(RUN) pytest -n auto -m "not gpu" $(MODEL_TESTS) $(PYTEST_ARGS)
 
 # The lower bounds of pyproject.toml, in an environment of their own.
 test-oldest:

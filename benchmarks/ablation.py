@@ -8,7 +8,7 @@ import tempfile
 from typing import Any
 
 import soar
-from soar.bench.workloads import Workloads, through
+from soar.tools.bench.workloads import Workloads, through
 
 VARIANTS: dict[str, tuple[list[str], dict[str, Any]]] = {  # passes to disable, and arguments of LLM
     "everything on": ([], {}),

@@ -19,7 +19,7 @@ from urllib.request import Request, urlopen
 from serving import serving
 
 from soar import LLM, SamplingParams, StructuredOutputsParams
-from soar.bench.workloads import DECODE_PROMPT, FEW_TOKENS, MANY_TOKENS
+from soar.tools.bench.workloads import DECODE_PROMPT, FEW_TOKENS, MANY_TOKENS
 
 TURN_TOKENS, EARLIER_MESSAGES, TURNS, REPEATS = 50, 20, 15, 3
 ROW = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}

@@ -15,8 +15,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from soar.bench import report
-from soar.bench.workloads import Generate, Workloads, through
+from soar.tools.bench import report
+from soar.tools.bench.workloads import Generate, Workloads, through
 
 WORKLOADS = ("decode", "latency", "sampling", "throughput", "long")
 

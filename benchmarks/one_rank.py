@@ -11,14 +11,14 @@ from statistics import median
 
 from cuda.bindings import driver as cu
 
-from soar.bench.card import Card
-from soar.bench.steps import StepShape, run_step
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends.cuda import CudaDevice, check, find_gpu
 from soar.runtime.backends.device import Action
 from soar.runtime.backends.plan_runner import PlanRunner
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
+from soar.tools.bench.card import Card
+from soar.tools.bench.steps import StepShape, run_step
 
 STEPS = ("1x1+208", "8x1+208", "32x1+208", "128x1+208", "1x512+0")
 

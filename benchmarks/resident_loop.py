@@ -15,8 +15,8 @@ from functools import partial
 from statistics import median
 
 from soar import LLM, SamplingParams
-from soar.bench.workloads import DECODE_PROMPT, FEW_TOKENS, LATENCY_PROMPT, Workloads, through
-from soar.runtime.sequence import Sequence
+from soar.runtime.engine.sequence import Sequence
+from soar.tools.bench.workloads import DECODE_PROMPT, FEW_TOKENS, LATENCY_PROMPT, Workloads, through
 
 BATCHES = (1, 8, 32)
 LONG_STEPS, LONGEST_SECONDS = 1024, 2.0

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import soar
-from soar.bench.load import Load
 from soar.runtime import llm
-from tests import parrot
-from tests.folders import edit_json
-from tests.servers import Server, byte_folder, serving
+from soar.tools.bench.load import Load
+from tests.support import parrot
+from tests.support.folders import edit_json
+from tests.support.servers import Server, byte_folder, serving
 
 CONTEXT, RUNS = 131_072, 3
 TEMPLATE = """{{ tools | tojson if tools }}<tool_call>{"name": ...}

@@ -16,8 +16,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from soar.bench.load import Exchange, Load, Measured
-from soar.bench.workloads import DECODE_PROMPT, MANY_TOKENS, THROUGHPUT_REQUESTS
+from soar.tools.bench.load import Exchange, Load, Measured
+from soar.tools.bench.workloads import DECODE_PROMPT, MANY_TOKENS, THROUGHPUT_REQUESTS
 
 DEFAULT_STEP = 8192
 BYSTANDERS, BYSTANDER_TOKENS = 16, 400

@@ -16,8 +16,8 @@ from typing import Any
 from unittest.mock import patch
 
 from soar import LLM, SamplingParams
-from soar.runtime.speculation.ngram import NgramLookup
-from soar.runtime.speculation.pacing import Pacer
+from soar.runtime.engine.speculation.ngram import NgramLookup
+from soar.runtime.engine.speculation.pacing import Pacer
 
 CODE = """def total_price(items, tax_rate):
     total = 0

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from soar.capture import attention
+from soar.frontend.capture import attention
 from soar.models.checkpoint import bind_weights
 from soar.models.kinds import skeleton
 from soar.models.rotary import fix_frequencies
+from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
-from soar.runtime.tensor_file import StoredTensor
 
 IMPLEMENTATION = "soar"
 

@@ -13,8 +13,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from soar.models.files import check_present, read_json
+from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.errors import SoarError
-from soar.runtime.tensor_file import FP8, ITEM_BYTES, StoredTensor, read_header
+from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

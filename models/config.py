@@ -14,8 +14,8 @@ from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE
 from soar.models.files import read_json
 from soar.models.kinds import SEE_MODELS, check_kind
 from soar.models.quantised import is_fp8
+from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling_params import check_number
 
 PUBLISHED_IN_FP8 = "published_in_fp8"  # in a config, for the quantization_config that transformers must not act on
 # These say how transformers is to run a model, and change nothing that it computes.

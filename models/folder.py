@@ -14,8 +14,8 @@ from soar.models.files import ADAPTER_FILE, CONFIG_FILE, find_files, read_json
 from soar.models.hub import Snapshot, explain_hub_errors
 from soar.models.kinds import skeleton
 from soar.models.quantised import Scales, split_scales
+from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
-from soar.runtime.tensor_file import StoredTensor
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from transformers import TokenizersBackend
 
 from soar.models.files import CONFIG_FILE, GENERATION_CONFIG_FILE, find_files, read_optional_json
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling_params import SamplingParams
+from soar.runtime.sampling.params import SamplingParams
 
 # From generation_config.json's names to those of SamplingParams.
 SAMPLING_NAMES = {

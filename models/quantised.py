@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
-from soar.runtime.tensor_file import FP8, StoredTensor
+from soar.runtime.graph.dtypes import FP8
 
 SCALE_KEYS = ("_scale", "_scale_inv")  # after the matrix's key. Both multiply it.
 ACTIVATION_SCALE = r"\.(input_scale|activation_scale|k_scale|v_scale|kv_scale)$"

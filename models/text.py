@@ -10,7 +10,7 @@ from soar.models.folder import ModelFolder
 from soar.models.generation import generation_defaults
 from soar.models.tokenizer import load_tokenizer
 from soar.runtime.errors import SoarError
-from soar.runtime.tokenizer import GENERATION_FILE, SETTINGS_FILE, TOKENIZER_FILE
+from soar.runtime.text.tokenizer import GENERATION_FILE, SETTINGS_FILE, TOKENIZER_FILE
 
 
 def export_text(folder: ModelFolder, out: Path) -> None:

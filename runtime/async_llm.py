@@ -16,15 +16,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
-from soar.runtime.engine import Engine
+from soar.runtime.engine.core import Engine
+from soar.runtime.engine.request import START, Cursor, Mark, Prompt, Request, mark
+from soar.runtime.engine.sequence import Sequence
 from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
 from soar.runtime.outputs import CompletionOutput, RequestOutput
 from soar.runtime.ranks.leader import Leader
-from soar.runtime.request import START, Cursor, Mark, Prompt, Request, mark
-from soar.runtime.sampling_params import RequestOutputKind, SamplingParams
-from soar.runtime.sequence import Sequence
-from soar.runtime.tokenizer import Tokenizer
+from soar.runtime.sampling.params import RequestOutputKind, SamplingParams
+from soar.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("soar")
 

@@ -10,12 +10,13 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from soar.runtime.checks import check_number
+from soar.runtime.engine.request import Request
+from soar.runtime.engine.sequence import PageKey, Sequence, common_length
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
-from soar.runtime.request import Request
-from soar.runtime.sampling_params import MAX_CHOICES, SamplingParams, check_number
-from soar.runtime.sequence import PageKey, Sequence, common_length
-from soar.runtime.transcript import Message, Transcript
+from soar.runtime.sampling.params import MAX_CHOICES, SamplingParams
+from soar.runtime.text.transcript import Message, Transcript
 
 if TYPE_CHECKING:
     from soar.runtime.llm import LLM

@@ -11,29 +11,29 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from soar.runtime.backends import device_name, open_backend
-from soar.runtime.cache import remaking_damaged_entries
-from soar.runtime.calls import Calls
-from soar.runtime.chat_encoder import ChatEncoder
-from soar.runtime.control_tokens import unquote
+from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.conversation import Conversation
-from soar.runtime.engine import Engine
+from soar.runtime.disk_cache.compiled import remaking_damaged_entries
+from soar.runtime.disk_cache.find_artifact import find_artifact
+from soar.runtime.engine.calls import Calls
+from soar.runtime.engine.core import Engine
+from soar.runtime.engine.request import Cursor, Prompt, Request, as_batch, check_salt, read_prompt
+from soar.runtime.engine.speculation.config import SpeculativeConfig
+from soar.runtime.engine.speculation.launch import Launch
+from soar.runtime.engine.speculation.speculator import DraftCounts
 from soar.runtime.errors import SoarError
-from soar.runtime.find_artifact import find_artifact
 from soar.runtime.options import EngineOptions
 from soar.runtime.outputs import RequestOutput
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
-from soar.runtime.request import Cursor, Prompt, Request, as_batch, check_salt, read_prompt
-from soar.runtime.sampling_params import SamplingParams
-from soar.runtime.speculation.config import SpeculativeConfig
-from soar.runtime.speculation.launch import Launch
-from soar.runtime.speculation.speculator import DraftCounts
-from soar.runtime.state import PAGE_TOKENS
-from soar.runtime.tokenizer import Tokenizer
-from soar.runtime.transcript import Message
+from soar.runtime.sampling.params import SamplingParams
+from soar.runtime.text.chat_encoder import ChatEncoder
+from soar.runtime.text.control_tokens import unquote
+from soar.runtime.text.tokenizer import Tokenizer
+from soar.runtime.text.transcript import Message
 
 if TYPE_CHECKING:
-    from soar.runtime.chat_template import RenderedChat
+    from soar.runtime.text.chat_template import RenderedChat
 
 logger = logging.getLogger("soar")
 
@@ -105,7 +105,7 @@ class LLM:
         self.artifact.check_all_but_weights()
         make_engine: Callable[..., Engine] = Engine
         if resident:
-            from soar.runtime.resident.launch import resident_engine
+            from soar.runtime.engine.resident.launch import resident_engine
 
             make_engine = resident_engine(backend, self.artifact, options, config is not None)
         launch = Launch(config, self.artifact, draft, backend) if config else None

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from soar.runtime.artifact import ModelInfo
+from soar.runtime.artifact.reader import ModelInfo
+from soar.runtime.artifact.state import StateLayout
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.checks import check_field, check_flags, check_number, choice
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling_params import SEEDS, check_field, check_flags, check_number
-from soar.runtime.state import PAGE_TOKENS, StateLayout, pages_for
+from soar.runtime.sampling.params import SEEDS
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM's
@@ -55,12 +57,6 @@ class EngineOptions:
         if pages < 1:
             raise SoarError("No memory is left for the KV pool. Raise gpu_memory_utilization, or free some memory.")
         return pages
-
-
-def choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
-    if not isinstance(value, str) or value not in allowed:
-        raise SoarError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
-    return value
 
 
 def dtype_name(dtype: object) -> str:

@@ -18,17 +18,18 @@ from typing import NamedTuple
 from transformers import AutoConfig, PreTrainedConfig
 
 from scripts.tiny_configs import tiny_config
-from soar import frontend, pipeline, weights
+from soar import model_sources, pipeline
 from soar.codegen.source import Source
+from soar.export import weights
 from soar.models.adapter import CausalLM
-from soar.passes.bucket_shapes import bucket_shapes
-from soar.passes.plan_memory import sources_of
-from soar.passes.select_kernels import select_kernels
+from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.plan_memory import sources_of
+from soar.planning.select_kernels import select_kernels
+from soar.planning.tuning.table import entry
+from soar.planning.tuning.trials import contests
+from soar.runtime.artifact.plan import Plan
 from soar.runtime.graph import Graph
-from soar.runtime.plan import Plan
 from soar.targets import TARGETS, Target
-from soar.tuning.table import entry
-from soar.tuning.trials import contests
 
 CONFIGS = Path(__file__).parents[1] / "benchmarks" / "configs"
 TINY_FAMILIES = ("gpt2", "gpt_neox", "olmo2", "cohere", "phi", "granite", "starcoder2", "stablelm", "glm4")
@@ -83,13 +84,15 @@ def read_config(model: str) -> PreTrainedConfig:
 
 
 def optimised_graph(case: Case) -> Graph:
-    graph = frontend.captured_graph(CausalLM(read_config(case.model), case.dtype), case.dtype)
+    graph = model_sources.captured_graph(CausalLM(read_config(case.model), case.dtype), case.dtype)
     grids = None
     if case.weight_format == "fp8-block":
         matrices = (node for node in graph.nodes() if node.op == "weight" and "_proj" in node.attrs["name"])
         grids = {node.attrs["name"]: tuple(size // FP8_BLOCK for size in node.shape) for node in matrices}
     changes = pipeline.Changes.of((), (), "auto" if grids else case.weight_format, case.kv_cache_dtype)
-    return pipeline.optimise(graph, formats=frontend._format_passes(changes, case.dtype, {}, grids), ranks=case.ranks)
+    return pipeline.optimise(
+        graph, formats=model_sources._format_passes(changes, case.dtype, {}, grids), ranks=case.ranks
+    )
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:

@@ -25,8 +25,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import soar
 from scripts.tiny_configs import full_config, tiny_config
 from soar.models.kinds import check_kind
-from tests.families import random_model
-from tests.small_graphs import assert_generates_like
+from tests.support.families import random_model
+from tests.support.small_graphs import assert_generates_like
 
 ROOT = Path(__file__).parent.parent
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from soar.compiler import compile
-    from soar.own_module import attention
+    from soar.frontend.own_module import attention
     from soar.runtime.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, EngineDeadError
     from soar.runtime.conversation import Branches, Conversation
     from soar.runtime.errors import SoarError
     from soar.runtime.llm import LLM
     from soar.runtime.outputs import CompletionOutput, Logprob, RequestOutput
-    from soar.runtime.sampling_params import RequestOutputKind, SamplingParams
-    from soar.runtime.structured_outputs import StructuredOutputsParams
+    from soar.runtime.sampling.params import RequestOutputKind, SamplingParams
+    from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "attention": "soar.own_module",
+    "attention": "soar.frontend.own_module",
     "compile": "soar.compiler",
     "SoarError": "soar.runtime.errors",
     "LLM": "soar.runtime.llm",
@@ -51,9 +51,9 @@ _HOMES = {
     "CompletionOutput": "soar.runtime.outputs",
     "Logprob": "soar.runtime.outputs",
     "RequestOutput": "soar.runtime.outputs",
-    "RequestOutputKind": "soar.runtime.sampling_params",
-    "SamplingParams": "soar.runtime.sampling_params",
-    "StructuredOutputsParams": "soar.runtime.structured_outputs",
+    "RequestOutputKind": "soar.runtime.sampling.params",
+    "SamplingParams": "soar.runtime.sampling.params",
+    "StructuredOutputsParams": "soar.runtime.sampling.structured_outputs",
 }
 
 

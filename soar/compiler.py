@@ -10,23 +10,24 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from soar import frontend, pipeline, weights
+from soar import model_sources, pipeline
 from soar.added_passes import AddedPass
+from soar.codegen.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
 from soar.dump import Dump
+from soar.export import weights
+from soar.export.staging import check_replaceable, staged
+from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
 from soar.models.folder import open_model
-from soar.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
-from soar.runtime.artifact import Artifact, is_artifact
+from soar.planning.tuning import tuner
+from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
-from soar.runtime.cache_pruning import cache_bound, prune
+from soar.runtime.checks import check_number, choice
+from soar.runtime.disk_cache.pruning import cache_bound, prune
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, choice, dtype_name, rank_count
+from soar.runtime.options import EngineOptions, dtype_name, rank_count
 from soar.runtime.progress import progress
-from soar.runtime.sampling_params import check_number
-from soar.staging import check_replaceable, staged
 from soar.targets import TARGETS, Target
-from soar.tuning import tuner
-from soar.writer import write_artifact
 
 StrPath = str | os.PathLike[str]
 
@@ -104,22 +105,27 @@ def _optimise(
     revision: str | None,
     download_dir: StrPath | None,
     dump: Dump,
-) -> frontend.Optimised:
+) -> model_sources.Optimised:
     if isinstance(model, nn.Module):
         text = None if tokenizer is None else Path(tokenizer).expanduser()
-        return frontend.from_module(model, text, dtype, random_weights, changes, dump)
+        return model_sources.from_module(model, text, dtype, random_weights, changes, dump)
     if is_artifact(model):
         if changes.weight_format != "auto":
             raise SoarError(f"A rebuild keeps the weights of {model}. To choose their format, compile from the model.")
         Artifact(model).check_kv_cache(changes.kv_cache_dtype)
-        return frontend.from_artifact(Artifact(model), dtype, random_weights, changes.disabled, dump)
+        return model_sources.from_artifact(Artifact(model), dtype, random_weights, changes.disabled, dump)
     cache_dir = None if download_dir is None else os.fspath(download_dir)
     folder = open_model(model, weights=not random_weights, revision=revision, download_dir=cache_dir)
-    return frontend.from_model(folder, dtype, changes, dump)
+    return model_sources.from_model(folder, dtype, changes, dump)
 
 
 def _write(
-    folder: Path, model: frontend.Optimised, targets: list[Target], max_tokens: int, additions: _Additions, dump: Dump
+    folder: Path,
+    model: model_sources.Optimised,
+    targets: list[Target],
+    max_tokens: int,
+    additions: _Additions,
+    dump: Dump,
 ) -> None:
     random = {} if model.has_weights else weights.random_weights(model.graph)
     dtypes, plans = {weight.dtype for weight in random.values()}, []

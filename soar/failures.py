@@ -16,8 +16,8 @@ import soar
 from soar.dump import Dump
 from soar.passes.rewrite import Report
 from soar.pipeline import Watcher
-from soar.runtime.cache_entries import cache_folder, write_record
-from soar.runtime.cache_pruning import prune
+from soar.runtime.disk_cache.entries import cache_folder, write_record
+from soar.runtime.disk_cache.pruning import prune
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 from soar.targets import TARGETS, Target

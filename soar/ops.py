@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from soar.runtime.columns import Columns
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
-from soar.runtime.tensor_file import FP8, WORDS
+from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.dtypes import FP8, WORDS
 
 KEYS, VALUES = 0, 1
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from soar.added_passes import AddedPass, GraphPass, load_passes
 from soar.codegen import engine_kernels
-from soar.codegen.cubins import build_cubins
+from soar.codegen.build.cubins import build_cubins
+from soar.codegen.replaced_kernels import KernelFiles, Replacement, cannot_build, with_replacements
 from soar.codegen.source import Source
 from soar.dump import Dump
-from soar.passes.bucket_shapes import bucket_shapes
 from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
 from soar.passes.fuse_norms import fuse_norms
@@ -20,18 +20,19 @@ from soar.passes.merge_projections import merge_projections
 from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
-from soar.passes.plan_memory import plan_memory, sources_of
 from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
-from soar.passes.select_kernels import select_kernels
 from soar.passes.split_across_ranks import split_across_ranks
-from soar.replaced_kernels import KernelFiles, Replacement, cannot_build, with_replacements
+from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.plan_memory import plan_memory, sources_of
+from soar.planning.select_kernels import select_kernels
+from soar.planning.tuning.table import with_known_tiles
+from soar.runtime.artifact.plan import Plan
+from soar.runtime.checks import choice
 from soar.runtime.graph import Graph
-from soar.runtime.options import choice, kv_cache_name
-from soar.runtime.plan import Plan
+from soar.runtime.options import kv_cache_name
 from soar.targets import Target
-from soar.tuning.table import with_known_tiles
 
 
 class Pass(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import soar
-from soar.runtime.speculation.pacing import Pacer
-from tests.families import random_model, tiny_config
+from soar.runtime.engine.speculation.pacing import Pacer
+from tests.support.families import random_model, tiny_config
 
 
 class Tiny(NamedTuple):

@@ -17,14 +17,14 @@ from packaging.requirements import Requirement
 from triton.backends.nvidia.compiler import get_ptxas
 
 import soar
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.errors import COMPILER_PACKAGES, explain_missing_packages
 from soar.targets import TARGETS
-from tests.families import greedy, tiny_config
-from tests.folders import WORDS, copy_with_tokenizer
-from tests.idle_driver import TOKEN
-from tests.servers import ROOT, events, started
-from tests.test_layout import HEAVY, PROJECT
+from tests.support.families import greedy, tiny_config
+from tests.support.folders import WORDS, copy_with_tokenizer
+from tests.support.idle_driver import TOKEN
+from tests.support.package import HEAVY, PROJECT
+from tests.support.servers import ROOT, events, started
 
 REQUIREMENTS = ROOT / "deploy/requirements-runtime.txt"
 MOST_BYTES = 250e6
@@ -92,7 +92,7 @@ def check_that_it_serves(python, artifact):
     assert run(python, "-c", probe, "numpy", "pytest", *HEAVY).stdout == "['numpy']\n"
     entrypoint = last_in_dockerfile("ENTRYPOINT")
     arguments = [artifact if word == "/artifact" else word for word in entrypoint[entrypoint.index("soar") + 1 :]]
-    command = python, "-P", ROOT / "tests/idle_driver.py", *arguments, "--host=127.0.0.1", "--port=0"
+    command = python, "-P", ROOT / "tests/support/idle_driver.py", *arguments, "--host=127.0.0.1", "--port=0"
     with started(*command, **ISOLATED) as server:
         for url, status in ((server.url, 0), (f"{server.url}/elsewhere", 1)):
             check = [word.replace("http://127.0.0.1:8000", url) for word in last_in_dockerfile("HEALTHCHECK")]

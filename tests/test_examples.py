@@ -3,7 +3,7 @@
 import re
 import runpy
 
-from tests.servers import ROOT
+from tests.support.servers import ROOT
 
 
 def run(name):

@@ -1,4 +1,4 @@
-"""What imports what, and what an installed SOAR holds."""
+"""What importing SOAR does, and what an installed SOAR holds."""
 
 import ast
 import json
@@ -13,47 +13,23 @@ from pathlib import Path
 
 import pytest
 
-from tests.families import greedy
-from tests.folders import WORDS, contents, copy_with_tokenizer
+from tests.support.families import greedy
+from tests.support.folders import WORDS, contents, copy_with_tokenizer
+from tests.support.package import HEAVY, PROJECT, imports, modules, package_files
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
-HEAVY = {"torch", "triton", "transformers", "sympy", "networkx"}
 SERVER_PACKAGES = {"fastapi", "starlette", "pydantic", "uvicorn", "prometheus_client"}
-NEED_TORCH = {"soar.runtime.reference", "soar.runtime.exact12", "soar.runtime.backends.cpu"}
+NEED_TORCH = {
+    "soar.runtime.backends.interpreter",
+    "soar.runtime.graph.reference",
+    "soar.formats.exact12",
+    "soar.runtime.backends.cpu",
+}
 NEED_TORCH |= {f"soar.runtime.ranks.{name}" for name in ("group", "links", "loading", "start")}
-PROJECT = ("soar", "runtime", "models", "setup.py", "pyproject.toml", "README.md", "LICENSE")
-
-
-def package_files():
-    """Each file of the package, by its path once installed."""
-    walk = os.walk(ROOT / "soar", followlinks=True)
-    paths = [Path(folder, name) for folder, _, names in walk if "__pycache__" not in folder for name in names]
-    return {path.relative_to(ROOT).as_posix(): path for path in paths if not path.name.startswith(".")}
-
-
-def modules(package="soar"):
-    files = {name: path for name, path in package_files().items() if name.endswith(".py")}
-    named = {name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): path for name, path in files.items()}
-    return {name: ast.parse(path.read_bytes()) for name, path in named.items() if name.startswith(package)}
-
-
-def imports(tree):
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, "imports are absolute"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def run(*command, cwd=ROOT, **options):
     return subprocess.check_output(command, cwd=cwd, text=True, **options)
-
-
-def test_the_runtime_never_imports_the_compiler():
-    used = {(name, each) for name, tree in modules("soar.runtime").items() for each in imports(tree)}
-    assert ("soar.runtime.llm", "soar.runtime.engine.Engine") in used
-    assert not {pair for pair in used if pair[1].startswith("soar.") and not pair[1].startswith("soar.runtime")}
 
 
 def test_no_module_runs_statements_at_import():
@@ -91,7 +67,8 @@ def test_only_the_server_imports_its_packages():
     for name, tree in modules().items():
         used = {each.partition(".")[0] for each in imports(tree)}
         assert name.startswith("soar.runtime.server") or not used & SERVER_PACKAGES, name
-    script = "import sys, soar.cli, soar.bench.command, soar.bench.load; from soar import AsyncLLM; print(*sys.modules)"
+    script = "import sys, soar.cli, soar.tools.bench.command, soar.tools.bench.load, soar.runtime.async_llm"
+    script += "; print(*sys.modules)"
     assert not SERVER_PACKAGES & set(run(sys.executable, "-c", script).split())
 
 

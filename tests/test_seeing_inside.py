@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from soar import cli
-from soar.explain.cards import CARDS
+from soar.tools.explain.cards import CARDS
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 PAGE = (ROOT / "docs" / "seeing-inside.md").read_text()
 
 

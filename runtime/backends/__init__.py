@@ -1,21 +1,20 @@
 """Backends run the engine's steps. `cuda` and `interpreter` are one plan runner on two devices."""
 
 import logging
-from importlib import import_module
 from typing import Protocol
 
 import numpy as np
 
-from soar.runtime import minimum_driver
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact import minimum_driver
+from soar.runtime.artifact.plan import FP8_TARGETS, GPU_TARGETS
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.state import StateLayout
 from soar.runtime.backends.device import Device
+from soar.runtime.engine.messages import Wait, Work
 from soar.runtime.errors import SoarError, explain_missing_packages
-from soar.runtime.messages import Wait, Work
+from soar.runtime.graph.dtypes import FP8
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
-from soar.runtime.plan import FP8_TARGETS, GPU_TARGETS
-from soar.runtime.state import StateLayout
-from soar.runtime.tensor_file import FP8
 
 BACKENDS = ("auto", "cuda", "cpu", "interpreter")
 WITHOUT_THE_GPU = (
@@ -115,8 +114,10 @@ def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, st
             f"{artifact.path} was compiled for {', '.join(artifact.targets)}, and this GPU is {target}. "
             f"{_how_to_retarget(artifact, target)}"
         )
-    if name != "cuda":  # the interpreter needs Triton, so it lives with the compiler and is loaded by name
-        return import_module("soar.interpreter").InterpreterDevice(deterministic=artifact.deterministic), target
+    if name != "cuda":
+        from soar.runtime.backends.interpreter import InterpreterDevice
+
+        return InterpreterDevice(deterministic=artifact.deterministic), target
     from soar.runtime.backends.cuda import CudaDevice
     from soar.runtime.backends.cuda_driver import check_driver
 

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from soar.runtime import reference
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends import engine_reference
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, CacheShape, Node
-from soar.runtime.messages import Wait, Work
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.engine.messages import Wait, Work
+from soar.runtime.graph import LOGIT_ROWS, TOKENS, CacheShape, Node, reference
 from soar.runtime.options import EngineOptions, host_memory
-from soar.runtime.state import PAGE_TOKENS, RESULT_WORDS, mask_words
 
 
 class HostCache:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from cuda.bindings import driver as cu
 
-from soar.runtime import minimum_driver
+from soar.runtime.artifact import minimum_driver
+from soar.runtime.artifact.plan import Kernel
 from soar.runtime.backends.cuda_driver import Context, check, check_driver, cuda_version, start_driver
 from soar.runtime.backends.device import Action, Buffer, Loop, Matrix
 from soar.runtime.errors import SoarError
-from soar.runtime.plan import Kernel
 
 GRAPH_RESERVE = 384 << 20  # the driver's memory for graphs, which can only be made once the pool has its address
 POLL_SECONDS, POLLS_A_CHECK = 2e-5, 100

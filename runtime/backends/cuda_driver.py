@@ -7,8 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from soar.runtime.artifact.minimum_driver import MinimumDriver
 from soar.runtime.errors import SoarError
-from soar.runtime.minimum_driver import MinimumDriver
 
 LIBRARY = "libcuda.so.1"
 CONTROL_DEVICE = Path("/dev/nvidiactl")  # it exists where the kernel's half of the driver does

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from soar.runtime.plan import Kernel
+from soar.runtime.artifact.plan import Kernel
 
 Action = Callable[[], None]
 

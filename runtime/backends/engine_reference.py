@@ -5,8 +5,9 @@ import zlib
 
 import numpy as np
 
-from soar.runtime.artifact import RandomWeight
-from soar.runtime.state import FAILED, PAGE_TOKENS, RESULT_WORDS, VOCAB_CHUNK, Result, Setting, Step
+from soar.runtime.artifact.reader import RandomWeight
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, VOCAB_CHUNK, Result, Setting, Step
+from soar.runtime.cache.spec import PAGE_TOKENS
 
 State = dict[str, np.ndarray]
 FILL_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x7FEB352D)

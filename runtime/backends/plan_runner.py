@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.plan import RECEIVE_BLOCK, Argument, Launch, Plan, Program
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.device import Action, Buffer, Device, Links, Matrix
 from soar.runtime.backends.weights import load_weights
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.engine.messages import STEPS_IN_FLIGHT, Wait, Work
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import COLLECTIVES
-from soar.runtime.messages import STEPS_IN_FLIGHT, Wait, Work
+from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
-from soar.runtime.plan import RECEIVE_BLOCK, Argument, Launch, Plan, Program
-from soar.runtime.state import PAGE_TOKENS, RESULT_WORDS, mask_words
-from soar.runtime.tensor_file import ITEM_BYTES
 
 FIRST_MAILBOX_BYTES = 1 << 20
 

@@ -6,12 +6,13 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from soar.runtime.artifact import BLOCK_BYTES, Artifact, RandomWeight
+from soar.runtime.artifact.plan import FILL_BLOCK
+from soar.runtime.artifact.reader import BLOCK_BYTES, Artifact, RandomWeight
+from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.backends.device import Buffer, Device
 from soar.runtime.backends.engine_reference import fill_seed, random_fill
-from soar.runtime.plan import FILL_BLOCK
+from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
-from soar.runtime.tensor_file import ITEM_BYTES, StoredTensor
 
 ALIGNMENT = 256
 MAX_READERS = 8

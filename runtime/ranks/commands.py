@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from soar.runtime.messages import Head, Work
+from soar.runtime.engine.messages import Head, Work
 
 FORWARD, SAMPLE, CHECK, STOP = "forward", "sample", "check", "stop"
 PATIENCE = timedelta(minutes=10)  # with a rank that hangs or loads slowly. One that dies is noticed at once.

@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from traceback import format_exc
 from typing import TYPE_CHECKING
 
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.engine.messages import STEPS_IN_FLIGHT, Wait
 from soar.runtime.errors import LostRankError, SoarError
-from soar.runtime.messages import STEPS_IN_FLIGHT, Wait
 from soar.runtime.phases import Phases
 from soar.runtime.ranks.commands import CHECK_SECONDS, FORWARD, SAMPLE, STOP, decode_work
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from soar.runtime.backends import Backend
+from soar.runtime.engine.messages import Wait, Work
 from soar.runtime.errors import LostRankError, SoarError
-from soar.runtime.messages import Wait, Work
 from soar.runtime.ranks.commands import CHECK, CHECK_SECONDS, FORWARD, PATIENCE, SAMPLE, STOP, encode_work
 
 if TYPE_CHECKING:

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from soar.runtime.artifact import Artifact, DamagedError
+from soar.runtime.artifact.reader import Artifact, DamagedError
 from soar.runtime.backends import Backend, open_device
 from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.backends.cuda import CudaDevice, count_gpus
 from soar.runtime.backends.device import Action, Links
 from soar.runtime.backends.plan_runner import PlanRunner
-from soar.runtime.cache import soar_digest
+from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases

@@ -8,11 +8,11 @@ import tempfile
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
 
-from soar.runtime.artifact import Artifact
-from soar.runtime.cache import start_module
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.errors import LostRankError, SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
+from soar.runtime.processes import start_module
 from soar.runtime.ranks.aside import aside
 from soar.runtime.ranks.follower import exiting_on_faults, follow
 from soar.runtime.ranks.group import Group

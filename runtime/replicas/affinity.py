@@ -10,9 +10,9 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import accumulate, islice
 
-from soar.runtime.chat_messages import SYSTEM_ROLES
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.protocol import Chat, Completion
+from soar.runtime.text.chat_messages import SYSTEM_ROLES
 
 PROMPT_BYTES = 1 << 20  # prompts that agree this far count as one
 BLOCK_BYTES = 256

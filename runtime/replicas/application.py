@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from soar.runtime.artifact import ranks_of
+from soar.runtime.artifact.reader import ranks_of
 from soar.runtime.backends import choose_backend
 from soar.runtime.replicas.ingress import Ingress
 from soar.runtime.replicas.replica import Replica

@@ -18,13 +18,13 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from soar.runtime.artifact import Artifact, is_artifact, ranks_of
+from soar.runtime.artifact.reader import Artifact, is_artifact, ranks_of
 from soar.runtime.backends import choose_backend
+from soar.runtime.checks import check_number
+from soar.runtime.disk_cache.find_artifact import find_artifact
 from soar.runtime.errors import SoarError
-from soar.runtime.find_artifact import find_artifact
 from soar.runtime.replicas import require_ray, session
 from soar.runtime.replicas.settings import Settings
-from soar.runtime.sampling_params import check_number
 from soar.runtime.server.http import bind
 from soar.runtime.server.options import ServerOptions
 

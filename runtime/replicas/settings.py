@@ -10,11 +10,11 @@ from importlib import import_module
 from typing import Any, Self, get_args, get_type_hints
 
 from soar.runtime.backends import BACKENDS
+from soar.runtime.checks import check_number, choice
+from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, choice, dtype_name, kv_cache_name, rank_count
-from soar.runtime.sampling_params import check_number
+from soar.runtime.options import EngineOptions, dtype_name, kv_cache_name, rank_count
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.speculation.config import SpeculativeConfig
 
 RAYS_OWN = {"host", "port"}
 
@@ -34,7 +34,7 @@ class Settings:
     def read(cls, args: Mapping[str, Any]) -> Self:
         if RAYS_OWN & args.keys():
             raise SoarError("Ray's proxy has the host and the port. Set them in Serve's http_options.")
-        flags = import_module("soar.flags")  # by name, because the runtime does not depend on the command line
+        flags = import_module("soar.cli.flags")  # by name, because the runtime does not depend on the command line
         own, engine, server = (_values(group, args) for group in (_own_flags, flags.engine_flags, flags.server_flags))
         known = (own.keys() | engine.keys() | server.keys()) - RAYS_OWN
         if unknown := [str(name) for name in args if name not in known]:

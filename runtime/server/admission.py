@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from soar.runtime.sampling_params import SamplingParams
+from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.protocol import Generation

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from soar.runtime.outputs import Logprob
-from soar.runtime.tokenizer import Tokenizer
+from soar.runtime.text.tokenizer import Tokenizer
 
 LOWEST = -9999.0  # JSON has no infinity
 

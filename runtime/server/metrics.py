@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from soar.runtime.async_llm import Choice
-from soar.runtime.engine import Engine
+from soar.runtime.engine.core import Engine
 from soar.runtime.ranks.leader import on_this_rank
 
 logger = logging.getLogger("soar")

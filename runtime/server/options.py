@@ -4,9 +4,8 @@ import os
 from dataclasses import dataclass, field
 from functools import partial
 
+from soar.runtime.checks import check_field, choice
 from soar.runtime.errors import SoarError
-from soar.runtime.options import choice
-from soar.runtime.sampling_params import check_field
 from soar.runtime.server.tool_parser import STYLES
 
 KEY_VARIABLES = "SOAR_API_KEY", "VLLM_API_KEY"

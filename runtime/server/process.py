@@ -12,7 +12,7 @@ from typing import Any
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
-from soar.runtime.sampling_params import SamplingParams
+from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.server.app import build_app
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.http import GRACE_SECONDS, HttpServer, bind

@@ -5,12 +5,13 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, Strict, ValidationError
 
-from soar.runtime.sampling_params import SamplingParams, check_number
+from soar.runtime.artifact.state import MAX_LOGPROBS
+from soar.runtime.checks import check_number
+from soar.runtime.sampling.params import SamplingParams
+from soar.runtime.sampling.structured_outputs import KINDS, StructuredOutputsParams
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.json_body import read_object
 from soar.runtime.server.options import MAX_MESSAGES, MAX_NAME_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from soar.runtime.state import MAX_LOGPROBS
-from soar.runtime.structured_outputs import KINDS, StructuredOutputsParams
 
 # Without fail_fast, a long list of the wrong type would make an error for each item.
 Ids = Annotated[list[Annotated[int, Strict()]], Field(fail_fast=True)]  # strict, or the text "7" would be a token

@@ -7,14 +7,14 @@ from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar, Generic, TypeVar
 
 from soar.runtime.async_llm import Choice, News
+from soar.runtime.engine.request import Request
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
-from soar.runtime.request import Request
 from soar.runtime.server.errors import ApiError, to_json
 from soar.runtime.server.logprobs import LogprobWriter
 from soar.runtime.server.protocol import Chat, Completion, Generation
 from soar.runtime.server.tool_parser import Call, ToolParser
-from soar.runtime.tokenizer import Tokenizer
+from soar.runtime.text.tokenizer import Tokenizer
 
 Asked = TypeVar("Asked", bound=Generation)
 

@@ -13,9 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from soar.runtime.async_llm import AsyncLLM
-from soar.runtime.chat_template import RENDER_SECONDS, RenderedChat, SlowTemplateError, time_for_templates
+from soar.runtime.engine.request import Request as EngineRequest
 from soar.runtime.errors import TooManyTokensError
-from soar.runtime.request import Request as EngineRequest
 from soar.runtime.server.admission import Admission, Sized
 from soar.runtime.server.bodies import Bodies
 from soar.runtime.server.errors import ApiError, json_response
@@ -26,6 +25,7 @@ from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Gen
 from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
 from soar.runtime.server.responses import Generating
 from soar.runtime.server.tools import ToolSupport
+from soar.runtime.text.chat_template import RENDER_SECONDS, RenderedChat, SlowTemplateError, time_for_templates
 
 QUICK_RENDER_SECONDS = 0.25  # a chat that needs longer starts again in the slow lane
 TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any

@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from soar.runtime.lark import ONE_LINE, json_term
+from soar.runtime.sampling.lark import ONE_LINE, json_term
 from soar.runtime.server.tool_parser import Style
-from soar.runtime.tokenizer import Tokenizer
+from soar.runtime.text.tokenizer import Tokenizer
 
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 LENIENT = ONE_LINE | {"lenient": True, "coerce_one_of": True}  # passes over keywords that cannot be enforced

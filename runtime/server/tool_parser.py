@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from soar.runtime.chat_messages import read_arguments
+from soar.runtime.text.chat_messages import read_arguments
 
 NOT_JSON = re.compile(r"[^\s\d\[\]:,.+\-Eaeflnrstu]")  # outside strings; the letters are of true, false, null and 1e9
 THINK, END_THINK = "<think>", "</think>"  # around the reasoning that opens a reply, where a model may rehearse a call

@@ -4,17 +4,17 @@ import json
 import re
 from typing import Any
 
-from soar.runtime.chat_messages import Chat as Messages
-from soar.runtime.chat_messages import read_messages, text_of
-from soar.runtime.chat_template import RenderedChat
-from soar.runtime.control_tokens import REPLY_MARKER
 from soar.runtime.errors import SoarError
+from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.protocol import Chat, Templated
 from soar.runtime.server.tool_grammar import call_grammar
 from soar.runtime.server.tool_parser import STYLES, Style, ToolParser
-from soar.runtime.structured_outputs import StructuredOutputsParams
-from soar.runtime.tokenizer import Tokenizer
+from soar.runtime.text.chat_messages import Chat as Messages
+from soar.runtime.text.chat_messages import read_messages, text_of
+from soar.runtime.text.chat_template import RenderedChat
+from soar.runtime.text.control_tokens import REPLY_MARKER
+from soar.runtime.text.tokenizer import Tokenizer
 
 PROBE = "soar_probe"
 PROBE_WORD = "soar_argument"

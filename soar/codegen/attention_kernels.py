@@ -23,9 +23,10 @@ from soar.codegen.source import (
     render,
 )
 from soar.codegen.tiles import AttentionProblem, AttentionTiles, ceil_div, power_of_two
-from soar.runtime.plan import Argument
-from soar.runtime.state import PAGE_TOKENS, Step
-from soar.runtime.tensor_file import FP8
+from soar.runtime.artifact.plan import Argument
+from soar.runtime.artifact.state import Step
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.graph.dtypes import FP8
 from soar.targets import Target
 
 SPARE_SPANS = 4  # a step's prompts seldom end on a span's edge; beyond this many, programs take several tiles each

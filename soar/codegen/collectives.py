@@ -5,7 +5,7 @@ from functools import cache
 from soar.codegen.hooks import Fused
 from soar.codegen.source import ROWS, Call, Collective, Scratch, Signature, Source, count_of_rows, pointer_type, render
 from soar.codegen.tiles import ceil_div, power_of_two
-from soar.runtime.tensor_file import ITEM_BYTES
+from soar.runtime.graph.dtypes import ITEM_BYTES
 
 MAX_BLOCK = 4096
 

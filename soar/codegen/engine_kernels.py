@@ -6,10 +6,10 @@ import sympy
 
 from soar.codegen.source import ROWS, Call, Scratch, Signature, Source, at_most, pointer_type, render
 from soar.codegen.tiles import ceil_div, power_of_two
+from soar.runtime.artifact.plan import FILL_BLOCK, PROBE_BLOCK, RECEIVE_BLOCK, Argument
+from soar.runtime.artifact.state import VOCAB_CHUNK, mask_words
 from soar.runtime.backends.engine_reference import FILL_MULTIPLIERS
-from soar.runtime.plan import FILL_BLOCK, PROBE_BLOCK, RECEIVE_BLOCK, Argument
-from soar.runtime.resident import layout as resident
-from soar.runtime.state import VOCAB_CHUNK, mask_words
+from soar.runtime.engine.resident import layout as resident
 from soar.targets import Target
 
 NUMBERS = ("max_length", "max_pages")

@@ -6,7 +6,7 @@ It holds role names and sizes but nothing of the graph, so equal layers give equ
 from dataclasses import dataclass
 from typing import Literal
 
-from soar.runtime.columns import Strided
+from soar.runtime.graph.columns import Strided
 
 
 @dataclass(frozen=True)

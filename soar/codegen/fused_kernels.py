@@ -26,7 +26,7 @@ from soar.codegen.source import (
     render,
 )
 from soar.codegen.tiles import MatmulTiles, RowTiles, ceil_div, power_of_two
-from soar.runtime.plan import Argument
+from soar.runtime.artifact.plan import Argument
 
 ARITHMETIC = ("add", "sub", "mul", "div", "neg", "square", "rsqrt")
 

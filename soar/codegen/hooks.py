@@ -22,10 +22,10 @@ from soar.codegen.expr import (
     call,
     walk,
 )
+from soar.passes.analysis.fusion import CORES
 from soar.passes.fuse_epilogues import section_of
-from soar.passes.fusion import CORES
-from soar.runtime.columns import Columns, Strided
 from soar.runtime.graph import Node
+from soar.runtime.graph.columns import Columns, Strided
 
 INPUT, ACCUMULATOR = Tile("x"), Tile("acc")
 EXACT12_ROLES = ("weight", "weight_scale", "starts", "columns", "values")

@@ -21,10 +21,10 @@ from soar.codegen.expr import (
     operands_of,
     walk,
 )
-from soar.runtime.columns import Strided
-from soar.runtime.pointwise import POINTWISE
-from soar.runtime.state import PAGE_TOKENS
-from soar.runtime.tensor_file import FP8
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.graph.columns import Strided
+from soar.runtime.graph.dtypes import FP8
+from soar.runtime.graph.pointwise import POINTWISE
 
 # A hook may not rebind a template's variable: Triton would take it for a change of type.
 TEMPLATE_NAMES = (

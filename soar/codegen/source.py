@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 import sympy
 
-from soar.runtime import state
-from soar.runtime.columns import Columns
+from soar.runtime.artifact import state
+from soar.runtime.artifact.plan import Argument
+from soar.runtime.engine.resident import layout as resident
 from soar.runtime.graph import TOKENS, Node
-from soar.runtime.plan import Argument
-from soar.runtime.resident import layout as resident
-from soar.runtime.tensor_file import FP8
+from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.dtypes import FP8
 
 TRITON_TYPES = {
     "float32": "fp32",

@@ -22,9 +22,9 @@ from soar.codegen.source import (
     render,
 )
 from soar.codegen.tiles import MatmulTiles, ceil_div, power_of_two
+from soar.runtime.artifact.plan import Argument
 from soar.runtime.graph import Node
-from soar.runtime.plan import Argument
-from soar.runtime.tensor_file import ITEM_BYTES
+from soar.runtime.graph.dtypes import ITEM_BYTES
 
 PIECE_ROWS = 32  # that the store hooks take at a time
 STARTS, COLUMNS = (1 + EXACT12_ROLES.index(role) for role in ("starts", "columns"))  # among a matmul's pointers

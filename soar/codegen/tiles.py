@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from soar.runtime.exact12 import GROUP
-from soar.runtime.tensor_file import ITEM_BYTES
+from soar.formats.exact12 import GROUP
+from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
 

@@ -12,10 +12,10 @@ from soar.dump.misses import misses_of
 from soar.dump.page import Page
 from soar.dump.plans import bucket_lines, plan_lines
 from soar.dump.steps import Step, for_one_token, summary_lines
-from soar.passes.bucket_shapes import Bucket
 from soar.passes.rewrite import Report
+from soar.planning.bucket_shapes import Bucket
+from soar.runtime.artifact.plan import Plan
 from soar.runtime.graph import Graph
-from soar.runtime.plan import Plan
 
 
 class Dump:

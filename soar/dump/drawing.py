@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from soar.dump.listing import Block, Listing, type_text
 from soar.runtime.graph import Node
-from soar.runtime.pointwise import POINTWISE
+from soar.runtime.graph.pointwise import POINTWISE
 
 WIDTH, HEIGHT, WIRE = 124, 34, 2  # of a box, and of an edge that passes between boxes
 GAP, PITCH, BAND_HEAD, MARGIN = 12, 50, 30, 14

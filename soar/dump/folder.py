@@ -5,8 +5,8 @@ import hashlib
 from contextlib import suppress
 from pathlib import Path
 
+from soar.runtime.disk_cache.own_files import locked
 from soar.runtime.errors import SoarError
-from soar.runtime.own_files import locked
 
 RECORD = ".soar-dump"  # a line for each write, as sha256sum prints it
 SUMMARY, REPORT = "summary.txt", "report.html"

@@ -8,8 +8,8 @@ from itertools import count
 from soar import ops
 from soar.codegen.source import TRITON_TYPES
 from soar.dump.layers import Layer, homes, layer_of, lead, spans, with_layer
-from soar.origins import brief
-from soar.passes.fusion import Fusion
+from soar.frontend.origins import brief
+from soar.passes.analysis.fusion import Fusion
 from soar.runtime.graph import Graph, Node
 
 Kernels = list[list[Node]]  # before fusion, each node is alone in its list

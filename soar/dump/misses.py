@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from soar.dump.layers import layer_of, spans, with_layer
-from soar.origins import brief
-from soar.passes.near_misses import find_near_misses
+from soar.frontend.origins import brief
+from soar.passes.analysis.near_misses import find_near_misses
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node
 

@@ -18,8 +18,8 @@ from soar.dump import drawing
 from soar.dump.layers import layer_of, layers_text, lead, with_layer
 from soar.dump.listing import Listing
 from soar.dump.steps import Step
-from soar.origins import by_file, short_path
-from soar.passes.bucket_shapes import Bucket
+from soar.frontend.origins import by_file, short_path
+from soar.planning.bucket_shapes import Bucket
 from soar.runtime.graph import Node
 
 CONTEXT = 2  # lines shown on each side of one that matters

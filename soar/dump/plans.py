@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from soar.dump.layers import with_layer
-from soar.passes.bucket_shapes import Bucket
-from soar.runtime.plan import Argument, Plan
+from soar.planning.bucket_shapes import Bucket
+from soar.runtime.artifact.plan import Argument, Plan
 
 LONGEST_PERIOD = 128  # launches; kinds of layer may take turns
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from soar.dump.misses import Miss
-from soar.passes.bucket_shapes import Bucket
-from soar.runtime.plan import Program
+from soar.planning.bucket_shapes import Bucket
+from soar.runtime.artifact.plan import Program
 
 ONE_TOKEN = ("decode", "head", "draw")  # the stages that make a token
 

@@ -1,4 +1,4 @@
-"""Stores bfloat16 matrices in 12 bits a weight, as `soar.runtime.exact12` describes. It changes no value."""
+"""Stores bfloat16 matrices in 12 bits a weight, as `soar.formats.exact12` describes. It changes no value."""
 
 import logging
 import math
@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from soar import ops
-from soar.passes.fusion import Fusion
+from soar.export.weights import Checkpoint, blocks
+from soar.formats import exact12
+from soar.passes.analysis.fusion import Fusion
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import Report
-from soar.runtime import exact12
+from soar.runtime.artifact.tensor_file import PART_ENDINGS
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
 from soar.runtime.progress import progress
-from soar.runtime.tensor_file import PART_ENDINGS
-from soar.weights import Checkpoint, blocks
 
 # Each exception costs a kernel far more time than a code does.
 MOST_EXCEPTIONS, MOST_IN_A_ROW = 1e-3, 256

@@ -4,10 +4,10 @@ the KV write.
 
 from collections import deque
 
-from soar.passes.fusion import Fusion
+from soar.passes.analysis.fusion import Fusion
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node
-from soar.runtime.pointwise import POINTWISE
+from soar.runtime.graph.pointwise import POINTWISE
 
 
 def fuse_epilogues(graph: Graph, report: Report) -> Graph:

@@ -3,7 +3,7 @@
 The norm's scale is one factor a row, so the matmul can sum the squares as it reads, and scale its result.
 """
 
-from soar.passes.fusion import Fusion
+from soar.passes.analysis.fusion import Fusion
 from soar.passes.matcher import match, op
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node

@@ -1,9 +1,9 @@
 """Fuses the arithmetic that no matmul took into row kernels."""
 
-from soar.passes.fusion import Fusion, group_sizes
+from soar.passes.analysis.fusion import Fusion, group_sizes
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node
-from soar.runtime.pointwise import POINTWISE
+from soar.runtime.graph.pointwise import POINTWISE
 
 INLINABLE = frozenset({*POINTWISE, "take", "lookup", "norm", "rotary"})
 

@@ -12,7 +12,7 @@ from soar.passes.canonicalise import compose_takes
 from soar.passes.matcher import op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
 from soar.runtime.graph import Graph, Node
-from soar.runtime.pointwise import POINTWISE
+from soar.runtime.graph.pointwise import POINTWISE
 
 
 @rule(op("attention", op("take", "q"), op("take", "k"), "v"))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from soar.runtime.graph import Node
-from soar.runtime.pointwise import COMMUTATIVE, POINTWISE
+from soar.runtime.graph.pointwise import COMMUTATIVE, POINTWISE
 
 
 @dataclass(frozen=True)

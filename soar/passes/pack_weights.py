@@ -5,8 +5,7 @@ from itertools import count
 
 from soar import ops
 from soar.passes.rewrite import Report
-from soar.runtime import reference
-from soar.runtime.graph import Graph, Node, in_order
+from soar.runtime.graph import Graph, Node, in_order, reference
 
 
 @dataclass

@@ -6,7 +6,7 @@ from soar import ops
 from soar.passes.matcher import op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
 from soar.runtime.graph import Graph
-from soar.runtime.pointwise import POINTWISE
+from soar.runtime.graph.pointwise import POINTWISE
 
 
 @rule(op("lookup", "x", "index"))

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from soar import ops
+from soar.export.weights import Checkpoint, blocks
+from soar.passes.analysis.ranges import Ranges, Unbounded
 from soar.passes.pack_weights import PackedGraph
-from soar.passes.ranges import Ranges, Unbounded
 from soar.passes.rewrite import Report
-from soar.runtime import reference
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import Graph, Node
-from soar.runtime.tensor_file import FP8, FP8_MAX
-from soar.weights import Checkpoint, blocks
+from soar.runtime.graph import Graph, Node, reference
+from soar.runtime.graph.dtypes import FP8, FP8_MAX
 
 MARGIN = 1.05  # over a bound, for what kernels round on the way
 LEAST_EXPONENT = -100  # of the scale of a column that is always zero

@@ -14,7 +14,7 @@ from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import Report
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import TOKENS, Graph, Node
-from soar.runtime.tensor_file import FP8
+from soar.runtime.graph.dtypes import FP8
 
 Grids = Mapping[str, tuple[int, int]]  # for each matrix that a checkpoint has in FP8, the shape of its scales
 

@@ -11,9 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from soar import ops
+from soar.passes.analysis.shares import Shares, StaysWhole
 from soar.passes.matcher import op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
-from soar.passes.shares import Shares, StaysWhole
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import TOKENS, Graph, Node
 

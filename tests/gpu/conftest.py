@@ -8,7 +8,7 @@ import torch
 
 from soar.runtime.backends import choose_backend, cuda
 from soar.targets import TARGETS
-from tests.gpu.elsewhere import storing, taking
+from tests.support.elsewhere import storing, taking
 
 GATE_FOLDER = os.environ.get("SOAR_TEST_GATE")  # of the artifacts that the gate takes its kernels from
 BUILD_FOR = os.environ.get("SOAR_TEST_BUILD_FOR")  # a target. With one, the gate fills that folder and runs nothing.

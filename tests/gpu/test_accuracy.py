@@ -1,6 +1,5 @@
 """The accuracy gate: in every bucket, SOAR's error is at most 1.25 times that of transformers in the same dtype."""
 
-import json
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -9,77 +8,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import soar
 from soar import LLM, SamplingParams
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
-from tests.families import greedy, random_model
-from tests.fp8 import publish, with_fp8_weights
-from tests.gate import GATE, Sweep, failing
+from tests.support.families import greedy
+from tests.support.fp8 import publish, with_fp8_weights
+from tests.support.gate import GATE, Sweep, failing
+from tests.support.paths import ROOT
+from tests.support.wide_models import LIMITS, WIDE, assert_passes, sweep, wide_model
 
 pytestmark = pytest.mark.gpu
 
-ROOT = Path(__file__).parents[2]
 PYTHIA = os.environ.get("SOAR_TEST_PYTHIA", "EleutherAI/pythia-14m")  # a folder, on a machine that is offline
-LIMITS = {"backend": "cuda", "max_num_seqs": 320, "kv_cache_tokens": 140_000}
-SHORT_VOCABULARY = {"vocab_size": 16_000, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
-
-
-def published(name, **changes):
-    config = json.loads((ROOT / "benchmarks/configs" / name / "config.json").read_text())
-    return config | SHORT_VOCABULARY | changes
-
-
-def sized(family, hidden, intermediate, heads, kv_heads, **changes):
-    widths = {"hidden_size": hidden, "intermediate_size": intermediate}
-    widths |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    return {"model_type": family} | widths | SHORT_VOCABULARY | changes
-
-
-WIDE = {  # two layers at the widths of published models; vocabularies are cut, unless tiles ship for them
-    "llama": published("llama-3.1-8b", vocab_size=128_256, tie_word_embeddings=True),
-    "llama-1b": published("llama-3.2-1b", vocab_size=128_256),
-    "qwen2": published("qwen2.5-7b"),
-    "qwen3": published("qwen3-0.6b", vocab_size=151_936),
-    "gpt2": {"model_type": "gpt2"},
-    "gpt_neox": {"model_type": "gpt_neox", "hidden_size": 2560, "num_attention_heads": 32, "intermediate_size": 10240},
-    "mistral": published("mistral-7b-v0.3", sliding_window=1024),  # windows are cut too, so that the sweep passes them
-    "gemma": sized("gemma", 2048, 16384, 8, 1),
-    "gemma2": published("gemma-2-2b", sliding_window=1024),
-    "gemma3": published("gemma-3-1b", sliding_window_pattern=2),
-    "phi": sized("phi", 2048, 8192, 32, 32),
-    "phi3": published("phi-3-mini-4k", sliding_window=1023),
-    "olmo": sized("olmo", 2048, 8192, 16, 16),  # its norms have no gain, so its matmuls read float32
-    "olmo2": sized("olmo2", 2048, 8192, 16, 16),
-    "granite": sized("granite", 2048, 8192, 32, 8, residual_multiplier=0.22, attention_multiplier=0.1),
-    "smollm3": sized("smollm3", 2048, 11008, 16, 4, no_rope_layer_interval=2),
-    "cohere": sized("cohere", 4096, 14336, 32, 8),
-    "starcoder2": sized("starcoder2", 3072, 12288, 24, 2, sliding_window=1024),
-    "stablelm": sized("stablelm", 2560, 6912, 32, 32),
-    "glm4": sized("glm4", 4096, 13696, 32, 2),
-}
-
-
-def wide_model(name, folder, device, **changes):
-    model = random_model(AutoConfig.for_model(**WIDE[name] | {"num_hidden_layers": 2} | changes), device=device)
-    model.save_pretrained(folder)
-    return model
-
-
-def sweep(artifact, text=None, least_rows=32, seed=0, **options):
-    llm = LLM(artifact, **LIMITS | options)
-    with closing(llm):
-        return Sweep(llm, min(llm.engine.max_length, 2048), least_rows, text, seed=seed).every_bucket()
-
-
-def assert_passes(ratios):
-    print(
-        f"error over transformers': {min(ratios.values()):.2f} to {max(ratios.values()):.2f} in {len(ratios)} buckets"
-    )
-    assert not failing(ratios, GATE)
 
 
 @pytest.mark.gate

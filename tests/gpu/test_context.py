@@ -10,7 +10,7 @@ from soar import LLM, SamplingParams
 from soar.runtime.backends import device_name
 from soar.runtime.backends.cuda import find_gpu
 from soar.runtime.backends.cuda_driver import check
-from tests.frozen import thaw
+from tests.support.frozen import thaw
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 

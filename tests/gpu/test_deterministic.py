@@ -6,9 +6,9 @@ import pytest
 
 import soar
 from soar import LLM
-from tests.families import random_prompts
-from tests.gpu.test_accuracy import assert_passes, sweep, wide_model
-from tests.loads import logprobs_under_load
+from tests.support.families import random_prompts
+from tests.support.loads import logprobs_under_load
+from tests.support.wide_models import assert_passes, sweep, wide_model
 
 pytestmark = pytest.mark.gpu
 

@@ -10,14 +10,14 @@ import torch
 import soar
 from soar import LLM
 from soar.passes import compress_weights
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.backends.device import Buffer
 from soar.targets import TARGETS
-from tests.exact12 import with_large_exceptions
-from tests.families import random_model, tiny_config
-from tests.gate import Sweep
-from tests.gpu.test_accuracy import assert_passes, sweep, wide_model
+from tests.support.exact12 import with_large_exceptions
+from tests.support.families import random_model, tiny_config
+from tests.support.gate import Sweep
+from tests.support.wide_models import assert_passes, sweep, wide_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.gate]
 

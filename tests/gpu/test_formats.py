@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.frozen import NAMES, thaw
+from tests.support.frozen import NAMES, thaw
 
 pytestmark = pytest.mark.gpu
 

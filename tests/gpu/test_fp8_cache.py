@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import soar
-from soar.runtime.artifact import Artifact
-from tests.fp8 import plant_key_bias, with_fp8_cache
-from tests.gpu.test_accuracy import assert_passes, sweep, wide_model
+from soar.runtime.artifact.reader import Artifact
+from tests.support.fp8 import plant_key_bias, with_fp8_cache
+from tests.support.wide_models import assert_passes, sweep, wide_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.gate, pytest.mark.usefixtures("reads_fp8")]
 

@@ -5,8 +5,8 @@ import torch
 
 import soar
 from soar import LLM, SamplingParams
-from tests.edge_values import PROBES, AfterAMatmul, Probe, assert_has_the_logits_of
-from tests.families import random_prompts
+from tests.support.edge_values import PROBES, AfterAMatmul, Probe, assert_has_the_logits_of
+from tests.support.families import random_prompts
 
 pytestmark = pytest.mark.gpu
 

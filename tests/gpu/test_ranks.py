@@ -12,15 +12,15 @@ import soar
 from soar import LLM, SamplingParams
 from soar.added_passes import AddedPass
 from soar.passes.split_across_ranks import split_across_ranks
-from soar.runtime.artifact import Artifact
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.ranks.group import Group
 from soar.runtime.ranks.loading import load_share
-from tests.families import greedy, random_prompts
-from tests.gate import Sweep
-from tests.gpu.test_accuracy import assert_passes, wide_model
-from tests.ranks import torchrun
+from tests.support.families import greedy, random_prompts
+from tests.support.gate import Sweep
+from tests.support.ranks import torchrun
+from tests.support.wide_models import assert_passes, wide_model
 
 pytestmark = pytest.mark.gpu
 

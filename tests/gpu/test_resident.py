@@ -13,10 +13,10 @@ import pytest
 import soar
 from soar import LLM, AsyncLLM, SamplingParams
 from soar.runtime.backends import choose_backend
-from soar.runtime.resident.layout import RING_TURNS
+from soar.runtime.engine.resident.layout import RING_TURNS
 from soar.targets import TARGETS
-from tests.constraints import byte_model, check_a_mixed_batch
-from tests.families import greedy, random_prompts
+from tests.support.constraints import byte_model, check_a_mixed_batch
+from tests.support.families import greedy, random_prompts
 
 pytestmark = pytest.mark.gpu
 

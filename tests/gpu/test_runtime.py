@@ -13,15 +13,15 @@ import torch
 import soar
 from soar import LLM, SamplingParams, pipeline
 from soar.runtime.backends import choose_backend
-from soar.runtime.state import PAGE_TOKENS
+from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.targets import TARGETS
-from tests.constraints import byte_model, check_a_mixed_batch
-from tests.families import greedy, random_model, random_prompts, tiny_config
-from tests.gate import GATE, Sweep, failing
-from tests.sampling_kernels import compare_with_reference
-from tests.small_graphs import as_model, assert_close, evaluate, interpret
-from tests.test_random_graphs import RandomChains
-from tests.variants import LIMITS, compile_variants
+from tests.support.constraints import byte_model, check_a_mixed_batch
+from tests.support.families import greedy, random_model, random_prompts, tiny_config
+from tests.support.gate import GATE, Sweep, failing
+from tests.support.random_graphs import RandomChains
+from tests.support.sampling_kernels import compare_with_reference
+from tests.support.small_graphs import as_model, assert_close, evaluate, interpret
+from tests.support.variants import LIMITS, compile_variants
 
 pytestmark = pytest.mark.gpu
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 import soar
-from tests.folders import copy_with_tokenizer
-from tests.servers import serving
-from tests.soak import soak
+from tests.support.folders import copy_with_tokenizer
+from tests.support.servers import serving
+from tests.support.soak import soak
 
 pytestmark = pytest.mark.gpu
 

@@ -13,12 +13,12 @@ import torch
 import soar
 from soar import LLM
 from soar.passes import compress_weights
-from tests.exact12 import with_large_exceptions
-from tests.families import MORE_FAMILIES, random_model, tiny_config
-from tests.fp8 import with_fp8_weights
-from tests.gate import Sweep
-from tests.gpu.test_accuracy import assert_passes
-from tests.variants import compile_specialised
+from tests.support.exact12 import with_large_exceptions
+from tests.support.families import MORE_FAMILIES, random_model, tiny_config
+from tests.support.fp8 import with_fp8_weights
+from tests.support.gate import Sweep
+from tests.support.variants import compile_specialised
+from tests.support.wide_models import assert_passes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.gate, pytest.mark.usefixtures("hopper")]
 

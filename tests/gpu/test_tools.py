@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 import soar
-from soar.bench import command
 from soar.codegen import tiles
+from soar.planning.tuning import trials
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
-from soar.tuning import trials
-from tests.families import tiny_config
+from soar.tools.bench import command
+from tests.support.families import tiny_config
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,8 @@ import pytest
 import soar
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
-from soar.verify.command import verify
-from tests.planted import edit_kernel, texts_of
+from soar.tools.verify.command import verify
+from tests.support.planted import edit_kernel, texts_of
 
 pytestmark = pytest.mark.gpu
 

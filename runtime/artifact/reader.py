@@ -1,0 +1,212 @@
+"""Opens an artifact, and checks each file against the manifest as it is read. docs/artifact.md gives the format."""
+
+import json
+import os
+import shlex
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from soar.runtime.artifact import state
+from soar.runtime.artifact.plan import Plan
+from soar.runtime.artifact.tensor_file import StoredTensor, read_header
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import CacheShape, Graph
+from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+
+FORMAT = 1
+MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
+BLOCK_BYTES = 16 << 20  # each block has its own checksum, so that threads can check weights as they load them
+
+
+class DamagedError(SoarError):
+    """A file of an artifact is not as its manifest says."""
+
+
+class RandomWeight(NamedTuple):
+    """A tensor that is filled at load, uniformly within `reach` of `mean`."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    mean: float
+    reach: float
+    slope: float = 0.0  # if it has one, it is instead so many times its index
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    model_type: str
+    dtype: str
+    vocab_size: int
+    max_length: int
+    parameters: int
+    caches: list[CacheShape]  # of one rank
+    ranks: int = 1
+    cache_dtypes: list[str] = field(default_factory=list)  # by layer. With none, each is `dtype`.
+
+    def cache_dtype(self, layer: int) -> str:
+        return self.cache_dtypes[layer] if self.cache_dtypes else self.dtype
+
+    @property
+    def fp8_caches(self) -> list[int]:
+        return [layer for layer, dtype in enumerate(self.cache_dtypes) if dtype == FP8]
+
+    def weight_files(self) -> list[str]:
+        """By rank."""
+        return [WEIGHTS] if self.ranks == 1 else [f"weights.{rank}.safetensors" for rank in range(self.ranks)]
+
+    def page_bytes(self, dtype: str | None = None) -> list[int]:
+        """What one page takes in each layer."""
+        return [
+            2 * heads * state.PAGE_TOKENS * head_size * ITEM_BYTES[dtype or self.cache_dtype(layer)]
+            for layer, (heads, head_size) in enumerate(self.caches)
+        ]
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "ModelInfo":
+        return replace(cls(**data), caches=[CacheShape(*each) for each in data["caches"]])
+
+
+def is_artifact(path: str | os.PathLike[str]) -> bool:
+    """Whether the folder is an artifact, perhaps a damaged one. Other programs use these file names too."""
+    folder = Path(path).expanduser()
+    try:
+        has_layout = (folder / GRAPH).is_file() and (folder / "plans").is_dir() and (folder / "kernels").is_dir()
+        return has_layout or b'"soar_format"' in (folder / MANIFEST).read_bytes()
+    except OSError:
+        return False
+
+
+def manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest | {"checksum": None}, sort_keys=True).encode())
+
+
+def block_checksums(path: Path) -> list[int]:
+    with path.open("rb") as file, ThreadPoolExecutor(4) as pool:
+        starts = range(0, path.stat().st_size, BLOCK_BYTES)
+        if len(starts) <= 1:
+            return [zlib.crc32(file.read())]
+        return list(pool.map(lambda start: zlib.crc32(os.pread(file.fileno(), BLOCK_BYTES, start)), starts))
+
+
+class Artifact:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        if not is_artifact(path):
+            raise SoarError(f"{path} is not a SOAR artifact. Make one with: soar compile MODEL -o DIR")
+        self.manifest = self._read_manifest()
+        self.model = ModelInfo.from_json(self.manifest["model"])
+        self.targets: list[str] = self.manifest["targets"]
+        self.deterministic: bool = self.manifest["options"].get("deterministic", False)
+        self.files: dict[str, dict[str, Any]] = self.manifest["files"]
+        self.random_weights = {name: RandomWeight(*each) for name, each in self.manifest["random_weights"].items()}
+        for name, entry in self.files.items():
+            self._check_size(name, entry["bytes"])
+
+    @property
+    def _quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    def _read_manifest(self) -> dict[str, Any]:
+        try:
+            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            version = int(manifest["soar_format"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            self.damaged(MANIFEST, f"cannot be read ({error})")
+        if version > FORMAT:
+            raise SoarError(
+                f"{self.path} has artifact format {version}, and this SOAR reads up to format {FORMAT}. "
+                f"Upgrade SOAR, or compile the model again: soar compile MODEL -o {self._quoted}"
+            )
+        if manifest.get("checksum") != manifest_checksum(manifest):
+            self.damaged(MANIFEST, f"has checksum {manifest_checksum(manifest)}, and says {manifest.get('checksum')}")
+        return manifest
+
+    def _check_size(self, name: str, expected: int) -> None:
+        with self.reading(name) as path, path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+        if size != expected:
+            self.damaged(name, f"has {size:,} bytes, and the manifest says {expected:,}")
+
+    def damaged(self, name: str, problem: str) -> NoReturn:
+        self.reject(f"The artifact {self.path} is damaged: {name} {problem}. {self._remedy(name)}")
+
+    def reject(self, message: str) -> NoReturn:
+        """Raises the error for damage that this process, or another rank, has found."""
+        raise DamagedError(message)
+
+    def _remedy(self, name: str) -> str:
+        # Only the manifest shows which files a compile may replace.
+        first = "move it aside and " if name == MANIFEST else ""
+        return f"Copy it again, or {first}compile the model again: soar compile MODEL -o {self._quoted}"
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[Path]:
+        """Yields a file's path. A failure to read it counts as damage."""
+        try:
+            yield self.path / name
+        except OSError as error:
+            self.damaged(name, f"cannot be read ({error.strerror})")
+
+    def release(self) -> None:
+        """Says that this process has done with the files, which matters only for an artifact in the cache."""
+
+    def rebuild_command(self, *flags: str) -> str:
+        return " ".join(["soar compile", self._quoted, "-o", self._quoted, *flags])
+
+    def check_ranks(self, wanted: int | None) -> None:
+        if wanted not in (None, self.model.ranks):
+            raise SoarError(
+                f"{self.path} was compiled with tensor_parallel_size {self.model.ranks}, not {wanted}. "
+                f"Compile the model again: soar compile MODEL -o DIR --tensor-parallel-size {wanted}"
+            )
+
+    def check_kv_cache(self, wanted: str) -> None:
+        if wanted == "fp8" and not self.model.fp8_caches:
+            raise SoarError(
+                f"{self.path} was compiled with kv_cache_dtype {self.model.dtype}, not {wanted}. "
+                f"Compile the model again: soar compile MODEL -o DIR --kv-cache-dtype {wanted}"
+            )
+
+    def check_block(self, name: str, block: int, checksum: int) -> None:
+        if checksum != (expected := self.files[name]["crc32"][block]):
+            self.damaged(name, f"has checksum {checksum} in block {block}, and the manifest says {expected}")
+
+    def checked(self, name: str) -> Path:
+        """The path of a file whose content is as the manifest says."""
+        with self.reading(name) as path:
+            checksums = block_checksums(path)
+        for block, checksum in enumerate(checksums):
+            self.check_block(name, block, checksum)
+        return path
+
+    def check_all_but_weights(self) -> None:
+        for name in self.files.keys() - self.model.weight_files():
+            self.checked(name)
+
+    def graph(self) -> Graph:
+        return Graph.from_json(json.loads(self.checked(GRAPH).read_bytes()))
+
+    def plan(self, target: str) -> Plan:
+        if self.manifest["state"] != state.describe():
+            raise SoarError(f"The kernels in {self.path} are for another engine. Rebuild: {self.rebuild_command()}")
+        return Plan.from_json(json.loads(self.checked(f"plans/{target}.json").read_bytes()))
+
+    def tensors(self, rank: int = 0) -> dict[str, StoredTensor]:
+        """The stored weights, whose checksums the caller checks as it reads them."""
+        if (name := self.model.weight_files()[rank]) not in self.files:
+            return {}
+        try:
+            return read_header(self.path / name)
+        except (SoarError, OSError):
+            self.checked(name)
+            raise
+
+
+def ranks_of(model: str, asked: int | None) -> int:
+    """How many would serve an artifact, a model folder or a hub id."""
+    return asked or (Artifact(model).model.ranks if is_artifact(model) else 1)

@@ -1,0 +1,135 @@
+"""The layout of the state that lives on the device, shared by the host and the engine's kernels.
+
+It is one array of 32-bit words. Each running sequence owns a row of `settings`, `history` and `page_table`; the other
+arrays describe the current step. The host changes it only by sending (index, word) pairs.
+"""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.errors import SoarError
+
+MAX_BIASES = 1024  # entries of logit_bias
+MAX_BANS = 256  # tokens that min_tokens holds back
+MAX_LOGPROBS = 20
+VOCAB_CHUNK = 2048  # a draw picks a chunk of the vocabulary, then a token in it
+
+
+class Step(IntEnum):
+    TOKENS = 0
+    SINGLES = 1  # spans of one token
+    CHUNKS = 2  # longer spans
+    LOGIT_ROWS = 3
+    FIRST_RESULT = 4  # the row of the results at which this head writes
+
+
+class Span(IntEnum):
+    """Neighbouring tokens of one sequence in a step."""
+
+    ROW = 0
+    START = 1  # the first token's position in its sequence
+    COUNT = 2
+    OFFSET = 3  # the first token's row in the step
+
+
+class Draw(IntEnum):
+    """What to do with one row of logits."""
+
+    ROW = 0
+    POSITION = 1  # of the token that the logits predict; one inside the prompt is scored, not drawn
+
+
+class Setting(IntEnum):
+    """Those from TEMPERATURE on are float32."""
+
+    PROMPT_TOKENS = 0
+    SEED_LOW = 1
+    SEED_HIGH = 2
+    CHOICE = 3
+    TOP_K = 4  # 0 for none
+    ADJUSTED = 5  # whether there is a penalty, a bias or a ban
+    FILTERED = 6  # whether there is a top-k, top-p or min-p
+    BIASES = 7
+    BANS = 8
+    BANNED_UNTIL = 9  # a position
+    LOGPROBS = 10  # -1 for none
+    PROMPT_LOGPROBS = 11
+    TEMPERATURE = 12  # 0 for greedy
+    TOP_P = 13
+    MIN_P = 14
+    PRESENCE = 15
+    FREQUENCY = 16
+    REPETITION = 17
+
+
+class Result(IntEnum):
+    """What the host reads back for a row of logits. Logprobs are float32."""
+
+    TOKEN = 0  # FAILED if the logits were not finite
+    LOGPROB = 1
+    RANK = 2
+    TOP_TOKENS = 3
+    TOP_LOGPROBS = 3 + MAX_LOGPROBS
+
+
+RECORDS = Step, Span, Draw, Setting, Result
+RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
+FAILED = -1
+
+
+def describe() -> dict[str, object]:
+    """All that the engine's kernels assume of this layout. The manifest records it."""
+    records = {record.__name__: {field.name: int(field) for field in record} for record in RECORDS}
+    sizes = {"PAGE_TOKENS": PAGE_TOKENS, "MAX_BIASES": MAX_BIASES, "MAX_BANS": MAX_BANS, "VOCAB_CHUNK": VOCAB_CHUNK}
+    return records | sizes | {"RESULT_WORDS": RESULT_WORDS, "FAILED": FAILED}
+
+
+def mask_words(vocab_size: int) -> int:
+    """A mask has a bit for each token, lowest first, which is 1 if the token may be drawn."""
+    return -(-vocab_size // 32)
+
+
+class StateLayout:
+    """Where each array lies, for the limits that an engine was started with."""
+
+    def __init__(self, max_seqs: int, max_length: int, max_tokens: int) -> None:
+        self.max_seqs, self.max_length, self.max_tokens = max_seqs, max_length, max_tokens
+        self.max_pages = pages_for(max_length)
+        self.shapes = {
+            "step": (len(Step),),
+            "singles": (max_tokens, len(Span)),
+            "chunks": (max_tokens, len(Span)),
+            "logit_rows": (max_tokens,),
+            "draws": (max_tokens, len(Draw)),
+            "mask_rows": (max_tokens,),  # for each row of logits, its row of the masks, or -1
+            "tokens": (max_tokens,),
+            "positions": (max_tokens,),
+            "slots": (max_tokens,),
+            "settings": (max_seqs, len(Setting)),
+            "biases": (max_seqs, MAX_BIASES, 2),  # token, bias
+            "bans": (max_seqs, MAX_BANS),
+            "page_table": (max_seqs, self.max_pages),
+            "history": (max_seqs, max_length),
+        }
+        self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}
+        self.offsets, self.words = {}, 0
+        for name, shape in self.shapes.items():
+            self.offsets[name] = self.words
+            self.words += -(-math.prod(shape) // 64) * 64  # kernels assume aligned pointers
+        if self.words >= 2**31:
+            raise SoarError(
+                f"{max_seqs} sequences of {max_length} tokens are too many. Lower max_num_seqs or max_model_len."
+            )
+
+    def index(self, name: str, row: int = 0) -> int:
+        """The first word of a row of an array."""
+        return self.offsets[name] + row * self._row_words[name]
+
+    def arrays(self, words: np.ndarray) -> dict[str, np.ndarray]:
+        """Views of each array in a host copy of the state."""
+        return {
+            name: words[self.offsets[name] :][: math.prod(shape)].reshape(shape) for name, shape in self.shapes.items()
+        }

@@ -1,0 +1,108 @@
+"""Describes an artifact, for `soar inspect`."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from soar.runtime.artifact import minimum_driver
+from soar.runtime.artifact.reader import Artifact, RandomWeight
+from soar.runtime.artifact.tensor_file import PART_ENDINGS, StoredTensor
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.graph.dtypes import FP8, WORDS
+
+
+def headline(artifact: Artifact) -> str:
+    model = artifact.model
+    weights = "random weights" if artifact.random_weights else _size(artifact.files[model.weight_files()[0]]["bytes"])
+    targets = ", ".join(artifact.targets)
+    if model.ranks > 1:
+        weights += "" if artifact.random_weights else " on each rank"
+        targets = f"{model.ranks} ranks on {targets or 'cpu'}"
+    stored = {each.dtype for each in _tensors(artifact).values()}
+    dtype = "FP8 and " * (FP8 in stored) + "exact12 and " * (WORDS in stored) + model.dtype
+    cache = " with an FP8 KV cache" * bool(model.fp8_caches)
+    return f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}){cache}, for {targets}"
+
+
+def describe(artifact: Artifact) -> dict[str, Any]:
+    manifest, model = artifact.manifest, artifact.model
+    return {
+        "format": manifest["soar_format"],
+        "tools": manifest["tools"],
+        "options": manifest["options"] | {"random_weights": bool(artifact.random_weights)},
+        "model": {key: value for key, value in asdict(model).items() if key != "caches"}
+        | {"layers": len(model.caches), "kv_bytes_per_token": sum(model.page_bytes()) // PAGE_TOKENS},
+        "bytes": sum(file["bytes"] for file in artifact.files.values()),
+        "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
+        "tensors": {
+            name: {"dtype": each.dtype, "shape": each.shape, "format": "exact12" if each.dtype == WORDS else each.dtype}
+            for name, each in _tensors(artifact).items()
+        },
+    }
+
+
+def _tensors(artifact: Artifact) -> Mapping[str, StoredTensor | RandomWeight]:
+    return artifact.tensors() or artifact.random_weights
+
+
+def _describe_target(artifact: Artifact, target: str) -> dict[str, Any]:
+    plan, driver = artifact.plan(target), minimum_driver.of_artifact(artifact, target)
+    one_token = [
+        program for program in plan.programs if program.stage in ("decode", "head", "draw") and program.rows == 1
+    ]
+    keys = (launch.kernel for program in one_token for launch in program.launches)
+    functions = {key: kernel.function for key, kernel in plan.kernels.items()}  # a collective has none
+    return {
+        "kernels": sorted(plan.kernels),
+        "minimum_driver": driver and driver._asdict(),
+        "buckets": {
+            stage: [each.rows for each in plan.programs if each.stage == stage] for stage in ("decode", "mixed")
+        },
+        "workspace_bytes": sum(plan.buffers.values()),
+        "launches_for_one_token": dict(Counter(functions.get(key, key) for key in keys)),
+    }
+
+
+def as_text(artifact: Artifact) -> str:
+    facts = describe(artifact)
+    model, tensors = facts["model"], facts["tensors"]
+    parts = {name + ending for name in tensors if tensors[name]["dtype"] in (FP8, WORDS) for ending in PART_ENDINGS}
+    dtypes = Counter(tensor["format"] for name, tensor in tensors.items() if name not in parts)
+    caches = Counter(map(artifact.model.cache_dtype, range(model["layers"])))
+    formats = ", ".join(f"{count} layer{'s' * (count > 1)} in {dtype}" for dtype, count in caches.most_common())
+    rows = [
+        ("artifact", f"format {facts['format']}, {_size(facts['bytes'])}, checksums good"),
+        ("model", headline(artifact)),
+        ("shape", f"{model['layers']} layers, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
+        ("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common())),
+        ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token" + " on each rank" * (model["ranks"] > 1)),
+        ("KV format", formats),
+        ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
+        ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),
+    ]
+    if artifact.deterministic:
+        rows += [("deterministic", "a request's logits do not depend on its batch")]
+    if added := facts["options"].get("added_passes"):
+        rows += [("added passes", ", ".join(each["name"] for each in added))]
+    if replaced := facts["options"].get("replaced_kernels"):
+        rows += [("replaced kernels", ", ".join(replaced))]
+    for target, plan in facts["targets"].items():
+        launches = plan["launches_for_one_token"]
+        rows += [
+            ("", ""),
+            ("target", f"{target}: {len(plan['kernels'])} kernels, workspace {_size(plan['workspace_bytes'])}"),
+        ]
+        if driver := plan["minimum_driver"]:
+            rows += [("NVIDIA driver", str(minimum_driver.MinimumDriver(**driver)))]
+        rows += [(f"{stage} buckets", " ".join(map(str, sizes))) for stage, sizes in plan["buckets"].items()]
+        rows += [("one token", f"{sum(launches.values())} launches")]
+        rows += [("", f"{count:4} {kernel}") for kernel, count in launches.items()]
+    return "\n".join(f"{label:17}{text}".rstrip() for label, text in rows)
+
+
+def _size(nbytes: int) -> str:
+    rounded = float(f"{nbytes:.3g}")  # first, since rounding can carry into the next unit
+    power = int(math.log10(max(rounded, 1))) // 3
+    return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -1,0 +1,188 @@
+"""Compile-on-first-use: finds a model's artifact in the cache, and compiles it if it is missing or damaged."""
+
+import fcntl
+import json
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, wraps
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+from typing import Any, NoReturn, ParamSpec
+
+import soar
+from soar.runtime.artifact.reader import Artifact, DamagedError
+from soar.runtime.disk_cache.entries import (
+    DIGEST_GLOB,
+    cache_folder,
+    cache_root,
+    digest,
+    mark_used,
+    model_content,
+    read_entry,
+    record_of,
+    write_record,
+)
+from soar.runtime.disk_cache.own_files import locked
+from soar.runtime.disk_cache.pruning import cache_bound, folder_entry, prune
+from soar.runtime.errors import COMPILER_PACKAGES, SoarError, not_installed
+from soar.runtime.processes import start_module
+
+MOST_REMAKES = 2  # in one start: its model, and its draft model
+
+logger = logging.getLogger("soar")
+
+P = ParamSpec("P")
+
+
+@cache
+def soar_digest() -> str:
+    """Changes with SOAR's own code, which its version number may not."""
+    walk = os.walk(Path(soar.__file__).parent, followlinks=True)
+    files = sorted(Path(folder, name) for folder, _, names in walk for name in names)
+    return digest([file.read_text("utf-8") for file in files if file.suffix in (".py", ".j2", ".json")])
+
+
+class DamagedEntryError(DamagedError):
+    """A cached artifact has proved damaged, so its next use compiles it again."""
+
+
+class CachedArtifact(Artifact):
+    """An artifact that no process removes from the cache until it is released, or its last reference goes."""
+
+    def __init__(self, path: Path, lease: ExitStack) -> None:
+        self._release = weakref.finalize(self, lease.close)
+        super().__init__(path)
+        mark_used(path)
+        lease.callback(mark_used, path)
+
+    def release(self) -> None:
+        self._release()
+
+    def reject(self, message: str) -> NoReturn:
+        if self._release.alive:  # once released, the path may hold a new entry
+            _mark_damaged(self.path)
+            self.release()
+        raise DamagedEntryError(message)
+
+    def _remedy(self, name: str) -> str:
+        return "SOAR compiles it again. If that does not help, check the disk, or set SOAR_CACHE to another."
+
+
+def remaking_damaged_entries(start: Callable[P, None]) -> Callable[P, None]:
+    """Starts again if a cached artifact proves damaged. Weights are checked as they load, so that may show late."""
+
+    @wraps(start)
+    def start_again(*arguments: P.args, **keywords: P.kwargs) -> None:
+        for _ in range(MOST_REMAKES):
+            try:
+                return start(*arguments, **keywords)
+            except DamagedEntryError as error:
+                logger.warning("%s", str(error))  # as text: a handler may keep its record, and so the loaded weights
+        return start(*arguments, **keywords)
+
+    return start_again
+
+
+def compile_on_first_use(model: str, **options: Any) -> Artifact:
+    """The artifact for a model folder or a hub id. `options` are those of `soar.compile`."""
+    for package in COMPILER_PACKAGES:  # before the hub is asked or the cache is made
+        if not find_spec(package):
+            raise not_installed(package, f"{model} is not an artifact, and compiling it")
+    bound, folder = cache_bound(), Path(model).expanduser()
+    is_local = bool(model) and folder.is_dir()
+    facts = {
+        "model": str(folder.resolve()) if is_local else model,
+        "is_local": is_local,
+        "content": model_content(folder) if is_local else _hub_commit(model, options),
+        "soar": soar_digest(),
+    }
+    identity, artifacts = digest(facts["model"], options), cache_folder("artifacts")
+    with _alone(identity):
+        earlier = sorted(artifacts.glob(f"{identity}-{DIGEST_GLOB}"))
+        for path in earlier:
+            if artifact := _open_entry(path, facts):
+                return artifact
+        prune(bound)
+        # A damaged entry keeps its name for as long as another process uses it.
+        paths = (artifacts / f"{identity}-{digest(facts, attempt)}" for attempt in count())
+        artifact = _make_entry(next(path for path in paths if not os.path.lexists(path)), facts, model, options)
+        for outdated in filter(None, map(folder_entry, earlier)):
+            outdated.remove()  # which spares the new one, since that is in use
+    prune(bound)
+    return artifact
+
+
+@contextmanager
+def _alone(identity: str) -> Iterator[None]:
+    """Of the processes that want one artifact, the first compiles it and the others wait."""
+    with suppress(SoarError):  # a read-only cache still serves what it has
+        cache_folder("locks")
+    with locked(lock := cache_root() / "locks" / identity, fcntl.LOCK_EX) as is_held:
+        try:
+            yield
+        finally:
+            if is_held:
+                lock.unlink(missing_ok=True)
+
+
+def _open_entry(path: Path, facts: dict[str, Any]) -> Artifact | None:
+    with ExitStack() as lease:
+        lease.enter_context(locked(record_of(path), fcntl.LOCK_SH, "rb"))
+        record = read_entry(record_of(path))
+        if record and not record.get("is_damaged") and facts.items() <= record.items():
+            try:
+                return CachedArtifact(path, lease.pop_all())
+            except SoarError as error:
+                logger.warning("%s", str(error))
+                _mark_damaged(path)
+    return None
+
+
+def _make_entry(path: Path, facts: dict[str, Any], model: str, options: dict[str, Any]) -> Artifact:
+    if facts["content"]:  # with none, there is no such model, and the compiler is about to say so
+        logger.info("Compiling %s, once, into %s", model, path)
+    cache_folder("records")
+    with ExitStack() as lease, _explain_disk_errors():
+        lease.enter_context(locked(record_of(path), fcntl.LOCK_SH, "a+b"))
+        write_record(path, **facts)
+        _compile_in_subprocess(model, path, options)
+        write_record(path, **facts)  # this time with the names of its files
+        return CachedArtifact(path, lease.pop_all())
+
+
+@contextmanager
+def _explain_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SoarError(f"Cannot write to the cache: {error}. Set SOAR_CACHE to another folder.") from error
+
+
+def _mark_damaged(path: Path) -> None:
+    with suppress(OSError):
+        if record := read_entry(record_of(path)):
+            write_record(path, **record | {"is_damaged": True})
+
+
+def _compile_in_subprocess(model: str, output: Path, options: dict[str, Any]) -> None:
+    """So that this process never imports the compiler."""
+    with start_module("soar.compile_job") as compiler:
+        reply, _ = compiler.communicate(json.dumps({"model": model, "output": str(output), **options}))
+    if compiler.returncode == 2:
+        raise SoarError(json.loads(reply.splitlines()[-1]))
+    if compiler.returncode:
+        raise RuntimeError(f"The compiler ended with status {compiler.returncode} on {model}.")
+
+
+def _hub_commit(repo: str, options: dict[str, Any]) -> str | None:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        config = hf_hub_download(repo, "config.json", revision=options["revision"], cache_dir=options["download_dir"])
+    except Exception:  # the compiler meets the same error, and explains it
+        return None
+    return Path(config).parent.name

@@ -1,0 +1,1 @@
+"""The step loop: the scheduler, and the ways in which steps are run."""

@@ -1,0 +1,129 @@
+"""A prompt and its choices, and how they look to the caller."""
+
+import operator
+from collections.abc import Mapping
+from collections.abc import Sequence as Many
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+from soar.runtime.engine.sequence import Sequence
+from soar.runtime.errors import SoarError
+from soar.runtime.outputs import CompletionOutput, ListPrefix, Logprob, RequestOutput
+
+Prompt = str | Mapping[str, Any] | Many[int]
+
+
+class Mark(NamedTuple):
+    """How far a reply has come. A sequence only grows, so any thread may read it up to a mark."""
+
+    tokens: int = 0
+    pieces: int = 0  # of its text
+    finish_reason: str | None = None
+
+
+START = Mark()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: str | None
+    sequences: list[Sequence]
+    _prompt_scores: list[dict[int, Logprob] | None] = field(default_factory=lambda: [None])
+
+    @cached_property
+    def prompt_ids(self) -> list[int]:
+        return self.sequences[0].tokens[: self.sequences[0].prompt_length]
+
+    def output(self) -> RequestOutput:
+        """A snapshot of the results so far."""
+        return self.snapshot([Cursor(sequence) for sequence in self.sequences])
+
+    def snapshot(self, cursors: list["Cursor"]) -> RequestOutput:
+        """The same, with no work repeated that the cursors have done."""
+        outputs = [cursor.whole(mark(cursor.sequence)) for cursor in cursors]
+        return self.output_of(outputs, all(output.finish_reason for output in outputs))
+
+    def output_of(self, outputs: list[CompletionOutput], finished: bool) -> RequestOutput:
+        """All results of one request share its prompt's lists, which would cost more to copy than a step does."""
+        first = self.sequences[0]
+        self._prompt_scores.extend(first.prompt_logprobs[len(self._prompt_scores) - 1 :])
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.prompt,
+            prompt_token_ids=self.prompt_ids,
+            prompt_logprobs=None if first.params.prompt_logprobs is None else self._prompt_scores,
+            outputs=outputs,
+            finished=finished,
+            num_cached_tokens=first.cached_tokens or 0,
+        )
+
+
+def as_batch(prompts: Any) -> list[Prompt]:
+    """A list of ids is one prompt, and a list of anything else is many."""
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and hasattr(batch[0], "__index__") and not getattr(batch[0], "shape", ()) else batch
+
+
+def read_prompt(prompt: Any) -> tuple[str | None, list[int] | None, str | None]:
+    """A prompt's text, its token ids and its cache salt. At least one of the first two is given."""
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        raise SoarError(f"A prompt cannot hold {', '.join(map(str, unknown))}: only text, token ids and cache_salt.")
+    text, ids, salt = prompt.get("prompt"), prompt.get("prompt_token_ids"), check_salt(prompt.get("cache_salt"))
+    if ids is None and isinstance(text, str):
+        return text, None, salt
+    if not isinstance(ids, bytes):  # they would pass for ids
+        with suppress(TypeError):
+            return text, list(map(operator.index, ids)), salt
+    raise SoarError('A prompt is a string, or {"prompt_token_ids": [...]} with a list of integers.')
+
+
+def check_salt(salt: Any) -> str | None:
+    if salt is None or (isinstance(salt, str) and salt):
+        return salt
+    raise SoarError("cache_salt must be a string that is not empty.")
+
+
+def mark(sequence: Sequence) -> Mark:
+    pieces = len(sequence.detokenizer.pieces) if sequence.detokenizer else 0
+    return Mark(len(sequence.tokens) - sequence.prompt_length, pieces, sequence.finish_reason)
+
+
+@dataclass(eq=False, slots=True)
+class Cursor:
+    """Reads a reply as it grows: by `delta` or by `whole`, and not both."""
+
+    sequence: Sequence
+    read: Mark = START
+    _logprob: float = 0.0  # of all that has been read
+    _text: str = ""
+
+    def delta(self, until: Mark) -> CompletionOutput:
+        """The part of the reply since the last call."""
+        sequence, since, self.read = self.sequence, self.read, until
+        tokens = sequence.tokens[sequence.prompt_length + since.tokens : sequence.prompt_length + until.tokens]
+        logprobs = total = None
+        if sequence.params.logprobs is not None:
+            logprobs = sequence.logprobs[since.tokens : until.tokens]
+            own = (entries[token].logprob for entries, token in zip(logprobs, tokens, strict=True))
+            total = self._logprob = reduce(operator.add, own, self._logprob)  # the same sum however it is cut
+        text = "".join(sequence.detokenizer.pieces[since.pieces : until.pieces]) if sequence.detokenizer else ""
+        stop_reason = sequence.stop_reason if until.finish_reason else None
+        return CompletionOutput(sequence.choice, text, tokens, total, logprobs, until.finish_reason, stop_reason)
+
+    def whole(self, until: Mark) -> CompletionOutput:
+        """The reply so far. Only what is new is worked out."""
+        sequence, output = self.sequence, self.delta(until)
+        output.text = self._text = self._text + output.text
+        output.token_ids = sequence.tokens[sequence.prompt_length : sequence.prompt_length + until.tokens]
+        if output.logprobs is not None:
+            output.logprobs = (
+                sequence.logprobs[:] if until.finish_reason else ListPrefix(sequence.logprobs, until.tokens)
+            )
+        return output

@@ -1,0 +1,123 @@
+"""The host's ends of the two rings: orders go in, and turns come out.
+
+Each side writes entries first and their count after, so the other never sees half of one. The device has a fence for
+that, and x86-64 keeps the host's loads and stores in order.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from soar.runtime.artifact.state import RESULT_WORDS, StateLayout
+from soar.runtime.backends.device import Action, Buffer, Device
+from soar.runtime.engine.resident import layout
+from soar.runtime.engine.resident.layout import (
+    MAX_CASES,
+    MAX_LENT,
+    RING_ORDERS,
+    SEATS,
+    Case,
+    Order,
+    Roster,
+    Seat,
+    Signal,
+)
+
+
+class Bucket(NamedTuple):
+    rows: int
+    min_context: int
+    samples_fully: bool
+    launches: list[Action]  # the whole step
+
+
+class Turn(NamedTuple):
+    roster: list[list[int]]
+    results: np.ndarray
+
+
+class Rings:
+    def __init__(
+        self,
+        device: Device,
+        control: Any,
+        state: Mapping[str, Buffer],
+        limits: StateLayout,
+        bind_buckets: Callable[[Buffer], list[Bucket]],
+        overlaps: bool = False,
+    ) -> None:
+        """`bind_buckets` gives the steps in the order of `Case`, with their results going to a buffer."""
+        self._device, self._buffers, self.length = device, dict(state), layout.RING_TURNS
+        self._signals = self._share("signals", len(Signal))
+        self._orders = self._share("orders", RING_ORDERS, len(Order))
+        self._counts = self._share("counts", self.length)
+        self._rosters = self._share("rosters", self.length, SEATS, len(Roster))
+        self._results = self._share("results", self.length, SEATS, RESULT_WORDS)
+        self._zeros = self._share("zeros", SEATS * len(Seat) + len(layout.Counter))
+        buckets = bind_buckets(self._buffers["results"])
+        self.seats = min(buckets[-1].rows, SEATS)
+        self._allocate(buckets)
+        values = [self._buffers[name].address for name in layout.CONTROL_BUFFERS]
+        values += limits.max_length, limits.max_pages, self.length, layout.MAX_TURNS
+        steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(buckets)]
+        self._loop = device.record_loop(device.bind(control, 1, [*values, MAX_CASES]), steps)
+        device.upload(self._buffers["conditions"].address, np.array(self._loop.conditions, np.uint64))
+
+    def _share(self, name: str, *shape: int) -> np.ndarray:
+        memory = self._device.allocate_shared(4 * prod(shape))
+        self._buffers[name] = Buffer(memory.ctypes.data, memory.nbytes)
+        memory[:] = 0
+        return memory.view(np.int32).reshape(shape)
+
+    def _allocate(self, buckets: list[Bucket]) -> None:
+        cases = np.zeros((MAX_CASES, len(Case)), np.int32)
+        cases[: len(buckets)] = [(each.rows, each.min_context, each.samples_fully) for each in buckets]
+        sizes = {"cases": cases.nbytes, "free_list": 4 * MAX_LENT, "seats": self._zeros.nbytes}
+        sizes["conditions"] = 8 * (layout.Condition.FIRST_STAY + len(buckets))
+        self._buffers |= {name: self._device.allocate(nbytes) for name, nbytes in sizes.items()}
+        self._device.upload(self._buffers["cases"].address, cases)
+        # The counters follow the seats, so that one copy clears both.
+        counters = self._buffers["seats"].address + 4 * SEATS * len(Seat)
+        self._buffers["counters"] = Buffer(counters, 4 * len(layout.Counter))
+
+    def start(self, orders: Sequence[Sequence[int]], samples_fully: bool) -> None:
+        """Queues a run of the loop. The one before must have ended."""
+        self._signals[:] = 0
+        self._signals[Signal.SAMPLES_FULLY] = samples_fully
+        self.post(orders)
+        self._device.upload(self._buffers["seats"].address, self._zeros)
+        self._loop.start()
+
+    def post(self, orders: Sequence[Sequence[int]]) -> None:
+        posted = int(self._signals[Signal.POSTED])
+        for number, order in enumerate(orders, posted):
+            self._orders[number % RING_ORDERS, : len(order)] = order
+        self._signals[Signal.POSTED] = posted + len(orders)
+
+    def pause(self) -> None:
+        """Has the loop end after the turn that is running."""
+        self._signals[Signal.PAUSED] = 1
+
+    @property
+    def has_ended(self) -> bool:
+        """Once this is true, `turns` gives all that are left."""
+        return bool(self._signals[Signal.ENDED])
+
+    @property
+    def published(self) -> int:
+        """The turns of the latest run so far."""
+        return int(self._signals[Signal.PUBLISHED])
+
+    def wait(self) -> None:
+        """Until there is a turn to read, or the loop has ended."""
+        self._loop.wait(lambda: self.has_ended or self.published > self._signals[Signal.READ])
+
+    def turns(self) -> Iterator[Turn]:
+        """Those that have been published and not yet read. Each is valid until the next is asked for."""
+        for turn in range(self._signals[Signal.READ], self.published):
+            slot = turn % self.length
+            count = self._counts[slot]
+            yield Turn(self._rosters[slot, :count].tolist(), self._results[slot, :count])
+            self._signals[Signal.READ] = turn + 1

@@ -1,0 +1,62 @@
+"""`speculative_config`, with vLLM's keys."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from soar.runtime.checks import check_number, choice
+from soar.runtime.errors import SoarError
+
+MAX_DRAFT_TOKENS, MAX_NGRAM = 32, 64
+KEYS = {  # of each method, beside `method` and `num_speculative_tokens`
+    "draft_model": ("model", "revision"),
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+}
+EXAMPLE = '{"model": PATH, "num_speculative_tokens": 4} or {"method": "ngram", "num_speculative_tokens": 4}'
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    most_tokens: int  # in one draft
+    model: str | None = None  # None for n-gram lookup
+    revision: str | None = None
+    ngrams: range = range(0)  # the lengths to look up
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any] | str) -> "SpeculativeConfig":
+        settings = _as_dict(given)
+        if settings.get("model") == "ngram":  # vLLM's older spelling
+            settings.setdefault("method", settings.pop("model"))
+        method = choice("speculative_config's method", settings.pop("method", "draft_model"), tuple(KEYS))
+        most = check_number(
+            "num_speculative_tokens", settings.pop("num_speculative_tokens", 4), 1, MAX_DRAFT_TOKENS, whole=True
+        )
+        if unknown := [str(key) for key in settings if key not in KEYS[method]]:
+            raise SoarError(f"speculative_config does not take {', '.join(unknown)} with the method {method}.")
+        if method == "ngram":
+            return cls(most, ngrams=_ngrams(settings))
+        model = settings.get("model")
+        if not model or not isinstance(model, str | os.PathLike):
+            raise SoarError(f"speculative_config needs a draft model or a method, as in {EXAMPLE}.")
+        return cls(most, os.fspath(model), settings.get("revision"))
+
+
+def _as_dict(given: object) -> dict[Any, Any]:
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise SoarError(f"speculative_config is not valid JSON: {error}. Write it as {EXAMPLE}.") from None
+    if not isinstance(parsed, Mapping):
+        raise SoarError(f"speculative_config must be a dict, as in {EXAMPLE}, not {given!r}.")
+    return {key: value for key, value in parsed.items() if value is not None}
+
+
+def _ngrams(settings: Mapping[str, Any]) -> range:
+    given = {key: check_number(key, value, 1, MAX_NGRAM, whole=True) for key, value in settings.items()}
+    longest = given.get("prompt_lookup_max", max(5, given.get("prompt_lookup_min", 0)))
+    shortest = given.get("prompt_lookup_min", min(3, longest))
+    if shortest > longest:
+        raise SoarError(f"prompt_lookup_min is {shortest}, which is above prompt_lookup_max, {longest}.")
+    return range(shortest, longest + 1)

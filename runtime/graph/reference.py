@@ -1,0 +1,240 @@
+"""What each op means, in torch. The CPU backend runs these, and passes and kernels are judged by them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from soar.formats import exact12
+from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.runtime.graph import COLLECTIVES, Graph, Node
+from soar.runtime.graph.dtypes import FP8_MAX
+from soar.runtime.graph.pointwise import POINTWISE
+
+Operation = Callable[..., Tensor]
+FEW_ROWS = 32  # up to which BLAS is faster with the weights on the left
+
+
+class Cache(Protocol):
+    """The KV pool, as the two ops that touch it see it."""
+
+    def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor: ...
+
+    def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor: ...
+
+
+class Collectives(Protocol):
+    """The other ranks of a split model, as `soar.ops` describes these ops."""
+
+    rank: int  # of this process
+
+    def broadcast(self, x: Tensor) -> Tensor: ...
+
+    def all_reduce(self, x: Tensor) -> Tensor: ...
+
+    def all_gather(self, x: Tensor) -> Tensor: ...
+
+
+class WholeSequences:
+    """Stands in for the pool in a step that holds some sequences whole, one after another."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        self._lengths = lengths
+
+    def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor:
+        return values
+
+    def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor:
+        sequences = zip(*(each.split(self._lengths) for each in (queries, *written)), strict=True)
+        return torch.cat([attention(node, *sequence) for sequence in sequences])
+
+
+def as_tensor(stored: StoredTensor) -> Tensor:
+    """A stored tensor in its own dtype, mapped rather than read."""
+    return torch.frombuffer(stored.map().data, dtype=getattr(torch, stored.dtype)).view(stored.shape)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def take(node: Node, x: Tensor) -> Tensor:
+    columns, axis = node.attrs["columns"], 0 if node.is_static else 1
+    if (columns.step or 0) > 0:
+        return x[(slice(None),) * axis + (slice(columns.index[0], columns.index[-1] + 1, columns.step),)]
+    return x.index_select(axis, torch.from_numpy(columns.index))
+
+
+def linear(node: Node, x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
+    """Some BLAS builds use one thread for one row, but do share out a batch. So one row becomes a batch of parts."""
+    weight = weight if scales is None else scaled(weight, scales)
+    if 1 < len(x) <= FEW_ROWS:
+        return (weight @ x.T).T.contiguous()
+    parts = math.gcd(len(weight), torch.get_num_threads())
+    if len(x) > 1 or parts == 1 or not weight.is_contiguous():
+        return functional.linear(x, weight)
+    return torch.bmm(x.expand(parts, 1, -1), weight.unflatten(0, (parts, -1)).mT).view(1, -1)
+
+
+def scaled(matrix: Tensor, scales: Tensor) -> Tensor:
+    """The matrix is cut into as many equal blocks as there are scales."""
+    blocks = matrix.float().reshape(len(scales), -1, scales.shape[1], matrix.shape[1] // scales.shape[1])
+    return (blocks * scales[:, None, :, None]).view(matrix.shape)
+
+
+def fp8_scales(node: Node, matrix: Tensor) -> Tensor:
+    return (matrix.abs().amax(1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def to_fp8(node: Node, matrix: Tensor) -> Tensor:
+    return (matrix / fp8_scales(node, matrix)).to(torch.float8_e4m3fn).float()
+
+
+def unpack(node: Node, words: Tensor, scales: Tensor, *exceptions: Tensor) -> Tensor:
+    return exact12.unpack(words, scales.bfloat16(), exact12.Exceptions(*exceptions))
+
+
+def norm(node: Node, x: Tensor) -> Tensor:
+    normalise = functional.layer_norm if node.attrs["centred"] else functional.rms_norm
+    group = node.attrs["group"]
+    return normalise(x.unflatten(1, (-1, group)), (group,), eps=node.attrs["eps"]).flatten(1)
+
+
+def rotary(node: Node, x: Tensor, angles: Tensor) -> Tensor:
+    x = x.clone(memory_format=torch.contiguous_format)
+    pairs = torch.view_as_complex(x.unflatten(1, (-1, node.attrs["head_size"] // 2, 2)))
+    turns = torch.complex(*angles.chunk(2, 1))
+    pairs[..., : turns.shape[1]] *= turns[:, None]
+    return x
+
+
+def attention(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """One whole sequence."""
+    heads = (node.attrs["kv_heads"], node.attrs["head_size"])
+    return attend(node, queries, keys.unflatten(1, heads).transpose(0, 1), values.unflatten(1, heads).transpose(0, 1))
+
+
+def attend(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Attention of a sequence's last queries [count, width] over its keys and values [KV heads, length, head size]."""
+    count, (kv_heads, length, head_size) = len(queries), keys.shape
+    window, softcap = node.attrs["window"], node.attrs["softcap"]
+    grouped = queries.reshape(count, kv_heads, -1, head_size).permute(1, 2, 0, 3).flatten(1, 2)
+    scores = (grouped * node.attrs["scale"]) @ keys.mT
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if count > 1 or window:
+        age = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        scores.unflatten(1, (-1, count)).masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
+    return (scores.softmax(-1) @ values).unflatten(1, (-1, count)).permute(2, 0, 1, 3).flatten(1)
+
+
+def write_kv(node: Node, cache: Cache, x: Tensor, slots: Tensor, scales: Tensor | None = None) -> Tensor:
+    return cache.write(node, x.float() if scales is None else (x / scales).to(torch.float8_e4m3fn).float(), slots)
+
+
+def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, values: Tensor, *scales: Tensor) -> Tensor:
+    if not scales:
+        return cache.attend(node, queries, keys, values)
+    heads, size = node.attrs["kv_heads"], node.attrs["head_size"]
+    of_keys, of_values = (
+        each.view(heads, 1, size).expand(-1, node.width // len(each), -1).flatten() for each in scales
+    )
+    return cache.attend(node, queries * of_keys, keys, values) * of_values
+
+
+REFERENCES: dict[str, Operation] = {
+    "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32),
+    "lookup": lambda node, table, index: table[index[:, 0]],
+    "linear": linear,
+    "fp8_scales": fp8_scales,
+    "to_fp8": to_fp8,
+    "to_words": lambda node, matrix: exact12.to_words(matrix.bfloat16().contiguous()),
+    "literal": lambda node: widened(node.attrs["tensor"]),
+    "unpack": unpack,
+    "take": take,
+    "concat": lambda node, *parts: torch.cat(parts, 0 if node.is_static else 1),
+    "mean": lambda node, x: x.unflatten(1, (node.width, -1)).mean(2),
+    "sum": lambda node, x: x.unflatten(1, (node.width, -1)).sum(2),
+    "where": lambda node, chosen, first, second: torch.where(chosen != 0, first, second),  # torch's takes only bools
+    "norm": norm,
+    "rotary": rotary,
+    "attention": attention,
+}
+
+
+def operation(node: Node, cache: Cache | None = None, group: Collectives | None = None) -> Operation:
+    """The function from the values of a node's inputs to its own."""
+    compute = _operation(node, cache, group)
+    reads_integers = any(source.rows and source.dtype == "int32" for source in node.inputs)
+    if reads_integers and node.op not in ("lookup", "take", "write_kv", *COLLECTIVES):  # they would overflow, or fail
+        return lambda *operands: compute(*(operand.float() for operand in operands))
+    return compute
+
+
+def _operation(node: Node, cache: Cache | None, group: Collectives | None) -> Operation:
+    if node.op in POINTWISE and node.op not in REFERENCES:
+        function = POINTWISE[node.op]
+        compute = partial(attrgetter(function.torch)(torch), **dict(function.options))
+        return lambda *operands: compute(*operands).float()
+    if node.op in ("write_kv", "paged_attention"):
+        assert cache is not None
+        return partial(write_kv if node.op == "write_kv" else paged_attention, node, cache)
+    if node.op in COLLECTIVES:
+        return getattr(group, node.op)
+    return partial(REFERENCES[node.op], node)
+
+
+class Routine:
+    """Some nodes in order, ready to run many times. A value that nothing later reads is dropped at once."""
+
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        cache: Cache | None = None,
+        keep: Sequence[Node] = (),
+        group: Collectives | None = None,
+    ) -> None:
+        last_reader = {source: node for node in nodes for source in node.inputs if source not in keep}
+        self._steps = [
+            (node, operation(node, cache, group), {source for source in node.inputs if last_reader.get(source) is node})
+            for node in nodes
+        ]
+
+    def __call__(self, known: Mapping[Node, Tensor]) -> dict[Node, Tensor]:
+        values = dict(known)
+        for node, compute, finished in self._steps:
+            values[node] = compute(*[values[source] for source in node.inputs])
+            for source in finished:
+                del values[source]
+        return values
+
+
+def weight_value(node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
+    tensor = tensors[node.attrs["name"]]
+    return tensor.T if node.attrs.get("transposed") else tensor.reshape(node.shape)
+
+
+def run(
+    graph: Graph, inputs: Mapping[str, Tensor], tensors: Mapping[str, Tensor], cache: Cache | None = None
+) -> Tensor:
+    """The logits of a graph at any stage of compilation, in float32."""
+    return evaluate(graph, inputs, tensors, cache)[graph.output]
+
+
+def evaluate(
+    graph: Graph,
+    inputs: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor],
+    cache: Cache | None = None,
+    keep: Sequence[Node] = (),
+) -> dict[Node, Tensor]:
+    """The values of the graph's output, and of the nodes to `keep`."""
+    nodes = graph.nodes()
+    known = {node: inputs[node.attrs["name"]][:, None] for node in nodes if node.op == "input"}
+    known |= {node: widened(weight_value(node, tensors)) for node in nodes if node.op == "weight"}
+    return Routine([node for node in nodes if node not in known], cache, keep)(known)

@@ -1,0 +1,1 @@
+"""How a request chooses its tokens: sampling parameters and constraints."""

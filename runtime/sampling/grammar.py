@@ -1,0 +1,146 @@
+"""Constraints on a reply, through llguidance. Each sequence has a matcher, which says what may come next."""
+
+import json
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
+
+from soar.runtime.engine.messages import Place
+from soar.runtime.engine.sequence import Sequence
+from soar.runtime.errors import SoarError
+from soar.runtime.sampling.grammar_trials import MEMORY_BYTES, TrialProcess, Tried
+from soar.runtime.sampling.lark import to_json, unusable
+from soar.runtime.sampling.matchers import MatcherCompiler, Vocabulary
+from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
+from soar.runtime.text.tokenizer import Tokenizer
+
+QUICK_SECONDS, COMPILE_SECONDS = 0.25, 4.0  # of processor time, for a constraint's first trial and for its second
+JOBS_A_CORE = 2  # masks that are filled together
+REMEMBERED_TRIALS = 256
+SLOW_SECONDS = 0.025  # for a mask, or to compile
+OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the others
+
+
+@dataclass(eq=False)
+class Matcher:
+    parser: LLMatcher
+    grammar: str
+    nbytes: int  # of memory, which it shares with the other choices of its prompt
+    overtime: float = 0.0
+
+    def take(self, token: int) -> SoarError | None:
+        """Moves past a drawn token, or says why the reply cannot go on. A failed parser still accepts an end token."""
+        if self.overtime > OVERTIME_SECONDS:
+            return unusable("its masks take too long to compute")
+        if not self.parser.consume_token(token) or self.parser.is_error():
+            reason = self.parser.get_error().partition("\n")[0]
+            return unusable(f"it is too complex, or has come to a dead end ({reason})")
+        return None
+
+
+class _Job(NamedTuple):
+    matcher: Matcher
+    row: int  # of its first mask
+    draft: list[int]
+
+
+class Grammars:
+    """Any thread may ask for matchers. Only the engine's fills masks."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
+        vocabulary = _vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
+        self._trials = [TrialProcess(vocabulary, seconds) for seconds in (QUICK_SECONDS, COMPILE_SECONDS)]
+        self._quick_trial, self._slow_trial = (lru_cache(REMEMBERED_TRIALS)(each.run) for each in self._trials)
+        self._trials[0].start()  # it indexes the vocabulary while this process does
+        self._compiler, self._executor = MatcherCompiler(vocabulary), LLExecutor()
+        self._own = threading.local()  # its `last_slow` is a constraint, its parser and its grammar
+        self._masks_were_slow, self._batch = False, JOBS_A_CORE * len(os.sched_getaffinity(0))
+
+    def close(self) -> None:
+        for each in self._trials:
+            each.close()
+
+    def is_quick(self, constraint: StructuredOutputsParams) -> bool:
+        """Whether it compiles as usual ones do. Finding that out never waits for one that does not."""
+        return self._quick_trial(to_json(constraint)) is not None
+
+    def matchers(self, constraint: StructuredOutputsParams, count: int) -> list[Matcher]:
+        """A parser's copies share one lexer, with its lock and its limit on states.
+
+        So each prompt gets its own, unless the same object is given again and was slow to compile.
+        """
+        known, nbytes = getattr(self._own, "last_slow", None), 0
+        if known is None or known[0] is not constraint:
+            (grammar, nbytes), began = self._tried(constraint), time.perf_counter()
+            known = constraint, self._compiler.compile(grammar), grammar
+            if time.perf_counter() - began > SLOW_SECONDS:
+                self._own.last_slow = known
+        return [Matcher(known[1].deep_copy(), known[2], nbytes) for _ in range(count)]
+
+    def _tried(self, constraint: StructuredOutputsParams) -> Tried:
+        text = to_json(constraint)
+        if tried := self._quick_trial(text) or self._slow_trial(text):
+            return tried
+        raise unusable(f"compiling it takes over {COMPILE_SECONDS:g} seconds or {MEMORY_BYTES >> 30} GiB")
+
+    def fill_masks(self, masks: np.ndarray, draws: list[Place], drafts: Mapping[Sequence, list[int]]) -> None:
+        """A mask for each draw. A sequence's are together: its next token's, then one after each of its draft."""
+        groups = groupby(range(len(draws)), lambda row: draws[row][0])
+        jobs = [_Job(each.matcher, next(rows), drafts.get(each, [])) for each, rows in groups if each.matcher]
+        if self._masks_were_slow:
+            self._masks_were_slow = self._fill_singly(masks, jobs)
+            return
+        for start in range(0, len(jobs), self._batch):  # so that the choices of one slow request cannot add up
+            began = time.perf_counter()
+            self._fill(masks, jobs[start : start + self._batch])
+            if time.perf_counter() - began > SLOW_SECONDS:
+                self._fill_singly(masks, jobs[start + self._batch :])
+                self._masks_were_slow = True
+                return
+
+    def _fill_singly(self, masks: np.ndarray, jobs: list[_Job]) -> bool:
+        """Returns whether any was slow. Once a grammar has had its overtime in this step, its other sequences fail."""
+        overtimes: defaultdict[str, float] = defaultdict(float)
+        for job in jobs:
+            if max(overtimes[job.matcher.grammar], job.matcher.overtime) > OVERTIME_SECONDS:
+                job.matcher.overtime = math.inf
+                masks[job.row : job.row + 1 + len(job.draft)] = -1  # any token will do, since none is kept
+            else:
+                overtimes[job.matcher.grammar] += self._fill_and_charge(masks, job)
+        return any(overtimes.values())
+
+    def _fill_and_charge(self, masks: np.ndarray, job: _Job) -> float:
+        """A job alone runs on this thread, whose own clock does not count a busy machine against it."""
+        began = time.thread_time()
+        self._fill(masks, [job])
+        overtime = max(time.thread_time() - began - SLOW_SECONDS * (1 + len(job.draft)), 0)
+        job.matcher.overtime += overtime
+        return overtime
+
+    def _fill(self, masks: np.ndarray, jobs: list[_Job]) -> None:
+        """The rows after a forbidden token of a draft stay as they were. Their draws are never kept."""
+        if plain := [(matcher.parser, row) for matcher, row, draft in jobs if not draft]:
+            fill_next_token_bitmask_par(self._executor, plain, masks)
+        if drafted := [(matcher.parser, row, draft) for matcher, row, draft in jobs if draft]:
+            fill_next_token_bitmask_par_with_draft_tokens(self._executor, drafted, masks)
+
+
+def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> Vocabulary:
+    if not eos_token_ids:
+        raise unusable("this model names no token that ends a reply")
+    text = tokenizer.backend.to_str()
+    if tokenizer.vocab_size > vocab_size:  # tokens were added that the model cannot draw
+        whole = json.loads(text)
+        text = json.dumps(whole | {"added_tokens": [each for each in whole["added_tokens"] if each["id"] < vocab_size]})
+    return Vocabulary(text, vocab_size, eos_token_ids)

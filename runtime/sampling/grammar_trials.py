@@ -1,0 +1,118 @@
+"""Compiles a constraint in another process first, where a limit on time and memory can end it.
+
+Nothing can interrupt llguidance, and its reader of GBNF holds the GIL. Both ends of the pipe are here: the process
+indexes the vocabulary once, and then forks for each constraint that it reads.
+"""
+
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from soar.runtime.errors import SoarError
+from soar.runtime.processes import start_module
+from soar.runtime.sampling.lark import to_lark
+from soar.runtime.sampling.matchers import STACK_BYTES, MatcherCompiler, Vocabulary
+from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
+
+MEMORY_BYTES = 1 << 30
+
+
+class Tried(NamedTuple):
+    grammar: str  # in Lark
+    nbytes: int  # by which compiling it grew the process
+
+
+class TrialProcess:
+    """Tries one constraint at a time, for `seconds` of processor time, so that a busy machine refuses nothing."""
+
+    def __init__(self, vocabulary: Vocabulary, seconds: float) -> None:
+        self._vocabulary, self._seconds, self._lock = vocabulary, seconds, threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+
+    def start(self) -> "subprocess.Popen[str]":
+        if self._process is None or self._process.poll() is not None:
+            self._process = start_module(__name__, OPENBLAS_NUM_THREADS="1")
+            weakref.finalize(self, _end, self._process)
+            print(json.dumps([self._vocabulary, self._seconds]), file=self._process.stdin, flush=True)
+        return self._process
+
+    def run(self, constraint_json: str) -> Tried | None:
+        """Returns None if the constraint went past the limits."""
+        with self._lock:
+            try:
+                process = self.start()
+                assert process.stdout
+                print(constraint_json, file=process.stdin, flush=True)
+                answer = json.loads(process.stdout.readline())
+            except BaseException:  # or the next constraint would get this one's answer
+                self.close()
+                raise
+        if "error" in answer:
+            raise SoarError(answer["error"])
+        return Tried(**answer) if answer else None
+
+    def close(self) -> None:
+        if self._process:
+            _end(self._process)
+
+
+def _end(process: "subprocess.Popen[str]") -> None:
+    process.kill()
+    process.wait()
+    assert process.stdin
+    with suppress(BrokenPipeError):
+        process.stdin.close()
+
+
+def _serve_trials() -> None:
+    for each in signal.SIGINT, signal.SIGTERM:  # a server that drains still needs it; it ends with its input
+        signal.signal(each, signal.SIG_IGN)
+    vocabulary, seconds = json.loads(sys.stdin.readline())
+    try:
+        compiler = MatcherCompiler(Vocabulary(*vocabulary))
+    except SoarError:  # the other end meets the same error, and reports it
+        return
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            try:
+                print(json.dumps(_try(compiler, line, seconds)), flush=True)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        if os.waitpid(child, 0)[1]:
+            print("{}", flush=True)
+
+
+def _try(compiler: MatcherCompiler, constraint_json: str, seconds: float) -> dict[str, Any]:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust reports a failed allocation there
+    mapped, held = _memory()
+    for kind, most in (resource.RLIMIT_AS, mapped + STACK_BYTES + MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
+        with suppress(ValueError):  # a lower limit is in force
+            resource.setrlimit(kind, (most, most))
+    signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
+    try:
+        grammar = to_lark(StructuredOutputsParams(**json.loads(constraint_json)))
+        _matcher = compiler.compile(grammar)  # kept until it has been measured
+        return Tried(grammar, max(_memory()[1] - held, 0))._asdict()
+    except SoarError as error:
+        return {"error": str(error)}
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _memory() -> tuple[int, int]:
+    """The bytes that this process has mapped, and those that it holds apart from files."""
+    mapped, resident, files = (int(pages) for pages in Path("/proc/self/statm").read_text().split()[:3])
+    return mapped * resource.getpagesize(), (resident - files) * resource.getpagesize()
+
+
+if __name__ == "__main__":
+    _serve_trials()

@@ -1,0 +1,180 @@
+"""Renders a conversation with the model's own Jinja template, in the environment that transformers gives it."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any, NamedTuple, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from soar.runtime.errors import SoarError
+from soar.runtime.text.chat_fitting import Tools, fit
+from soar.runtime.text.chat_messages import Chat, text_of
+from soar.runtime.text.control_tokens import unquote
+
+END_MARK = "SOAR_END_OF_FINAL_MESSAGE"
+RENDER_SECONDS = 10  # for one chat; some templates take time that grows with the square of its messages
+MAX_CHARACTERS = 1 << 24  # of a prompt; some templates repeat a call's name for each result
+
+_seconds: ContextVar[float] = ContextVar("seconds", default=RENDER_SECONDS)
+_deadline = ContextVar("deadline", default=float("inf"))
+
+
+class SlowTemplateError(SoarError):
+    """A template has run out of time."""
+
+
+@contextmanager
+def time_for_templates(seconds: float) -> Iterator[None]:
+    """Sets the time that each chat gets within the block."""
+    token = _seconds.set(seconds)
+    try:
+        yield
+    finally:
+        _seconds.reset(token)
+
+
+class RenderedChat(NamedTuple):
+    quoted: str  # the prompt, with the quotes of `ControlTokens`
+    opening: str  # its end, after the text of the last finished message
+    prefill: str  # the part of that which the client wrote, for the reply to continue
+
+
+class ChatTemplates:
+    """A model's templates by name, each compiled on first use."""
+
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self._templates = {name: ChatTemplate(source) for name, source in sources.items()}
+
+    def choose(self, name: str | None, tools: Any) -> "ChatTemplate":
+        if not self._templates:
+            raise SoarError(
+                "This model has no chat template. Send a plain prompt, use the model's instruct version, "
+                "or put a chat_template.jinja in its folder and compile again."
+            )
+        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)):
+            raise SoarError("tools must be a list of JSON schemas, one object a tool.")
+        if name is None:
+            name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if not isinstance(name, str) or name not in self._templates:
+            raise SoarError(f"chat_template must name one of this model's templates: {', '.join(self._templates)}.")
+        return self._templates[name]
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def render(self, chat: Chat, tools: Tools, variables: Mapping[str, Any], continues: bool) -> RenderedChat:
+        """The prompt, with all of the chat's text in it. `continues` leaves the last message open."""
+        if not re.search("[\"']developer[\"']", self._source):
+            chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
+        run = partial(self.run, variables=variables)
+        token = _deadline.set(time.monotonic() + _seconds.get())
+        try:
+            chat, opening = fit(run, chat, tools, continues)
+            if continues:
+                return RenderedChat(_continue(partial(run, tools=tools), chat), opening, text_of(chat[-1]["content"]))
+            return RenderedChat(run(chat, tools), opening, "")
+        except TimeoutError:
+            late = f"The model's chat template takes over {_seconds.get():g} seconds on these messages. Send fewer."
+            raise SlowTemplateError(late) from None
+        finally:
+            _deadline.reset(token)
+
+    def run(self, chat: Chat, tools: Tools, variables: Mapping[str, Any]) -> str:
+        """What the template makes of a chat, with no check of it."""
+        pieces, length = [], 0
+        try:
+            for piece in self._compiled.generate({**variables, "messages": chat, "tools": tools}):
+                pieces.append(piece)
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    raise TemplateError(f"the prompt would have over {MAX_CHARACTERS} characters")
+            return "".join(pieces)
+        except TimeoutError:
+            raise
+        except Exception as error:  # a template is a program, and fails as Python does on input it did not expect
+            raise SoarError(f"The model's chat template cannot render these messages: {unquote(str(error))}") from None
+
+    @cached_property
+    def _compiled(self) -> Any:
+        environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now, namespace=_Namespace)
+        return environment.from_string(self._source)
+
+
+def _continue(run: Callable[[Chat], str], chat: Chat) -> str:
+    """Renders up to the end of the last message's text, leaving out whatever would close its turn."""
+    content = chat[-1]["content"]
+    final = content if isinstance(content, str) else content[-1]["text"]
+    marked: Any = f"{final}{END_MARK} "
+    if isinstance(content, list):
+        marked = [*content[:-1], content[-1] | {"text": marked}]
+    text, found, rest = run([*chat[:-1], chat[-1] | {"content": marked}]).rpartition(END_MARK)
+    if not found or final.strip() not in text:
+        raise SoarError("The chat template rewrites the last message, so it cannot be continued. Start a new one.")
+    # A template that trimmed the space after the mark would have trimmed the message's own.
+    return text if rest.startswith(" ") else text.rstrip()
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Looks at the clock whenever a template looks into a message, as each turn of a loop does."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise TimeoutError
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise TimeoutError
+        return super().getitem(obj, argument)
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks the assistant's tokens for training. Here it just renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    """Python looks up its own hooks on a namespace, outside the sandbox's checks, so a template may not set them."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot hold {name}, which starts with an underscore")
+        super().__setitem__(name, value)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(format: str) -> str:
+    return datetime.now().strftime(format)

@@ -1,0 +1,124 @@
+"""Builds a reply's text one token at a time, and finds stop strings in it.
+
+It works on each token's bytes. The tokenizers library's DecodeStream repeats the prompt if that ends inside a
+character, and cannot be flushed.
+"""
+
+import codecs
+from collections.abc import Container, Sequence
+
+from soar.runtime.sampling.params import SamplingParams
+from soar.runtime.text.tokenizer import Tokenizer
+
+MAX_PARTIAL_BYTES = 3  # of an unfinished UTF-8 character
+SURROGATES = range(0xD800, 0xE000)  # which no decoded text holds
+
+
+class Detokenizer:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        *,
+        stop: Sequence[str] = (),
+        skip_special_tokens: bool = True,
+        include_stop_str_in_output: bool = False,
+        keep_first_space: bool = False,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special = skip_special_tokens
+        self._kept: Container[int] = ()
+        self._stand_ins = _stand_ins(tokenizer, stop) if stop and skip_special_tokens else {}
+        self._unseen = dict.fromkeys(map(ord, self._stand_ins.values()))  # a table for str.translate
+        self._stops = {form: string for string in stop if string for form in (self._with_stand_ins(string), string)}
+        self._stop_initials = {form[0] for form in self._stops}
+        self._include_stop = include_stop_str_in_output
+        self.pieces: list[str] = []  # of the text that is safe to show; the list only grows
+        self._held = ""  # the end of the text, while it could still grow into a stop string
+        self._finished = False
+        has_text = any(tokenizer.token_bytes(token, skip_special_tokens) for token in prompt_ids)
+        self._at_start = not (has_text or keep_first_space)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for token in prompt_ids[-MAX_PARTIAL_BYTES:]:  # a character that the prompt leaves open goes to the reply
+            self._utf8.decode(tokenizer.token_bytes(token, skip_special_tokens))
+
+    @classmethod
+    def for_request(cls, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams) -> "Detokenizer":
+        return cls(
+            tokenizer,
+            prompt_ids,
+            stop=params.stop or (),
+            skip_special_tokens=params.skip_special_tokens,
+            include_stop_str_in_output=params.include_stop_str_in_output,
+            keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
+        )
+
+    @property
+    def text(self) -> str:
+        """After a stop or `finish`, this is the whole reply."""
+        return "".join(self.pieces)
+
+    def keep(self, token_ids: Container[int]) -> None:
+        """Shows these tokens, even if special ones are skipped."""
+        self._kept = token_ids
+
+    def add(self, token_id: int, check_stop: bool = True) -> str | None:
+        """Takes one generated token. Returns the stop string that it completes, if any, and then takes no more."""
+        if self._finished:
+            return None
+        new = self._decode(token_id)
+        if not self._stops:
+            self.pieces.append(new)
+            return None
+        window = self._held + (new or self._stand_ins.get(token_id, ""))
+        if check_stop and (match := self._find_stop(window)):
+            start, stop = match
+            self._show(window[: start + len(stop) if self._include_stop else start])
+            self._finished = True
+            return self._stops[stop]
+        safe = self._safe_length(window)
+        self._show(window[:safe])
+        self._held = window[safe:]
+        return None
+
+    def finish(self) -> None:
+        """Shows what was held back. An unfinished character becomes U+FFFD."""
+        if not self._finished:
+            self._show(self._held + self._utf8.decode(b"", final=True))
+            self._finished = True
+
+    def _show(self, text: str) -> None:
+        self.pieces.append(text.translate(self._unseen) if self._unseen else text)
+
+    def _with_stand_ins(self, stop: str) -> str:
+        for token_id, stand_in in self._stand_ins.items():
+            stop = stop.replace(self._tokenizer.backend.id_to_token(token_id) or "", stand_in)
+        return stop
+
+    def _decode(self, token_id: int) -> str:
+        skip_special = self._skip_special and token_id not in self._kept
+        piece = self._tokenizer.token_bytes(token_id, skip_special)
+        if self._at_start and piece:
+            self._at_start = False
+            alone = self._tokenizer.decode([token_id], skip_special)
+            if "\ufffd" not in alone:
+                return alone  # with no text before it, SentencePiece drops the leading space
+        return self._utf8.decode(piece)
+
+    def _find_stop(self, window: str) -> tuple[int, str] | None:
+        """The earliest stop string that ends in the new text; of two that start together, the shorter."""
+        matches = [(window.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops]
+        return min((match for match in matches if match[0] >= 0), default=None)
+
+    def _safe_length(self, window: str) -> int:
+        for start, letter in enumerate(window):
+            if letter in self._stop_initials and any(stop.startswith(window[start:]) for stop in self._stops):
+                return start
+        return len(window)
+
+
+def _stand_ins(tokenizer: Tokenizer, stops: Sequence[str]) -> dict[int, str]:
+    """A character for each special token that a stop string spells. Skipped, it would have no text to match."""
+    text = "\0".join(stops)
+    spelled = (token_id for name, token_id in tokenizer.special_ids.items() if name in text)
+    return dict(zip(spelled, map(chr, SURROGATES), strict=False))

@@ -1,0 +1,175 @@
+"""Turns text into ids and back, from an artifact's files, with the results that transformers gives."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from soar.runtime.errors import SoarError, TooManyTokensError
+from soar.runtime.text.chat_messages import read_messages
+from soar.runtime.text.control_tokens import SECRET, ControlTokens, unquote
+
+if TYPE_CHECKING:
+    from soar.runtime.text.chat_template import ChatTemplates, RenderedChat
+
+TOKENIZER_FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_settings.json"
+GENERATION_FILE = "generation.json"
+TEXT_FILES = (TOKENIZER_FILE, SETTINGS_FILE, GENERATION_FILE)
+
+SLICE_CHARACTERS = 1 << 15  # a text that may be too long is counted in slices, since a token takes 250 bytes to make
+CUT_TOKENS = 64  # the most that cutting a text in two can add
+BYTES_A_TOKEN = 4  # as in English; a text that would fit at this rate is not worth counting first
+
+
+class Tokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any], allow_control_tokens: bool = False
+    ) -> None:
+        self.backend = backend
+        self.backend.encode_special_tokens = settings.get("split_special_tokens", False)  # not kept in tokenizer.json
+        self._settings, self._allows_control_tokens = settings, allow_control_tokens
+        self._special_tokens: dict[str, str] = settings.get("special_tokens", {})
+        self._token_bytes: dict[tuple[int, bool], bytes] = {}
+        self.vocab_size: int = backend.get_vocab_size(with_added_tokens=True)
+        self.bos_token_id = self._special_id("bos_token")
+        self.eos_token_id = self._special_id("eos_token")
+
+    @classmethod
+    def load(cls, folder: Path, allow_control_tokens: bool = False) -> "Tokenizer | None":
+        """Reads what `export_text` wrote. None if the model came with no tokenizer."""
+        if not (folder / TOKENIZER_FILE).exists():
+            return None
+        try:
+            backend = tokenizers.Tokenizer.from_buffer((folder / TOKENIZER_FILE).read_bytes())
+            settings = json.loads((folder / SETTINGS_FILE).read_bytes())
+        except (OSError, ValueError) as error:
+            raise SoarError(f"The tokenizer in {folder} is damaged ({error}). Compile the model again.") from None
+        return cls(backend, settings, allow_control_tokens)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        check_text(text)
+        # Unlike encode, the batch call releases the GIL, so a long prompt does not stall the engine's thread.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def check_length(self, text: str, most: int) -> None:
+        """Refuses a text that has far more than `most` tokens, at the cost of encoding only about that many."""
+        if check_text(text) > max(BYTES_A_TOKEN * most, SLICE_CHARACTERS):
+            slices = (text[start : start + SLICE_CHARACTERS] for start in range(0, len(text), SLICE_CHARACTERS))
+            if any(total > most for total in accumulate(len(self.encode(each)) - CUT_TOKENS for each in slices)):
+                raise TooManyTokensError(None, most)
+
+    def encode_quoted(self, text: str) -> list[int]:
+        """Encodes what a chat template wrote, which has its own BOS, and may have quotes."""
+        check_text(text)
+        return self._control_tokens.encode(text) if SECRET in text else self.encode(text, add_special_tokens=False)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Text that follows other tokens. On its own, SentencePiece would put a space before it."""
+        line, both = map(self.encode_quoted, ("\n", "\n" + text))
+        return both[len(line) :] if both[: len(line)] == line else self.encode_quoted(text)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """Ids that the tokenizer lacks give no text: a model's head is often wider than its vocabulary."""
+        return self.backend.decode([token for token in ids if 0 <= token < 2**32], skip_special_tokens)
+
+    def token_bytes(self, token_id: int, skip_special_tokens: bool = True) -> bytes:
+        """What a token adds in the middle of a text: with its leading space, and perhaps only part of a character."""
+        key = (token_id, skip_special_tokens)
+        if key not in self._token_bytes:
+            text = self.decode([*self._word, token_id], skip_special_tokens)[len(self.decode(self._word)) :]
+            raw = _spelled_bytes(self.backend.id_to_token(token_id) or "") if "\ufffd" in text else None
+            self._token_bytes[key] = raw or text.encode()
+        return self._token_bytes[key]
+
+    def apply_chat_template(
+        self, messages: Sequence[Mapping[str, Any]], *, tokenize: bool = True, **options: Any
+    ) -> Any:
+        """The conversation as a list of ids, or as a string if `tokenize` is false."""
+        quoted = self.render_chat(messages, **options).quoted
+        return self.encode_quoted(quoted) if tokenize else unquote(quoted)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template: str | None = None,
+        **template_kwargs: Any,
+    ) -> "RenderedChat":
+        if add_generation_prompt and continue_final_message:
+            raise SoarError("add_generation_prompt opens a new message, continue_final_message does not. Set one.")
+        template, chat = self.chat_templates.choose(chat_template, tools), read_messages(messages)
+        if self._settings.get("sanitize_control_tokens"):
+            self._refuse_control_tokens(str([chat, tools, template_kwargs]))
+        if not self._allows_control_tokens:
+            quoter = self._control_tokens.quoter()
+            try:
+                chat, tools = quoter.chat(chat), quoter.value(tools)
+                template_kwargs = {name: quoter.value(value) for name, value in template_kwargs.items()}
+            except RecursionError:
+                raise SoarError("A tool's schema or a call's arguments nest too deeply.") from None
+        variables = self.template_variables | template_kwargs | {"add_generation_prompt": add_generation_prompt}
+        return template.render(chat, tools, variables, bool(continue_final_message))
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return {"documents": None, "add_generation_prompt": False, **self._special_tokens}
+
+    @cached_property
+    def chat_templates(self) -> "ChatTemplates":
+        from soar.runtime.text.chat_template import ChatTemplates  # only chat pays for importing jinja2
+
+        return ChatTemplates(self._settings.get("chat_templates", {}))
+
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The tokens that decoding may skip, by their text."""
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
+    @cached_property
+    def _control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.backend, self._settings.get("chat_templates", {}).values())
+
+    def _refuse_control_tokens(self, text: str) -> None:
+        for token in self.special_ids:
+            if token in text:
+                raise SoarError(f"This model allows no control tokens inside messages. Remove {token}.")
+
+    @cached_property
+    def _word(self) -> list[int]:
+        """A plain token to decode others behind, because decoders drop the space that starts a text."""
+        return next(([token] for token in range(self.vocab_size) if self.decode([token]).isalnum()), [])
+
+    def _special_id(self, role: str) -> int | None:
+        return self.backend.token_to_id(self._special_tokens[role]) if role in self._special_tokens else None
+
+
+def check_text(text: object) -> int:
+    """Refuses what cannot be encoded. Returns the length in UTF-8."""
+    if not isinstance(text, str):
+        raise SoarError(f"The text to encode must be a string, not {type(text).__name__}.")
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError as error:
+        raise SoarError(f"The text has a lone surrogate at index {error.start}. Send valid Unicode.") from None
+
+
+def _spelled_bytes(token: str) -> bytes | None:
+    """The bytes behind a SentencePiece byte token or a byte-level BPE token; None for any other."""
+    if match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", token):
+        return bytes.fromhex(match[1])
+    # Byte-level BPE spells a visible byte as its Latin-1 letter, and the rest in order from U+0100.
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    try:
+        return token.translate(dict(enumerate(hidden, start=0x100))).encode("latin-1")
+    except UnicodeEncodeError:
+        return None

@@ -1,0 +1,96 @@
+"""What a conversation has said so far, as text, as messages and as token ids.
+
+Generated tokens are kept as they were drawn, since encoding their text might give others, whose KV is not there.
+Text that has been added since is encoded as one piece, so that it does not matter how it was divided.
+"""
+
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Many
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from soar.runtime.errors import SoarError
+from soar.runtime.outputs import CompletionOutput
+from soar.runtime.text.control_tokens import skip, unquote
+from soar.runtime.text.detokenizer import Detokenizer
+from soar.runtime.text.tokenizer import Tokenizer, check_text
+
+Message = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Transcript:
+    tokenizer: Tokenizer | None
+    render: Callable[[list[Message]], str]  # through the chat template, up to the start of the next reply
+    fixed_ids: tuple[int, ...] = ()
+    fixed_text: str = ""  # of those ids
+    loose_text: str = ""  # after them, with the quotes of `ControlTokens`
+    chat: tuple[Message, ...] = ()
+    reply_start: int | None = None  # in the text, once something has followed the last message of the chat
+
+    @property
+    def text(self) -> str:
+        return self.fixed_text + unquote(self.loose_text)
+
+    def ids(self) -> list[int]:
+        if self.tokenizer is None:
+            return list(self.fixed_ids)
+        if self.fixed_ids:
+            return [*self.fixed_ids, *self.tokenizer.encode_continuation(self.loose_text)]
+        return (self.tokenizer.encode_quoted if self.chat else self.tokenizer.encode)(self.loose_text)
+
+    def messages(self) -> list[Message]:
+        if not self.chat or self.reply_start is None:
+            return list(self.chat)
+        return [*self.chat, {"role": "assistant", "content": self.text[self.reply_start :]}]
+
+    def with_text(self, text: str) -> Self:
+        if self.tokenizer is None:
+            raise SoarError("No tokenizer is loaded, so a conversation takes only token ids.")
+        check_text(text)
+        return replace(self._replying(), loose_text=self.loose_text + text) if text else self
+
+    def with_ids(self, ids: list[int]) -> Self:
+        return self._extended(self.ids() if self.text or self.fixed_ids else [], ids, skip_special_tokens=False)
+
+    def with_messages(self, messages: Many[Any]) -> Self:
+        if not self.chat and (self.text or self.fixed_ids):
+            raise SoarError("This conversation began as plain text, so it cannot take messages. Start a new one.")
+        chat = [*self.messages(), *deepcopy(messages)]
+        text, changed = self.render(chat), replace(self, chat=tuple(chat), reply_start=None)
+        if unquote(text).startswith(self.fixed_text):
+            return replace(changed, loose_text=skip(text, len(self.fixed_text)))
+        return replace(changed, fixed_ids=(), fixed_text="", loose_text=text)  # the template rewrote an earlier turn
+
+    def with_reply(self, prompt: list[int], reply: CompletionOutput, skip_special_tokens: bool) -> Self:
+        """Adds the tokens that were drawn, but for the token or the string that stopped them."""
+        if reply.finish_reason in ("abort", "error"):
+            return self
+        drawn = list(reply.token_ids)
+        if not isinstance(reply.stop_reason, str):
+            return self._extended(prompt, drawn[:-1] if reply.finish_reason == "stop" else drawn, skip_special_tokens)
+        if self.tokenizer and not self.tokenizer.token_bytes(drawn[-1], skip_special_tokens):
+            drawn.pop()  # a special token that the stop string spells
+        while drawn and not reply.text.startswith(self._text_after(prompt, drawn, skip_special_tokens)):
+            drawn.pop()
+        rest = reply.text.removeprefix(self._text_after(prompt, drawn, skip_special_tokens))  # part of a token
+        return self._extended(prompt, drawn, skip_special_tokens).with_text(rest)
+
+    def _extended(self, before: list[int], ids: list[int], skip_special_tokens: bool) -> Self:
+        # A character that is unfinished so far shows as U+FFFD, and comes whole at the start of the new text.
+        unfinished, new = (self._text_after(before, each, skip_special_tokens) for each in ([], ids))
+        text = self.text.removesuffix(unfinished) + new
+        return replace(self._replying(), fixed_ids=(*before, *ids), fixed_text=text, loose_text="")
+
+    def _text_after(self, before: list[int], ids: list[int], skip_special_tokens: bool) -> str:
+        if self.tokenizer is None:
+            return ""
+        detokenizer = Detokenizer(self.tokenizer, before, skip_special_tokens=skip_special_tokens)
+        for token in ids:
+            detokenizer.add(token)
+        detokenizer.finish()
+        return detokenizer.text
+
+    def _replying(self) -> Self:
+        return replace(self, reply_start=len(self.text)) if self.reply_start is None else self

@@ -1,0 +1,1 @@
+"""Builds emitted kernels to cubins."""

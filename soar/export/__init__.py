@@ -1,0 +1,1 @@
+"""Writes an artifact: its weights, kernels, plans and manifest."""

@@ -1,0 +1,156 @@
+"""Lowers a captured FX graph to SOAR's graph, or refuses with the module and the reason."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec
+
+from soar import ops
+from soar.frontend import aten, capture
+from soar.frontend.origins import source_lines
+from soar.frontend.precision import Precision
+from soar.frontend.traced import FLOATS, Call, RowCount, op_name, readers
+from soar.frontend.views import Unsupported, View, layout
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import LOGIT_ROWS, Graph, Node
+
+STEP_INPUTS = ("tokens", "positions", "logit_rows")
+
+
+def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str = "") -> Graph:
+    """`buffers` has the values that no checkpoint holds. `prefix` is dropped from the names of weights and modules."""
+    *nodes, output = _live_nodes(program.graph)
+    if not any(capture.is_attention(traced) for traced in nodes):
+        raise _refusal("the model", "has no layer that uses transformers' attention interface or soar.attention")
+    stored = {spec.arg.name: spec for spec in program.graph_signature.input_specs if spec.target}
+    given = [traced for traced in program.graph.find_nodes(op="placeholder") if traced.name not in stored]
+    values: dict[fx.Node, Any] = {
+        traced: View.of(ops.step_input(name), *layout(traced.meta["val"]))
+        for traced, name in zip(given, STEP_INPUTS, strict=True)
+    }
+    weights = [traced for traced in nodes if traced.name in stored and _is_weight(stored[traced.name])]
+    precision = Precision(nodes, given, weights)
+    for traced in (traced for traced in nodes if traced not in given):
+        module = f"{_module_path(traced)}.".removeprefix(prefix).removesuffix(".")
+        try:
+            if traced.name in stored:
+                where = str(stored[traced.name].target).removeprefix(prefix)
+                values[traced] = _stored(where, stored[traced.name], traced, program, buffers)
+                precision.note(traced, values[traced])
+            else:
+                where = f"{getattr(traced.target, '__name__', traced.target)} in {module or 'the model'}"
+                values[traced] = _call(traced, values, precision)
+        except Unsupported as reason:
+            raise _refusal(where, reason) from None
+        if isinstance(values[traced], View):
+            _attribute(values[traced].node, module, source_lines(traced))
+    return _finish(values[output.all_input_nodes[0]])
+
+
+def _refusal(where: str, reason: object) -> SoarError:
+    return SoarError(f"Cannot compile {where}: it {reason}. See docs/models.md.")
+
+
+def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
+    """Drops export's assertions, and whatever only they or nothing read."""
+    live = {node for node in graph.nodes if node.op == "output" or _mutates(node)}
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in live]
+
+
+def _is_weight(spec: InputSpec) -> bool:
+    return spec.kind == InputKind.PARAMETER or bool(spec.persistent)
+
+
+def _stored(name: str, spec: InputSpec, traced: fx.Node, program: ExportedProgram, buffers: Mapping[str, Any]) -> Any:
+    """A constant Tensor, or else a weight: a Node for a matrix, and a View for any other."""
+    example = traced.meta["val"]
+    if not _is_weight(spec):
+        value = buffers.get(name, program.constants.get(str(spec.target)))
+        if not isinstance(value, Tensor) or value.is_meta:
+            raise Unsupported("is a tensor that no checkpoint holds, and that SOAR cannot compute")
+        if name in buffers and value.ndim > 1 and value.dtype in FLOATS and _is_table(traced):
+            return ops.weight(name, (len(value), value[0].numel()), FLOATS[value.dtype])  # too large for the graph
+        return value
+    if example.dtype not in FLOATS:
+        raise Unsupported(f"is a weight in {example.dtype}")
+    if example.ndim == 2:
+        return ops.weight(name, tuple(example.shape), FLOATS[example.dtype])
+    return View.of(ops.weight(name, (example.numel(),), FLOATS[example.dtype]), example.shape, None)
+
+
+def _is_table(traced: fx.Node) -> bool:
+    """Whether a tensor's only use is that tokens look up rows in it."""
+    return all(
+        _is_table(user) if op_name(user) in aten.COPIES else op_name(user) in ("index", "embedding") and _has_rows(user)
+        for user in readers(traced)
+    )
+
+
+def _has_rows(traced: fx.Node) -> bool:
+    return layout(traced.meta["val"])[1] is not None
+
+
+def _call(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precision) -> Any:
+    call = Call(traced, *fx.node.map_arg((traced.args, traced.kwargs), values.get))
+    if traced.target is operator.getitem:
+        precision.note(traced, part := call.args[0][call.args[1]])
+        return part
+    if _schema(traced) is None:
+        raise Unsupported("computes values from the number of tokens" if call.has(RowCount) else aten.UNKNOWN)
+    if _mutates(traced) and ("out" in traced.kwargs or not _is_private(traced.all_input_nodes[0])):
+        raise Unsupported("changes a tensor in place that is also used elsewhere")
+    return precision.lower(call)
+
+
+def _schema(traced: fx.Node) -> Any:
+    """The signature of a tensor op, through a private attribute of torch; None for any other node."""
+    return getattr(traced.target, "_schema", None)
+
+
+def _mutates(traced: fx.Node) -> bool:
+    return bool(_schema(traced) and _schema(traced).is_mutable)
+
+
+def _is_private(traced: fx.Node) -> bool:
+    """Whether a tensor has one reader, and so has each tensor whose memory it may share."""
+    if len(readers(traced)) > 1 or _schema(traced) is None:
+        return False
+    name, sources = op_name(traced), traced.all_input_nodes
+    if _schema(traced).returns[0].alias_info is not None or name in ("_unsafe_view", "type_as", "dropout"):
+        return _is_private(sources[0])
+    return all(_is_private(source) for source in sources if _shares_memory(traced, source))
+
+
+def _shares_memory(*nodes: fx.Node) -> bool:
+    first, second = (traced.meta.get("val") for traced in nodes)
+    return (
+        isinstance(first, Tensor) and isinstance(second, Tensor) and first.untyped_storage() is second.untyped_storage()
+    )
+
+
+def _module_path(traced: fx.Node) -> str:
+    """The innermost module of the model. One reached through a global, as G['name'], is not part of it."""
+    paths = [path for path, _ in traced.meta.get("nn_module_stack", {}).values() if "[" not in path]
+    return paths[-1] if paths else ""
+
+
+def _attribute(node: Node, module: str, lines: tuple[str, ...]) -> None:
+    """Gives the nodes just built the module and the source lines that they came from."""
+    if not node.module and node.inputs:
+        node.module, node.lines = module or "model", lines
+        for source in node.inputs:
+            _attribute(source, module, lines)
+
+
+def _finish(logits: View) -> Graph:
+    if logits.node.rows != LOGIT_ROWS:
+        raise _refusal("the model", "ignores logits_to_keep")
+    graph = Graph(logits.materialise())
+    _attribute(graph.output, "", ())
+    return graph

@@ -1,0 +1,178 @@
+"""What can be compiled: a transformers model, a user's own module, and the stored graph of an earlier artifact."""
+
+import json
+import logging
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+from torch import nn
+
+from soar import ops, pipeline
+from soar.dump import Dump
+from soar.export.weights import Checkpoint, write_weights
+from soar.frontend.capture import capture
+from soar.frontend.lower import lower
+from soar.frontend.own_module import OwnModule
+from soar.models.adapter import CausalLM
+from soar.models.folder import ModelFolder
+from soar.models.quantised import grid
+from soar.models.text import export_text, export_tokenizer
+from soar.passes.compress_weights import compress_weights
+from soar.passes.pack_weights import PackedGraph
+from soar.passes.quantise_cache import quantise_cache
+from soar.passes.quantise_weights import Grids, quantise_weights
+from soar.passes.rewrite import Report
+from soar.pipeline import Changes
+from soar.runtime.artifact.reader import Artifact, ModelInfo
+from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.runtime.disk_cache.compiled import soar_digest
+from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
+from soar.runtime.disk_cache.pruning import prune
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import Graph, in_order
+from soar.runtime.options import DTYPES
+from soar.runtime.progress import progress
+from soar.runtime.text.tokenizer import TEXT_FILES
+
+DEFAULT_MAX_LENGTH = 2048  # for a model that states none
+
+logger = logging.getLogger("soar")
+
+
+@dataclass(frozen=True)
+class Optimised:
+    """A model after the passes that do not depend on the target."""
+
+    info: ModelInfo
+    graph: Graph
+    has_weights: bool
+    disabled: list[str]
+    write_files: Callable[[Path], None]  # its weights and its text files
+
+
+def from_model(folder: ModelFolder, dtype: str, changes: Changes, dump: Dump) -> Optimised:
+    config, dtype = folder.config, _stored_dtype(folder) if dtype == "auto" else dtype
+    model = CausalLM(config, dtype)
+    checkpoint, grids = read_weights(model, folder) if folder.tensors else ({}, {})
+    formats = _format_passes(changes, dtype, checkpoint, grids if folder.is_fp8 else None)
+    graph = captured_graph(model, dtype)
+    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, formats, changes.ranks)
+    info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None), changes.ranks)
+    if model.cap and model.cap.length <= info.max_length:
+        logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
+        info = replace(info, max_length=model.cap.length)
+    write_files = partial(_write_files, info, graph, checkpoint, partial(export_text, folder))
+    return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
+
+
+def read_weights(model: CausalLM, folder: ModelFolder) -> tuple[Checkpoint, Grids]:
+    """What the graph's weights may name, with the scales of those that are in FP8."""
+    tensors = model.tensors(folder.tensors)
+    stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
+    scales = {name: folder.scales[tensor] for name, tensor in stored.items() if tensor in folder.scales}
+    named = {ops.scales_name(name): each for name, each in scales.items()}
+    return tensors | named, {name: grid(each) for name, each in scales.items()}
+
+
+def from_module(
+    module: nn.Module, tokenizer: Path | None, dtype: str, random_weights: bool, changes: Changes, dump: Dump
+) -> Optimised:
+    model = OwnModule(module, dtype)
+    checkpoint = {} if random_weights else model.tensors()
+    with progress("Capturing the model"):
+        graph = model.graph()
+    formats = _format_passes(changes, model.dtype, checkpoint, None)
+    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, formats, changes.ranks)
+    info = _describe(graph, type(module).__name__, model.dtype, model.max_length, changes.ranks)
+    write_files = partial(_write_files, info, graph, checkpoint, partial(export_tokenizer, tokenizer, info.vocab_size))
+    return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
+
+
+def from_artifact(old: Artifact, dtype: str, random_weights: bool, disabled: Collection[str], dump: Dump) -> Optimised:
+    before = set(old.manifest["options"]["disabled_passes"]) - set(pipeline.PLAN_SWITCHES)
+    if dtype not in ("auto", old.model.dtype) or set(disabled) - before - set(pipeline.PLAN_SWITCHES):
+        raise SoarError(
+            f"{old.path} holds a graph that is already fused, in {old.model.dtype}. "
+            "To change the dtype or to disable that pass, compile from the model."
+        )
+    graph = old.graph()
+    dump.graph("stored", graph, Report())
+    weights = old.files.keys() & (() if random_weights else old.model.weight_files())
+    names = weights | (old.files.keys() & TEXT_FILES)
+
+    def write_files(artifact: Path) -> None:
+        for name in names:
+            shutil.copyfile(old.checked(name), artifact / name)
+
+    return Optimised(old.model, graph, bool(weights), sorted(before | set(disabled)), write_files)
+
+
+def captured_graph(model: CausalLM, dtype: str) -> Graph:
+    """Capture takes seconds and needs only the config, so models that share a config share the result."""
+    config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
+    key = digest(
+        json.loads(json.dumps(config, default=str)), dtype, soar_digest(), version("torch"), version("transformers")
+    )
+    place = cache_folder("graphs") / f"{key}.json"
+    if entry := read_entry(place):
+        mark_used(place)
+        return Graph.from_json(entry["nodes"])
+    with progress("Capturing the model"):
+        graph = lower(capture(model), model.computed_buffers(), prefix="lm.")
+    graph.output.dtype = "float32"  # the sampler reads logits unrounded
+    write_entry(place, {"nodes": graph.to_json()})
+    prune()
+    return graph
+
+
+def _format_passes(changes: Changes, dtype: str, checkpoint: Checkpoint, fp8: Grids | None) -> list[partial[Graph]]:
+    """Those that store something in another format than `dtype`. `fp8` is of a checkpoint that is in FP8."""
+    exact12, fp8_cache = changes.weight_format == "exact12", changes.kv_cache_dtype == "fp8"
+    if exact12 and fp8 is not None:
+        raise SoarError("This checkpoint is in FP8, which is smaller than exact12. Leave out --weight-format.")
+    if exact12 and dtype != "bfloat16":
+        raise SoarError(f"exact12 is a format for bfloat16, and the dtype is {dtype}. Add --dtype bfloat16.")
+    wanted = {
+        partial(quantise_weights, grids=fp8 or {}): fp8 is not None or changes.weight_format == "fp8",
+        partial(quantise_cache, checkpoint=checkpoint): fp8_cache,
+        partial(compress_weights, checkpoint=checkpoint): exact12,
+    }
+    return [run for run, applies in wanted.items() if applies]
+
+
+def _stored_dtype(folder: ModelFolder) -> str:
+    """As transformers chooses: what the config says, else what the checkpoint holds."""
+    stated = [str(folder.config.dtype).removeprefix("torch."), *(tensor.dtype for tensor in folder.tensors.values())]
+    return next((dtype for dtype in stated if dtype in DTYPES), "float32")
+
+
+def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, ranks: int) -> ModelInfo:
+    assert isinstance(graph, PackedGraph)
+    vocab_size, rows = graph.output.width, defaultdict(list)  # of the tables that each input is looked up in
+    for table, index in (node.inputs for node in graph.nodes() if node.op == "lookup"):
+        rows[in_order([index])[0].attrs["name"]].append(table.width)
+    if (fewest := min(rows["tokens"], default=vocab_size)) < vocab_size:
+        raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
+    length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])
+    weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
+    scales = set(map(ops.scales_name, weights))
+    parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
+    written = {node.attrs["layer"]: node.dtype for node in graph.nodes() if node.op == "write_kv"}
+    cache_dtypes = [written[layer] for layer in sorted(written)]
+    return ModelInfo(name, dtype, vocab_size, length, parameters, graph.caches(), ranks, cache_dtypes)
+
+
+def _write_files(
+    info: ModelInfo, graph: Graph, checkpoint: Checkpoint, write_text: Callable[[Path], None], artifact: Path
+) -> None:
+    assert isinstance(graph, PackedGraph)
+    write_text(artifact)
+    if checkpoint:
+        for rank, name in enumerate(info.weight_files()):
+            write_weights(artifact / name, graph.recipes, checkpoint, rank)

@@ -1,0 +1,105 @@
+"""Builds a rank's share of a value: the nodes that compute just some of its columns, back to the matmuls before it.
+
+A share is named by an index [ranks, columns], whose row r lists the columns that rank r wants. All ranks run the same
+nodes, so only the choice of weights may differ between them.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from soar import ops
+from soar.runtime.graph import Node
+from soar.runtime.graph.pointwise import POINTWISE
+
+
+class StaysWhole(Exception):
+    """Why a value cannot be shared out."""
+
+
+class Shares:
+    """It changes no node, so whatever else reads the whole value still gets it."""
+
+    def __init__(self, inner: set[Node]) -> None:
+        self._inner = inner  # what follows from a block's first matmuls. Every rank has the whole of all else.
+        self._built: dict[tuple[Node, bytes], Node] = {}
+
+    def of(self, node: Node, index: np.ndarray) -> Node:
+        key = node, index.tobytes()
+        if key not in self._built:
+            self._built[key] = self._compute(node, index) if node in self._inner else _choose(node, index)
+        return self._built[key]
+
+    def _compute(self, node: Node, index: np.ndarray) -> Node:
+        match node.op:
+            case "linear":
+                return _like(node, index, node.inputs[0], _choose(node.inputs[1], index))
+            case "take":
+                columns, places = _cover(node, node.attrs["columns"].index[index])
+                return ops.take(self.of(node.inputs[0], columns), places)
+            case "concat":
+                return self._concat(node, index)
+            case "mean" | "sum":
+                return _like(node, index, self.of(node.inputs[0], _spread(index, node.attrs["group"])))
+            case "norm" | "rotary":
+                columns, places = _cover(node, index, node.attrs["group" if node.op == "norm" else "head_size"])
+                return ops.take(_like(node, columns, self.of(node.inputs[0], columns), *node.inputs[1:]), places)
+            case "attention":
+                return self._attention(node, index)
+        if node.op not in POINTWISE or any(each.width == 1 and each in self._inner for each in node.inputs):
+            raise _spans_ranks(node)
+        return _like(node, index, *(each if each.width == 1 else self.of(each, index) for each in node.inputs))
+
+    def _concat(self, node: Node, index: np.ndarray) -> Node:
+        (columns, places), parts, first = _cover(node, index), [], 0
+        for source in node.inputs:
+            own = _on_every_rank(node, (columns >= first) & (columns < first + source.width))
+            parts += [self.of(source, columns[:, own] - first)] if own.any() else []
+            first += source.width
+        return ops.take(ops.concat(parts), places)
+
+    def _attention(self, node: Node, index: np.ndarray) -> Node:
+        """With fewer KV heads than ranks, several ranks come to compute the same one."""
+        (q, k, v), size = node.inputs, node.attrs["head_size"]
+        columns, places = _cover(node, index, size)
+        kv_heads, readers = _cover(node, columns[:, ::size] // size // (q.width // k.width))
+        if np.ptp(np.bincount(readers)):
+            raise StaysWhole("a rank's KV heads would serve unequal numbers of query heads")
+        kv_columns = _spread(kv_heads, size)
+        part = _like(node, columns, self.of(q, columns), self.of(k, kv_columns), self.of(v, kv_columns))
+        part.attrs = node.attrs | {"kv_heads": kv_heads.shape[1]}
+        return ops.take(part, places)
+
+
+def _choose(whole: Node, index: np.ndarray) -> Node:
+    """Columns of a value that every rank has, such as a weight or the cosines of rotary."""
+    source, columns = ops.untake(whole)
+    index = columns[index]
+    if (index != index[0]).any() and source.is_static and ops.weight_names(source):
+        return ops.shard(source, index)
+    return ops.take(source, _on_every_rank(whole, index))
+
+
+def _cover(node: Node, index: np.ndarray, group: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """For each rank, the columns of the whole groups that hold `index`, in order; and where `index` lies in them."""
+    groups, places = zip(*(np.unique(row // group, return_inverse=True) for row in index), strict=True)
+    within = _on_every_rank(node, np.stack(places) * group + index % group)
+    return _spread(np.stack(groups), group), within
+
+
+def _spread(groups: np.ndarray, size: int) -> np.ndarray:
+    return (groups[:, :, None] * size + np.arange(size)).reshape(len(groups), -1)
+
+
+def _on_every_rank(node: Node, rows: np.ndarray) -> np.ndarray:
+    if (rows != rows[0]).any():
+        raise _spans_ranks(node)
+    return rows[0]
+
+
+def _spans_ranks(node: Node) -> StaysWhole:
+    return StaysWhole(f"the {node.op} in {node.module} works across the columns of several ranks")
+
+
+def _like(node: Node, index: np.ndarray, *inputs: Node) -> Node:
+    return replace(node, inputs=list(inputs), shape=(node.rows, index.shape[1]))

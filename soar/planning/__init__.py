@@ -1,0 +1,1 @@
+"""Turns a fused graph into a launch plan for one target: buckets, kernels and memory."""

@@ -1,0 +1,163 @@
+"""Gives every buffer a fixed place, which makes the buckets a launch plan.
+
+Activations share one arena. What outlives a program (weights, the KV pool, sequence state, counters, the body's
+result, the logits) never does.
+"""
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+import networkx as nx
+import sympy
+
+from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
+from soar.codegen.tiles import ceil_div
+from soar.ops import stored_as
+from soar.planning.bucket_shapes import Bucket
+from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import LOGIT_ROWS, TOKENS, Graph, Node
+from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.targets import Target
+
+ALIGNMENT = 1024
+
+
+def plan_memory(graph: Graph, buckets: list[Bucket], helpers: dict[str, Source], target: Target, reuse: bool) -> Plan:
+    memory = _Memory(graph, target, reuse)
+    programs = [Program(bucket.stage, bucket.rows, memory.place(bucket), bucket.min_context) for bucket in buckets]
+    kernels = {
+        source.key: Kernel(source.function, list(source.types), source.warps, source.stages)
+        for source in sources_of(buckets, helpers)
+    }
+    roles = {role: source.key for role, source in helpers.items()}
+    return Plan(
+        target.name, target.pdl, target.span_tokens, kernels, programs, roles, dict(memory.sizes), memory.tables
+    )
+
+
+def sources_of(buckets: list[Bucket], helpers: dict[str, Source]) -> list[Source]:
+    sources = *helpers.values(), *(call.source for bucket in buckets for call in bucket.calls)
+    return list({source.key: source for source in sources if isinstance(source, Source)}.values())
+
+
+def lasting_values(graph: Graph) -> dict[Node, str]:
+    """The activations that one program leaves for the next, and the names of their buffers."""
+    head = [node for node in graph.nodes() if node.rows == LOGIT_ROWS]
+    carried = dict.fromkeys(stored_as(source) for node in head for source in node.inputs if source.rows == TOKENS)
+    computed = (node for node in carried if node.op != "input")  # an input stays in the step's state
+    return {node: f"hidden:{i}" for i, node in enumerate(computed)} | {graph.output: "logits"}
+
+
+class _Memory:
+    def __init__(self, graph: Graph, target: Target, reuse: bool) -> None:
+        self.reuse, self.tables = reuse, dict[str, tuple[str, list[Any]]]()
+        self._table_names: dict[Node | Columns, str] = {}
+        self.lasting = lasting_values(graph)
+        logit_rows = target.decode_buckets[-1]
+        # The second half of the logits holds them again after penalties and biases.
+        self.sizes = defaultdict(int, logits=2 * logit_rows * graph.output.width * 4, cutoffs=logit_rows * 4)
+
+    def place(self, bucket: Bucket) -> list[Launch]:
+        rows = max(ceil_div(bucket.rows, call.row_tile) * call.row_tile for call in bucket.calls)
+        offsets = self._pack_arena(bucket, rows)
+        launches = []
+        for call in bucket.calls:
+            programs = _evaluate(call.programs, bucket.rows)
+            arguments = tuple(self._argument(value, offsets, bucket, rows) for value in call.arguments)
+            if Argument("arrivals") in arguments:
+                self._reserve("arrivals", 4 * programs)
+            launches.append(Launch(call.source.key, programs, arguments))
+        return launches
+
+    def _pack_arena(self, bucket: Bucket, rows: int) -> dict[Node | Scratch, int]:
+        lifetimes = self._lifetimes(bucket.calls)
+        sizes = {
+            value: _evaluate(value.nbytes, bucket.rows) if isinstance(value, Scratch) else _node_bytes(value, rows)
+            for value in lifetimes
+        }
+        slots = _share_slots(lifetimes, sizes) if self.reuse else {value: i for i, value in enumerate(lifetimes)}
+        slot_sizes: dict[int, int] = defaultdict(int)
+        for value, slot in slots.items():
+            slot_sizes[slot] = max(slot_sizes[slot], ceil_div(sizes[value], ALIGNMENT) * ALIGNMENT)
+        starts, end = {}, 0
+        for slot, size in slot_sizes.items():
+            starts[slot], end = end, end + size
+        self._reserve("arena", end)
+        return {value: starts[slot] for value, slot in slots.items()}
+
+    def _lifetimes(self, calls: list[Call]) -> dict[Node | Scratch, range]:
+        """For each value in the arena, the launches from its first use to its last."""
+        lifetimes: dict[Node | Scratch, range] = {}
+        for time, call in enumerate(calls):
+            for value in (_home(each) for each in call.arguments if not isinstance(each, Argument)):
+                if isinstance(value, Scratch) or (isinstance(value, Node) and self._is_temporary(value)):
+                    lifetimes[value] = range(lifetimes[value].start if value in lifetimes else time, time + 1)
+        return lifetimes
+
+    def _is_temporary(self, node: Node) -> bool:
+        return not node.is_static and node.op not in ("input", "write_kv") and node not in self.lasting
+
+    def _argument(self, value: Value, offsets: dict[Node | Scratch, int], bucket: Bucket, rows: int) -> Argument:
+        if isinstance(value, Argument):
+            return value
+        if isinstance(value, Descriptor):
+            node = value.node
+            if isinstance(node, Scratch):  # of 16-bit values
+                height = _evaluate(node.nbytes, bucket.rows) // (2 * value.columns)
+            else:
+                height = node.width if node.is_static else 0 if node.op == "write_kv" else rows
+            return self._argument(node, offsets, bucket, rows)._replace(matrix=(height, value.columns))
+        value = _home(value)
+        if isinstance(value, Columns) or (isinstance(value, Node) and value.op == "constant"):
+            return self._table(value)
+        if isinstance(value, Scratch) or value in offsets:
+            return Argument("arena", offsets[value])
+        if value in self.lasting:
+            self._reserve(self.lasting[value], _node_bytes(value, rows))
+            return Argument(self.lasting[value])
+        if value.op == "write_kv":
+            return Argument(f"kv:{value.attrs['layer']}")
+        return Argument(f"weight:{value.attrs['name']}" if value.op == "weight" else value.attrs["name"])
+
+    def _table(self, value: Node | Columns) -> Argument:
+        if value not in self._table_names:
+            name = self._table_names[value] = f"table:{len(self.tables)}"
+            self.tables[name] = (
+                ("int32", value.index.tolist())
+                if isinstance(value, Columns)
+                else ("float32", list(value.attrs["values"]))
+            )
+        return Argument(self._table_names[value])
+
+    def _reserve(self, name: str, nbytes: int) -> None:
+        self.sizes[name] = max(self.sizes[name], nbytes)
+
+
+def _home(value: Node | Columns | Scratch | Descriptor) -> Node | Columns | Scratch:
+    stored = value.node if isinstance(value, Descriptor) else value
+    return stored_as(stored) if isinstance(stored, Node) else stored
+
+
+def _share_slots(lifetimes: dict[Node | Scratch, range], sizes: dict[Node | Scratch, int]) -> dict[Node | Scratch, int]:
+    """Colours the graph of values that are alive together, the largest first."""
+    interference, alive = nx.Graph(), list[Node | Scratch]()
+    for value, lifetime in lifetimes.items():
+        alive = [other for other in alive if lifetimes[other].stop > lifetime.start]
+        interference.add_node(value)
+        interference.add_edges_from((value, other) for other in alive)
+        alive.append(value)
+    return nx.greedy_color(interference, lambda *_: sorted(lifetimes, key=lambda value: -sizes[value]))
+
+
+def _node_bytes(node: Node, rows: int) -> int:
+    if rows * node.width >= 2**31:  # kernels index activations with 32 bits
+        raise SoarError(f"For this model, max_num_batched_tokens must be under {2**31 // node.width // 1024 * 1024}.")
+    return rows * node.width * ITEM_BYTES[node.dtype]
+
+
+@cache
+def _evaluate(size: sympy.Expr, rows: int) -> int:
+    return int(size.subs(ROWS, rows))

@@ -1,0 +1,132 @@
+"""Runs the benchmark or the profile on an `LLM`, and prints and writes the results."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from soar import LLM, SamplingParams
+from soar.runtime.artifact.reader import is_artifact, ranks_of
+from soar.runtime.artifact.summary import headline
+from soar.runtime.checks import choice
+from soar.runtime.errors import SoarError
+from soar.runtime.processes import start_module
+from soar.tools.bench import profile as profiler
+from soar.tools.bench import report
+from soar.tools.bench.card import Card
+from soar.tools.bench.steps import StepShape
+from soar.tools.bench.workloads import Result, Workloads, through
+
+WORKLOADS = ("start", "decode", "latency", "sampling", "throughput", "long")
+QUICK_WORKLOADS = ("decode", "latency")
+PROFILED_STEPS = ("1x1+208", "32x1+208", "1x512+0")
+
+
+def benchmark(
+    model: str,
+    engine: dict[str, Any],
+    wanted: list[str] | None,
+    quick: bool,
+    json_file: Path | None,
+    chart: Path | None,
+) -> None:
+    names = [choice("workload", name, WORKLOADS) for name in wanted or (QUICK_WORKLOADS if quick else WORKLOADS)]
+    _check_writable(json_file, chart)
+    results = list(_start(model, engine)) if "start" in names else []  # while the GPU's memory is still free
+    llm = LLM(model, **engine)
+    card = Card.of(llm.engine.backend)
+    place = f"{card.name}, which reads {card.bandwidth / 1e12:.2f} TB/s" if card else "no GPU"
+    print(f"{headline(llm.artifact)}\non {place}\n\n{report.HEADER}", *map(report.row, results), sep="\n", flush=True)
+    workloads = Workloads(through(llm, SamplingParams), llm.engine.vocab_size, llm.engine.max_length)
+    if quick:  # on a GPU, one stall can move a single run by a tenth
+        workloads.batches, workloads.repeats = ((1, 32), 3) if card else ((1,), 1)
+    for name in (name for name in names if name != "start"):
+        before = len(results)
+        for result in _watched(_results(workloads, name, llm), card) if card else _results(workloads, name, llm):
+            print(report.row(result), flush=True)
+            results.append(result)
+        if len(results) == before:
+            print(f"{name}: skipped, since the context holds only {workloads.max_length} tokens", file=sys.stderr)
+    setting = {"model": model, "tools": llm.artifact.manifest["tools"], "engine": engine}
+    if card:
+        setting |= {"gpu": card.name, "driver": card.driver, "bytes_per_second": card.bandwidth}
+    if json_file:
+        json_file.write_text(json.dumps(report.as_json(setting, results), indent=1) + "\n")
+    if chart:
+        chart.write_text(report.chart(f"{Path(model).name} on {card.name if card else 'the CPU'}", results), "utf-8")
+    llm.close()
+
+
+def _results(workloads: Workloads, name: str, llm: LLM) -> Iterator[Result]:
+    yield from getattr(workloads, name)()
+    if name == "throughput" and llm.engine.tokenizer:
+        yield from workloads.throughput("throughput, with text", detokenize=True)
+
+
+def _watched(results: Iterator[Result], card: Card) -> Iterator[Result]:
+    """Adds what the GPU did while each result was measured."""
+    while True:
+        with card.watching() as notes:
+            result = next(results, None)
+        if result is None:
+            return
+        result.notes |= notes
+        if result.context_tokens:
+            limit_ms = 1e3 * card.step_bytes(result.context_tokens) / card.bandwidth
+            result.notes["share_of_limit"] = limit_ms / result.percentile(50)
+        yield result
+
+
+def _start(model: str, engine: dict[str, Any]) -> Iterator[Result]:
+    """From the start of a process to its first token. A model's first run may compile, and so does not count."""
+    runs = []
+    for _ in range(2 if is_artifact(model) else 3):
+        began = time.perf_counter()
+        with start_module("soar.tools.bench.first_token") as process:
+            assert process.stdin and process.stdout
+            print(json.dumps({"model": model, **engine}), file=process.stdin, flush=True)
+            if not process.stdout.readline():
+                return
+            runs.append(time.perf_counter() - began)
+    yield Result("start", "s", runs[-2:])
+
+
+def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: Path | None) -> None:
+    shapes = [StepShape.parse(step) for step in steps or PROFILED_STEPS]
+    _check_writable(trace)
+    if ranks_of(model, engine.get("tensor_parallel_size")) > 1:
+        raise SoarError("--profile does not combine with a tensor_parallel_size above 1. Profile the whole model.")
+    llm = LLM(model, **engine)
+    card = Card.of(llm.engine.backend)
+    if card is None:
+        raise SoarError("--profile times GPU kernels, so it needs the cuda backend.")
+    if too_large := [str(shape) for shape in shapes if not shape.fits(card.runner)]:
+        raise SoarError(f"The step {too_large[0]} exceeds the engine's limits. Raise them, or give a smaller --step.")
+    timed = {}
+    for shape in shapes:
+        timed[shape] = profiler.profile_step(card, shape)
+        print(*profiler.table(shape, timed[shape]), "", sep="\n", flush=True)
+    trace = trace or new_trace_file()
+    trace.write_text(json.dumps(profiler.trace(timed)))
+    print(f"Wrote {trace}, which ui.perfetto.dev opens.")
+    llm.close()
+
+
+def new_trace_file() -> Path:
+    """Makes an empty file under the first default name that is free."""
+    path, number = Path("soar-trace.json"), 1
+    while True:
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            return path
+        number += 1
+        path = Path(f"soar-trace-{number}.json")
+
+
+def _check_writable(*files: Path | None) -> None:
+    for file in files:
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise SoarError(f"Cannot write {file}: give the name of a file in a folder that exists.")

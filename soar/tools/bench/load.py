@@ -1,0 +1,245 @@
+"""`soar bench --url`: loads an OpenAI-compatible server with streamed requests.
+
+While the load runs, the client only notes what arrives and when. It parses afterwards, so that it keeps up with
+hundreds of streams.
+"""
+
+import asyncio
+import json
+import random
+import re
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import h11
+
+from soar.runtime.checks import check_field
+from soar.runtime.errors import SoarError
+from soar.tools.bench import report
+from soar.tools.bench.workloads import Result
+
+URL = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(/[!-~]*)?"
+TIMEOUT_SECONDS = 600  # of one request
+SAFE_VOCABULARY = 10_000  # ids that any model has, for a server that does not give its vocabulary's size
+WORDS = ("time", "year", "way", "day", "man", "world", "life", "hand", "part", "child", "eye", "place", "work", "week")
+
+
+class Exchange(asyncio.Protocol):
+    """One request and its response, on a connection of their own."""
+
+    def __init__(self, url: str, body: dict[str, Any] | None, api_key: str | None) -> None:
+        self._url, self._http = urlsplit(url), h11.Connection(h11.CLIENT)
+        content = b"" if body is None else json.dumps(body).encode()
+        headers = {"Host": self._url.netloc, "Connection": "close", "Content-Type": "application/json"}
+        headers |= {"Content-Length": str(len(content))} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        head = h11.Request(method="POST" if content else "GET", target=self._url.path, headers=list(headers.items()))
+        self._message = self._http.send(head) + self._http.send(h11.Data(content)) + self._http.send(h11.EndOfMessage())
+        self._arrivals: list[tuple[float, bytes]] = []
+        self._closed, self._failure = asyncio.Event(), "The response was cut short."
+        self.began = self.ended = 0.0
+
+    async def run(self) -> None:
+        url, self.began = self._url, time.perf_counter()
+        is_secure, connect = url.scheme == "https", asyncio.get_running_loop().create_connection
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                port = url.port or (443 if is_secure else 80)
+                transport, _ = await connect(lambda: self, url.hostname or "", port, ssl=is_secure or None)
+                try:
+                    transport.write(self._message)
+                    await self._closed.wait()
+                finally:
+                    transport.abort()
+        except (OSError, ValueError) as error:
+            self._failure = f"{type(error).__name__}: {error}"
+        self.ended = time.perf_counter()
+
+    def data_received(self, data: bytes) -> None:
+        self._arrivals.append((time.perf_counter(), data))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set()
+
+    def body(self) -> list[tuple[float, bytes]]:
+        """The pieces of a good response's body, and when each came."""
+        status, pieces = 0, []
+        try:
+            for when, data in [*self._arrivals, (self.ended, b"")]:
+                self._http.receive_data(data)
+                while isinstance(event := self._http.next_event(), h11.Data | h11.Response):
+                    if isinstance(event, h11.Data):
+                        pieces.append((when, bytes(event.data)))
+                    else:
+                        status = event.status_code
+                if isinstance(event, h11.EndOfMessage) and status == 200:
+                    return pieces
+                if isinstance(event, h11.EndOfMessage):
+                    raise SoarError(f"Status {status}: {b''.join(p for _, p in pieces)[:300].decode(errors='replace')}")
+        except h11.RemoteProtocolError:
+            pass
+        raise SoarError(self._failure)
+
+    def events(self) -> Iterator[tuple[float, dict[str, Any]]]:
+        rest = b""
+        for when, piece in self.body():
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    yield when, json.loads(line[5:])
+
+
+@dataclass
+class Measured:
+    seconds: float
+    requests: int = 0
+    tokens: int = 0
+    first_token: list[float] = field(default_factory=list)  # ms, like the rest
+    per_token: list[float] = field(default_factory=list)  # each request's mean, after its first token
+    gaps: list[float] = field(default_factory=list)  # between events; one may hold several tokens
+    whole: list[float] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, exchanges: list[Exchange]) -> "Measured":
+        measured = cls(max(each.ended for each in exchanges) - min(each.began for each in exchanges))
+        for exchange in exchanges:
+            try:
+                measured._add(exchange)
+            except ValueError as error:
+                measured.failures.append(str(error))
+        return measured
+
+    def _add(self, exchange: Exchange) -> None:
+        times, counted = [], 0
+        for when, event in exchange.events():
+            if event.get("error"):
+                raise SoarError(f"The stream failed: {event['error']}")
+            counted = (event.get("usage") or {}).get("completion_tokens") or counted
+            if event.get("choices") and not _only_opens(event["choices"][0]):
+                times.append(1e3 * (when - exchange.began))
+        if not times:
+            raise SoarError("The response held no tokens.")
+        tokens = counted or len(times)
+        self.requests, self.tokens = self.requests + 1, self.tokens + tokens
+        self.first_token.append(times[0])
+        self.whole.append(times[-1])
+        self.gaps += [later - earlier for earlier, later in pairwise(times)]
+        if tokens > 1:
+            self.per_token.append((times[-1] - times[0]) / (tokens - 1))
+
+    def results(self) -> list[Result]:
+        rates = {"requests_per_second": self.requests / self.seconds}
+        latencies = {
+            "first token": self.first_token,
+            "time per token": self.per_token,
+            "gap between tokens": self.gaps,
+            "request": self.whole,
+        }
+        throughput = Result("throughput", "tokens a second", [self.tokens / self.seconds], notes=rates)
+        return [*(Result(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
+
+
+@dataclass(frozen=True)
+class Load:
+    """By default, the requests of the offline throughput workload."""
+
+    url: str
+    requests: int = 256
+    concurrency: int | None = None
+    rate: float | None = None
+    input_len: str = "100-1024"
+    output_len: str = "100-1024"
+    temperature: float = 0.6
+    ignore_eos: bool = True
+    chat: bool = False
+    served_model_name: str | None = None
+    api_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(URL, self.url, re.ASCII):
+            raise SoarError(f"--url must be like http://127.0.0.1:8000, not {self.url!r}.")
+        if self.api_key and not re.fullmatch("[!-~]+( +[!-~]+)*", self.api_key):
+            raise SoarError("--api-key must be printable ASCII, with no space or line break around it.")
+        check_field(self, "requests", 1, whole=True)
+        check_field(self, "concurrency", 1, whole=True, optional=True)
+        check_field(self, "rate", 0, above=True, optional=True)
+        check_field(self, "temperature", 0)
+        self.lengths()
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Of each prompt and its reply. They are the same in every run."""
+        draw, spans = random.Random(0).randint, (_span(self.input_len), _span(self.output_len))
+        return list(zip(*([draw(*span) for _ in range(self.requests)] for span in spans), strict=True))
+
+    async def run(self) -> list[Exchange]:
+        card, pauses = await self._model_card(), random.Random(0)
+        route = "chat/completions" if self.chat else "completions"
+        exchanges = [self._exchange(route, self._body(card, *lengths)) for lengths in self.lengths()]
+        delays = accumulate((pauses.expovariate(self.rate) if self.rate else 0 for _ in exchanges[1:]), initial=0.0)
+        turns = asyncio.Semaphore(self.concurrency or self.requests)
+
+        async def send(exchange: Exchange, delay: float) -> None:
+            await asyncio.sleep(delay)
+            async with turns:
+                await exchange.run()
+
+        await asyncio.gather(*map(send, exchanges, delays))
+        return exchanges
+
+    def _exchange(self, route: str, body: dict[str, Any] | None = None) -> Exchange:
+        return Exchange(f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{route}", body, self.api_key)
+
+    async def _model_card(self) -> dict[str, Any]:
+        exchange = self._exchange("models")
+        await exchange.run()
+        try:
+            cards = {card["id"]: card for card in json.loads(b"".join(piece for _, piece in exchange.body()))["data"]}
+            name = self.served_model_name or next(iter(cards), "")
+        except (ValueError, LookupError, TypeError) as error:
+            raise SoarError(f"Cannot list the models of {self.url}. {error}") from None
+        return cards.get(name, {"id": name})
+
+    def _body(self, card: dict[str, Any], prompt: int, reply: int) -> dict[str, Any]:
+        """Its tokens differ in every run, so that the server's prefix cache does not help."""
+        body = {"model": card["id"], "max_tokens": reply, "temperature": self.temperature}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"ignore_eos": True} if self.ignore_eos else {}
+        if self.chat:
+            return body | {"messages": [{"role": "user", "content": " ".join(random.choices(WORDS, k=prompt))}]}
+        return body | {"prompt": random.choices(range(card.get("vocab_size", SAFE_VOCABULARY)), k=prompt)}
+
+
+def _only_opens(choice: dict[str, Any]) -> bool:
+    """Some servers send the role at once, which would pass for a very quick first token."""
+    given = {key for key, value in (choice.get("delta") or {}).items() if value}
+    return given == {"role"} and not choice.get("finish_reason")
+
+
+def _span(text: str) -> tuple[int, int]:
+    if (found := re.fullmatch(r"(\d+)(?:-(\d+))?", text)) and 0 < int(found[1]) <= int(found[2] or found[1]):
+        return int(found[1]), int(found[2] or found[1])
+    raise SoarError(f"A length is a number of tokens or a range of them, such as 512 or 100-1024, not {text!r}.")
+
+
+def benchmark(load: Load, json_file: Path | None) -> int:
+    """Prints the results, and returns the exit status: 1 if a request failed."""
+    if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
+        raise SoarError(f"Cannot write {json_file}: give the name of a file in a folder that exists.")
+    measured = Measured.of(asyncio.run(load.run()))
+    results = measured.results()
+    print(f"{measured.requests} requests and {measured.tokens:,} generated tokens in {measured.seconds:.1f} s\n")
+    print(
+        report.HEADER.partition("req/s")[0].replace("of limit", " " * 8) + "req/s", *map(report.row, results), sep="\n"
+    )
+    if json_file:
+        setting = {name: value for name, value in asdict(load).items() if name != "api_key"}
+        json_file.write_text(json.dumps(report.as_json(setting | {"failed": len(measured.failures)}, results)) + "\n")
+    if measured.failures:
+        print(f"error: {len(measured.failures)} requests failed. The first: {measured.failures[0]}", file=sys.stderr)
+    return int(bool(measured.failures))

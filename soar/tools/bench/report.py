@@ -1,0 +1,60 @@
+"""Shows results as a table, as JSON and as a chart."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from soar.tools.bench.workloads import Result
+
+HEADER = f"{'workload':24}{'p50':>10}{'p99':>10}  {'':16}{'of limit':>9}{'req/s':>8}{'GPU busy':>10}{'GPU GB':>8}"
+NOTES = (
+    ("share_of_limit", 9, ".0%"),
+    ("requests_per_second", 8, ".1f"),
+    ("gpu_utilisation", 10, ".0%"),
+    ("gpu_memory_gb", 8, ".1f"),
+)
+ROW_HEIGHT, LABEL_WIDTH, BAR_WIDTH = 22, 170, 420
+
+
+def row(result: Result) -> str:
+    notes = "".join(
+        (format(result.notes[key], style) if key in result.notes else "").rjust(width) for key, width, style in NOTES
+    )
+    p99 = _figure(result.percentile(99)) if len(result.runs) > 1 else ""
+    return f"{result.name:24}{_figure(result.percentile(50)):>10}{p99:>10}  {result.unit:16}{notes}".rstrip()
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def as_json(setting: dict[str, Any], results: Iterable[Result]) -> dict[str, Any]:
+    rows = [
+        {
+            "name": each.name,
+            "unit": each.unit,
+            "p50": each.percentile(50),
+            "p99": each.percentile(99),
+            "runs": each.runs,
+        }
+        | each.notes
+        for each in results
+    ]
+    return setting | {"results": rows}
+
+
+def chart(title: str, results: list[Result]) -> str:
+    """An SVG with a bar for each median. Bars with the same unit share a scale."""
+    shapes, y = [f'<text x="8" y="18" font-weight="bold">{escape(title)}</text>'], 18
+    for unit in dict.fromkeys(result.unit for result in results):
+        medians = {result.name: result.percentile(50) for result in results if result.unit == unit}
+        y += ROW_HEIGHT + 10
+        shapes.append(f'<text x="{LABEL_WIDTH}" y="{y}" fill="#666">{escape(unit)}</text>')
+        for name, median in medians.items():
+            y, width = y + ROW_HEIGHT, max(BAR_WIDTH * median / max(medians.values()), 1)
+            shapes.append(f'<text x="{LABEL_WIDTH - 8}" y="{y}" text-anchor="end">{escape(name)}</text>')
+            shapes.append(f'<rect x="{LABEL_WIDTH}" y="{y - 13}" width="{width:.1f}" height="16" fill="#2b6cb0"/>')
+            shapes.append(f'<text x="{LABEL_WIDTH + width + 6:.1f}" y="{y}">{_figure(median)}</text>')
+    size = f'width="{LABEL_WIDTH + BAR_WIDTH + 70}" height="{y + 16}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+    return "\n".join([opening, f'<rect {size} fill="white"/>', *shapes, "</svg>\n"])

@@ -1,0 +1,86 @@
+"""Says what memory a load needs, how fast a card could serve it, and which settings make it fit."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from rich.filesize import decimal
+
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.targets import TARGETS
+from soar.tools.explain.cards import CARDS, Card
+from soar.tools.explain.sizing import SHARES, Load, Sizing
+
+LIMIT_NOTE = (
+    "  Real steps are slower: no card reaches its published bandwidth, and with many sequences arithmetic binds first."
+)
+
+
+def memory_lines(sizing: Sizing, load: Load) -> Iterator[str]:
+    parts = sizing.fixed(load) | {"KV cache": load.pages * sizing.page_bytes}
+    notes = {"KV cache": f"{_size(sizing.page_bytes // PAGE_TOKENS)} a token"}
+    if layers := len(sizing.model.fp8_caches):
+        notes["KV cache"] += f", with {layers} of {len(sizing.model.caches)} layers in FP8"
+    yield f"Memory for {load}"
+    for name, nbytes in (parts | {"total": sum(parts.values())}).items():
+        yield f"  {name:16}{_size(nbytes):>10}  {notes.get(name, '')}".rstrip()
+
+
+def card_table(sizing: Sizing, load: Load) -> Iterator[str]:
+    yield f"Bandwidth limit for {load}, by NVIDIA's published figures"
+    yield _reads(sizing, load)
+    yield f"  {'card':12}{'GB':>5}{'GB/s':>8}{'tokens/s':>11}{'sequences that fit':>21}"
+    for card in (card for card in CARDS.values() if TARGETS[card.target].fp8 or not sizing.model.fp8_caches):
+        most = sizing.most_sequences(card, load.context)
+        limit = f"{sizing.token_limit(card, load):,.0f}" if most >= load.sequences else "-"
+        yield f"  {card.name:12}{card.gigabytes:5g}{card.bandwidth:8,g}{limit:>11}{most:21,}"
+    yield LIMIT_NOTE
+    yield "  For the settings to use, add --card NAME, with --context and --concurrency."
+
+
+def card_lines(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -> Iterator[str]:
+    """`command` serves the model with default settings."""
+    yield f"On {card.name}: {card.gigabytes:g} GB and {card.bandwidth:,g} GB/s ({card.source})"
+    share = sizing.share_needed(card, load)
+    if share is None:
+        yield from _remedies(sizing, card, load, command)
+        return
+    pool = sizing.pool_pages(card, load, share) * PAGE_TOKENS
+    yield f"  It fits. The KV pool holds {pool:,} tokens, and this load needs {load.pages * PAGE_TOKENS:,}."
+    yield f"    {_serving(command, load, share)}"
+    yield _reads(sizing, load)
+    limit = sizing.token_limit(card, load)
+    each = f" in all, {limit / load.sequences:,.0f} for each sequence" * (load.sequences > 1)
+    yield f"  Bandwidth limit: {limit:,.0f} tokens a second{each}."
+    yield LIMIT_NOTE
+
+
+def _remedies(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -> Iterator[str]:
+    yield f"  It does not fit, even with --gpu-memory-utilization {SHARES[-1]}."
+    fewer = Load(sizing.most_sequences(card, load.context), load.context)
+    shorter = Load(load.sequences, sizing.longest_context(card, load.sequences))
+    others = [other for other in (fewer, shorter) if other.pages]
+    if not others and (alone := Load(1, sizing.longest_context(card, 1))).pages:
+        others = [alone]
+    for other in others:
+        yield f"  There is room for {other}, with a limit of {sizing.token_limit(card, other):,.0f} tokens a second:"
+        yield f"    {_serving(command, other)}"
+    if not others:
+        yield "  The weights and the workspace leave no room for a KV pool. Use a larger card, or several."
+    if fewer.pages:
+        yield "  If most requests are shorter, you can allow more sequences: they wait whenever the pool is full."
+    if sizing.model.dtype == "float32":
+        yield "  Compiling with --dtype bfloat16 halves the weights and the KV cache."
+
+
+def _serving(command: Sequence[str], load: Load, share: float = SHARES[0]) -> str:
+    flags = ["--max-model-len", str(load.context), "--max-num-seqs", str(load.sequences)]
+    return shlex.join([*command, *flags, *["--gpu-memory-utilization", str(share)] * (share > SHARES[0])])
+
+
+def _reads(sizing: Sizing, load: Load) -> str:
+    weights, kv = _size(sizing.weights_read), _size(sizing.kv_read(load))
+    return f"  At that context, a decode step reads {weights} of weights and {kv} of KV."
+
+
+def _size(nbytes: int) -> str:
+    return decimal(nbytes, precision=2 if nbytes >= 10**9 else 1)

@@ -1,0 +1,86 @@
+"""`soar explain`: what a model compiles to and what it needs, from its config alone."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from soar import model_sources, pipeline
+from soar.models.folder import open_model
+from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
+from soar.runtime.checks import check_number
+from soar.runtime.errors import SoarError
+from soar.runtime.options import dtype_name, kv_cache_name
+from soar.runtime.progress import progress
+from soar.targets import TARGETS
+from soar.tools.explain import advice
+from soar.tools.explain.cards import GPU_TARGETS, Card
+from soar.tools.explain.fusions import Notes, kernel_lines, unfused_lines
+from soar.tools.explain.sizing import MOST_SEQUENCES, Load, Sizing
+
+DEFAULT_CONTEXT = 4096
+
+
+def explain(
+    model: str,
+    card: Card | None = None,
+    context: int | None = None,
+    concurrency: int = 1,
+    dtype: str = "auto",
+    revision: str | None = None,
+    download_dir: str | None = None,
+    kv_cache_dtype: str = "auto",
+) -> str:
+    check_number("--concurrency", concurrency, 1, MOST_SEQUENCES, whole=True)
+    check_number("--context", DEFAULT_CONTEXT if context is None else context, 2, whole=True)
+    notes, dtype, artifact = Notes(), dtype_name(dtype), Artifact(model) if is_artifact(model) else None
+    if artifact and artifact.model.ranks > 1:
+        raise SoarError(f"soar explain does not cover a tensor_parallel_size above 1, as {model} has. Give the model.")
+    cache = kv_cache_name(kv_cache_dtype)
+    if artifact:
+        artifact.check_kv_cache(cache)
+        built = model_sources.from_artifact(
+            artifact, dtype, True, artifact.manifest["options"]["disabled_passes"], notes
+        )
+    else:
+        folder = open_model(model, weights=False, revision=revision, download_dir=download_dir)
+        built = model_sources.from_model(folder, dtype, pipeline.Changes(kv_cache_dtype=cache), notes)
+    load, target = _load(built.info, context, concurrency), card.target if card else GPU_TARGETS[-1]
+    with progress("Planning kernels and memory"):
+        settings = replace(TARGETS[target], deterministic=bool(artifact and artifact.deterministic))
+        plan = pipeline.plan(built.graph, settings, disabled=built.disabled, dump=notes).plan
+    has_plan = artifact is not None and target in artifact.targets  # its buckets may be larger
+    sizing = Sizing(built.info, built.graph, artifact.plan(target) if artifact and has_plan else plan)
+    command = _serve_command(model, dtype, cache, revision, download_dir)
+    sections: list[Iterable[str]] = [
+        [_headline(built.info)],
+        kernel_lines(built.graph, notes.selected, target),
+        unfused_lines(None if artifact else notes.misses),
+        advice.memory_lines(sizing, load),
+        advice.card_lines(sizing, card, load, command) if card else advice.card_table(sizing, load),
+    ]
+    if cache == "fp8" and not artifact:
+        sections.append(["The weights decide which layers suit an FP8 cache. For that, explain the compiled artifact."])
+    if artifact and card and not has_plan:
+        rebuild = artifact.rebuild_command("--target", target)
+        sections.append([f"The artifact has no kernels for {target}. First rebuild it: {rebuild}"])
+    return "\n\n".join("\n".join(lines) for lines in sections)
+
+
+def _serve_command(model: str, dtype: str, cache: str, revision: str | None, download_dir: str | None) -> list[str]:
+    formats = {flag: value for flag, value in (("--dtype", dtype), ("--kv-cache-dtype", cache)) if value != "auto"}
+    flags = formats | {"--revision": revision, "--download-dir": download_dir}
+    return ["soar", "serve", model, *(word for flag, value in flags.items() if value for word in (flag, value))]
+
+
+def _load(model: ModelInfo, context: int | None, concurrency: int) -> Load:
+    if context and context > model.max_length:
+        raise SoarError(
+            f"--context is {context}, and SOAR serves this model up to {model.max_length} tokens. Lower it."
+        )
+    return Load(concurrency, context or min(DEFAULT_CONTEXT, model.max_length))
+
+
+def _headline(model: ModelInfo) -> str:
+    return (
+        f"{model.model_type}: {model.parameters:,} parameters in {model.dtype}, {len(model.caches)} layers, "
+        f"context up to {model.max_length:,}"
+    )

@@ -1,0 +1,101 @@
+"""Describes one layer's kernels: what each fused, and what stayed apart."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+
+from soar.dump import Dump
+from soar.dump.layers import layers_text, with_layer
+from soar.dump.listing import Block, Listing
+from soar.dump.misses import Miss, misses_of
+from soar.passes.rewrite import Report
+from soar.planning.bucket_shapes import Bucket
+from soar.runtime.graph import Graph, Node
+
+
+class Notes(Dump):
+    """Writes nothing, and keeps the misses of every pass and the last buckets."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.misses, self.selected = list[Miss](), list[Bucket]()
+
+    def graph(self, name: str, graph: Graph, report: Report) -> None:
+        self.misses += misses_of(graph, report)
+
+    def buckets(self, name: str, target: str, buckets: list[Bucket]) -> None:
+        self.selected = buckets
+
+
+def kernel_lines(graph: Graph, buckets: list[Bucket], target: str) -> Iterator[str]:
+    listing = Listing(graph)
+    block = listing.typical()
+    one_row = [bucket for bucket in buckets if bucket.stage in ("decode", "head") and bucket.rows == 1]
+    names = _functions(one_row)
+    where = layers_text(block.layers) if block.layers else "the model"
+    yield f"Kernels of {where}, for one token on {target}"
+    width = max(len(" + ".join(names[kernel[0]])) for kernel in block.kernels)
+    for number, kernel in enumerate(block.kernels, 1):
+        for index, part in enumerate(_parts(kernel)):
+            label = f"{number:2}  {' + '.join(names[kernel[0]])}" if index == 0 else ""
+            yield f"  {label:{width + 4}}  {part}"
+    if block.layers:
+        yield f"  Launches a layer: {', '.join(_launch_counts(block, buckets))}."
+    for other in (other for other in listing.kinds if other is not block):
+        yield f"  In {layers_text(other.layers)}: {_difference(other, block, names)}."
+
+
+def _functions(buckets: list[Bucket]) -> dict[Node, list[str]]:
+    """The launches of each kernel, by its first node."""
+    calls_of = (pair for bucket in buckets for pair in bucket.calls_of.items())
+    return {fused.nodes[0]: [call.source.function for call in calls] for fused, calls in calls_of}
+
+
+def _parts(kernel: list[Node]) -> Iterator[str]:
+    """A line for each module's ops. Takes only choose columns, so they are left out."""
+    nodes = [node for node in kernel if node.op != "take"] or kernel
+    for module, group in groupby(nodes, lambda node: with_layer(node.module, "\n").rpartition("\n")[2].lstrip(".")):
+        counts = Counter(map(_op_text, group))
+        yield ", ".join(op + f" x{count}" * (count > 1) for op, count in counts.items()) + f"  ({module or 'layer'})"
+
+
+def _op_text(node: Node) -> str:
+    if node.op == "linear":
+        return f"matmul {node.inputs[0].width} -> {node.width}"
+    if node.op == "norm":
+        return "LayerNorm" if node.attrs["centred"] else "RMSNorm"
+    settings = [f"{key} {node.attrs[key]:g}" for key in ("window", "softcap") if node.attrs.get(key)]
+    return node.op + f" with {' and '.join(settings)}" * bool(settings)
+
+
+def _launch_counts(block: Block, buckets: list[Bucket]) -> Iterator[str]:
+    def launches(bucket: Bucket) -> int:
+        names = _functions([bucket])
+        return sum(len(names.get(kernel[0], ())) for kernel in block.kernels)
+
+    for count, run in groupby((bucket for bucket in buckets if bucket.stage == "decode"), launches):
+        most = max(bucket.rows for bucket in run)
+        yield f"{count} for up to {most} sequences" if most > 1 else f"{count} for one sequence"
+    yield f"{launches([bucket for bucket in buckets if bucket.stage == 'mixed'][-1])} for a long prompt"
+
+
+def _difference(other: Block, typical: Block, names: dict[Node, list[str]]) -> str:
+    def outline(block: Block) -> list[str]:
+        ops = (dict.fromkeys(_op_text(node) for node in kernel if node.op != "take") for kernel in block.kernels)
+        return [f"{names[kernel[0]][0]} ({', '.join(each)})" for kernel, each in zip(block.kernels, ops, strict=True)]
+
+    differing = [each for each in outline(other) if each not in outline(typical)]
+    if len(other.kernels) != len(typical.kernels) or differing:
+        return f"{len(other.kernels)} kernels" + f", among them {', '.join(differing)}" * bool(differing)
+    return "the same ops, with other operands"
+
+
+def unfused_lines(misses: list[Miss] | None) -> Iterator[str]:
+    yield "What stayed unfused"
+    if misses is None:
+        yield "  An artifact does not keep the reasons. Explain its model to see them."
+    elif not misses:
+        yield "  Nothing: no rule declined or nearly matched."
+    for miss in misses or ():
+        yield f"  {miss.place}"
+        yield f"      {miss.rule} {miss.verdict}: {miss.reason}"

@@ -1,0 +1,112 @@
+"""Works out what the runtime would allocate on a card, and what a step must read."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+from soar.runtime.artifact.plan import Plan
+from soar.runtime.artifact.reader import ModelInfo
+from soar.runtime.backends.cuda import GRAPH_RESERVE
+from soar.runtime.backends.weights import ALIGNMENT
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import Graph, Node
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.runtime.options import EngineOptions
+from soar.tools.explain.cards import Card
+
+CONTEXT_BYTES = 600 << 20  # an allowance for the CUDA context, which lies outside SOAR's share of the card
+SHARES = tuple(percent / 100 for percent in range(round(100 * EngineOptions.gpu_memory_utilization), 96))
+MOST_SEQUENCES = EngineOptions.max_num_batched_tokens  # each needs a row of the step
+
+
+class Load(NamedTuple):
+    """So many sequences at once, each as long as the context."""
+
+    sequences: int
+    context: int
+
+    @property
+    def pages(self) -> int:
+        return self.sequences * pages_for(self.context)
+
+    def options(self) -> EngineOptions:
+        return EngineOptions(max_model_len=self.context, max_num_seqs=self.sequences)
+
+    def __str__(self) -> str:
+        return f"{self.sequences:,} sequence{'s' * (self.sequences > 1)} of {self.context:,} tokens"
+
+
+class Sizing:
+    def __init__(self, model: ModelInfo, graph: Graph, plan: Plan) -> None:
+        self.model, self.page_bytes = model, sum(model.page_bytes())
+        users = graph.users()
+        weights = {node.attrs["name"]: node for node in users if node.op == "weight"}.values()
+        self._weights = sum(_bytes(node) + -_bytes(node) % ALIGNMENT for node in weights)
+        self._workspace = sum(plan.buffers.values()) + sum(4 * len(values) for _, values in plan.tables.values())
+        # Of a table that it looks rows up in, a step reads next to nothing.
+        readers = {
+            node: [each for user in users[node] for each in (users[user] if user.is_static else [user])]
+            for node in weights
+        }
+        self.weights_read = sum(_bytes(node) for node in weights if any(each.op != "lookup" for each in readers[node]))
+        self._attentions = [node.attrs for node in graph.nodes() if node.op == "paged_attention"]
+
+    def fixed(self, load: Load) -> dict[str, int]:
+        """The bytes that are set aside before the KV pool takes the rest."""
+        return {
+            "weights": self._weights,
+            "workspace": self._workspace,
+            "sequence state": 4 * load.options().layout(self.model).words,
+            "CUDA graphs": GRAPH_RESERVE,
+        }
+
+    def pool_pages(self, card: Card, load: Load, share: float) -> int:
+        total = int(card.gigabytes * 1e9)
+        try:
+            taken = sum(self.fixed(load).values())
+            return load.options().pool_pages(self.page_bytes, int(total * share) - taken, total - CONTEXT_BYTES - taken)
+        except SoarError:  # the runtime would refuse to start
+            return 0
+
+    def share_needed(self, card: Card, load: Load) -> float | None:
+        """The least `gpu_memory_utilization`, from the default up, at which no sequence is ever preempted."""
+        return next((share for share in SHARES if self.pool_pages(card, load, share) >= load.pages), None)
+
+    def most_sequences(self, card: Card, context: int) -> int:
+        """At the default share of the card."""
+        return _largest(lambda count: self._fits(card, Load(count, context)), MOST_SEQUENCES)
+
+    def longest_context(self, card: Card, sequences: int) -> int:
+        """At the default share of the card."""
+
+        def context(pages: int) -> int:
+            return min(pages * PAGE_TOKENS, self.model.max_length)
+
+        most = pages_for(self.model.max_length)
+        return context(_largest(lambda pages: self._fits(card, Load(sequences, context(pages))), most))
+
+    def _fits(self, card: Card, load: Load) -> bool:
+        return self.pool_pages(card, load, SHARES[0]) >= load.pages
+
+    def kv_read(self, load: Load) -> int:
+        """The bytes of KV that a decode step reads. A layer with a window keeps every token, and reads only those."""
+        layers = self.model.page_bytes()
+        return load.sequences * sum(
+            min(load.context, each["window"] or load.context) * layers[each["layer"]] // PAGE_TOKENS
+            for each in self._attentions
+        )
+
+    def token_limit(self, card: Card, load: Load) -> float:
+        """Tokens a second, over all the sequences, if steps took only the time to read their weights and KV."""
+        return load.sequences * card.bandwidth * 1e9 / (self.weights_read + self.kv_read(load))
+
+
+def _bytes(weight: Node) -> int:
+    return math.prod(weight.shape) * ITEM_BYTES[weight.dtype]
+
+
+def _largest(holds: Callable[[int], bool], most: int) -> int:
+    """The largest number up to `most` for which it holds, or 0. It must hold for all that are smaller."""
+    return bisect_left(range(1, most + 1), True, key=lambda number: not holds(number))

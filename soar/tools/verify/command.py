@@ -1,0 +1,218 @@
+"""Compiles a model into a temporary artifact, and runs the checks in order."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from soar import model_sources, pipeline
+from soar.codegen.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
+from soar.compiler import resolve_targets
+from soar.dump import Dump
+from soar.export.writer import write_artifact
+from soar.models.folder import ModelFolder, open_model
+from soar.models.text import export_text
+from soar.passes.pack_weights import PackedGraph
+from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
+from soar.runtime.backends import cuda
+from soar.runtime.backends.interpreter import InterpreterDevice
+from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.checks import check_number
+from soar.runtime.errors import SoarError
+from soar.runtime.options import EngineOptions, dtype_name, host_memory
+from soar.runtime.phases import Phases
+from soar.runtime.progress import progress
+from soar.targets import TARGETS, Target
+from soar.tools.verify import engine
+from soar.tools.verify.end_to_end import check_end_to_end
+from soar.tools.verify.findings import Departure, Findings
+from soar.tools.verify.kernels import check_kernels
+from soar.tools.verify.oracle import Oracle, dequantised, first_layers, with_plain_index
+from soar.tools.verify.passes import check_passes, check_weights
+from soar.tools.verify.rig import Rig
+from soar.tools.verify.sample import Sample, sources
+from soar.tools.verify.texts import two_texts
+from soar.tools.verify.trials import choose_trials
+
+KERNEL_TOKENS = 300  # a context of more than one of the largest tiles of keys
+BYTES_A_PARAMETER = 9  # transformers' float32 weights, the graph's reordered copy, and some room
+
+
+class Subject(NamedTuple):
+    """A target's plan, and which of its kernels to check."""
+
+    target: Target
+    executable: pipeline.Executable
+    keys: Sequence[str]
+
+
+def verify(
+    model: str | os.PathLike[str],
+    *,
+    layers: int | None = None,
+    tokens: int = 96,
+    target: Iterable[str | Target] = (),
+    dtype: str = "auto",
+    weight_format: str = "auto",
+    kv_cache_dtype: str = "auto",
+    deterministic: bool = False,
+    disable_pass: Iterable[str] = (),
+    add_pass: Iterable[Any] = (),
+    kernels: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    download_dir: str | None = None,
+) -> int:
+    """Prints what it finds, and returns the exit status."""
+    check_number("tokens", tokens, 8, whole=True)
+    if layers is not None:
+        check_number("layers", layers, 1, whole=True)
+    targets, dtype = [replace(each, deterministic=deterministic) for each in _targets(target)], dtype_name(dtype)
+    changes, files = pipeline.Changes.of(disable_pass, add_pass, weight_format, kv_cache_dtype), kernel_files(kernels)
+    if is_artifact(model):
+        raise SoarError(f"{model} is an artifact, which transformers cannot run. Give the model that it was made from.")
+    folder, info = _cut(open_model(model, revision=revision, download_dir=download_dir), layers, dtype)
+    findings = Findings()
+    try:
+        with tempfile.TemporaryDirectory(prefix="soar-") as scratch:
+            oracle = _oracle(folder, info, tokens, Path(scratch))
+            findings.heading("Passes: the logit error against transformers, both in float32")
+            optimised = check_passes(folder, dtype, changes, oracle, findings)
+            _check_plans(optimised, _subjects(optimised, targets, files), oracle, Path(scratch), findings)
+    except Departure as departure:
+        print(f"\nThe first to depart is {departure}.")
+        return 1
+    unchecked = ", ".join(dict.fromkeys(findings.unchecked))
+    print(f"\nNothing departs, but not all could be checked: {unchecked}." if unchecked else "\nNothing departs.")
+    return int(bool(unchecked))
+
+
+def _targets(given: Iterable[str | Target]) -> list[Target]:
+    """This machine's, and then the others."""
+    given = list(given)
+    try:
+        gpu = cuda.find_gpu()
+    except SoarError as error:
+        if not given:
+            raise SoarError(f"{error} To check in Triton's interpreter instead, give --target cpu.") from None
+        print(gpu := f"{error} So no kernel runs on the GPU.")
+    return resolve_targets(["cpu" if isinstance(gpu, str) or gpu.target not in TARGETS else gpu.target, *given])
+
+
+def _cut(whole: ModelFolder, layers: int | None, dtype: str) -> tuple[ModelFolder, ModelInfo]:
+    """Compiles it once with no optional pass, for its sizes, and so that it is refused before its weights are read."""
+    folder = first_layers(whole, layers) if layers else whole
+    try:
+        return folder, model_sources.from_model(
+            folder, dtype, pipeline.Changes(pipeline.OPTIONAL_PASSES), Dump(None)
+        ).info
+    except SoarError as error:
+        if folder is whole:
+            raise
+        raise SoarError(f"{error} If the whole model compiles, it cannot be cut so: leave out --layers.") from error
+
+
+def _oracle(folder: ModelFolder, info: ModelInfo, tokens: int, scratch: Path) -> Oracle:
+    if (needed := info.parameters * BYTES_A_PARAMETER) > (free := host_memory()[1]):
+        raise SoarError(f"This needs about {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free. Try --layers 2.")
+    export_text(folder, scratch)
+    texts = two_texts(scratch, info, tokens)
+    print(f"{info.model_type} in {info.dtype}; layers: {len(info.caches)}; tokens: {sum(map(len, texts))}")
+    with progress("Running transformers"), tempfile.TemporaryDirectory(prefix="soar-") as copy:
+        return Oracle(with_plain_index(dequantised(folder, Path(copy)), Path(copy)), info.dtype, texts)
+
+
+def _subjects(model: model_sources.Optimised, targets: list[Target], files: KernelFiles) -> list[Subject]:
+    """All the kernels of `targets`, and those of other targets that the user has replaced."""
+    subjects, names = list[Subject](), {target.name for target in targets}
+    others = (target for name, target in reversed(TARGETS.items()) if name not in names)
+    for target in (*targets, *(replace(each, deterministic=targets[0].deterministic) for each in others)):
+        missing = files.keys() - {key for subject in subjects for key in subject.keys}
+        if target.name in names or missing:
+            executable = pipeline.plan(model.graph, target, disabled=model.disabled, kernels=files)
+            keys = [key for key in executable.plan.kernels if target.name in names or key in missing]
+            subjects += [Subject(target, executable, keys)] if keys else []
+    emitted = (source for subject in subjects for source in subject.executable.sources)
+    check_all_match(files, emitted, "Give the flags that the dump was made with, and enough --layers to reach it.")
+    return subjects
+
+
+def _check_plans(
+    model: model_sources.Optimised, subjects: list[Subject], oracle: Oracle, scratch: Path, findings: Findings
+) -> None:
+    assert isinstance(model.graph, PackedGraph)
+    local, *others = subjects
+    executables = [pipeline.build(local.executable, local.target), *map(_without_cubins, others)]
+    model.write_files(scratch)
+    write_artifact(scratch, model.info, model.graph, executables, {}, {})
+    artifact = Artifact(scratch)
+    check_weights(artifact, model.graph, oracle, findings)
+    oracle.weights.clear()
+    texts = two_texts(scratch, model.info, max(len(oracle.texts[0]), KERNEL_TOKENS))
+    for subject in others:
+        with _runner(artifact, subject.target, False, texts) as runner:
+            _check_kernels(model, subject, runner, artifact, texts, findings)
+    skipped = len(findings.unchecked)
+    with _runner(artifact, local.target, local.target.capability is not None, texts) as runner:
+        _check_kernels(model, local, runner, artifact, texts, findings)
+        findings.heading(
+            f"End to end in {model.info.dtype}, {_where(runner)}: against {oracle.standard_name} in float32"
+        )
+        if len(findings.unchecked) > skipped:
+            findings.skip("the whole model", "It needs a kernel that is unchecked")
+        else:
+            check_end_to_end(runner, oracle, findings)
+
+
+def _without_cubins(subject: Subject) -> pipeline.Executable:
+    """The interpreter needs none, but a kernel of the user's that does not build is still a mistake."""
+    keys = replaced_keys(subject.executable.sources)
+    own = [source for source in subject.executable.sources if source.key in keys]
+    pipeline.build(replace(subject.executable, sources=own), subject.target)
+    return subject.executable
+
+
+def _check_kernels(
+    model: model_sources.Optimised,
+    subject: Subject,
+    runner: PlanRunner,
+    artifact: Artifact,
+    texts: list[list[int]],
+    findings: Findings,
+) -> None:
+    findings.heading(f"Kernels {_where(runner)}: the error against the reference, as a share of its limit")
+    replaced = [key for key in replaced_keys(subject.executable.sources) if key in subject.keys]
+    _report_windows(model, len(texts[0]), replaced, findings)
+    twice = replaced if isinstance(runner.device, InterpreterDevice) else subject.keys
+    trials = choose_trials(model.graph, pipeline.switched(subject.target, model.disabled), runner.plan, twice)
+    sample = Sample(model.graph, artifact, texts, [source for trial in trials for source in sources(trial.fused)])
+    check_kernels(Rig(runner, sample), trials, subject.keys, replaced, findings)
+
+
+def _report_windows(model: model_sources.Optimised, tokens: int, replaced: list[str], findings: Findings) -> None:
+    """SOAR's own tests cover its attention past a window. Nothing else covers the user's."""
+    windows = [node.attrs["window"] or 0 for node in model.graph.nodes() if node.op == "paged_attention"]
+    if window := min((each for each in windows if tokens <= each < model.info.max_length), default=0):
+        report = findings.skip if any(key.startswith("attend") for key in replaced) else findings.note
+        report("the sliding window", f"No text reaches past it. Use --tokens {window + PAGE_TOKENS}")
+
+
+@contextmanager
+def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[int]]) -> Iterator[PlanRunner]:
+    plan = artifact.plan(target.name)
+    options = EngineOptions(
+        max_model_len=len(texts[0]) + 2,
+        max_num_seqs=engine.SEQUENCES,
+        max_num_batched_tokens=plan.max_rows("mixed"),
+        kv_cache_tokens=PAGE_TOKENS * (1 + sum(pages_for(len(text) + 1) for text in texts)),
+    )
+    with closing(cuda.CudaDevice() if on_gpu else InterpreterDevice(guarded=True)) as device:
+        yield PlanRunner(device, artifact, plan, options, Phases())
+
+
+def _where(runner: PlanRunner) -> str:
+    place = "in Triton's interpreter" if isinstance(runner.device, InterpreterDevice) else "on the GPU"
+    return f"for {runner.plan.target}, {place}"

@@ -1,0 +1,118 @@
+"""Runs one kernel at a time on the reference's inputs, so that no kernel is blamed for the fault of another."""
+
+import math
+from collections.abc import Collection, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from soar.runtime.backends.device import Buffer
+from soar.runtime.backends.interpreter import InterpreterDevice, StrayAccess
+from soar.runtime.graph import TOKENS, Node
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.runtime.progress import progress
+from soar.tools.verify import engine
+from soar.tools.verify.findings import Findings, cause
+from soar.tools.verify.rig import Check, Rig, Rows
+from soar.tools.verify.sample import is_activation
+from soar.tools.verify.trials import Trial
+
+MARGIN_BYTES = 4096  # after an output, which must not change
+INTERPRETER_ROWS = 600  # the most that are live: several of the tallest tiles
+
+
+def check_kernels(
+    rig: Rig, trials: list[Trial], wanted: Collection[str], replaced: Collection[str], findings: Findings
+) -> None:
+    """Checks the kernels that are `wanted`, the user's own first."""
+    interprets = isinstance(rig.runner.device, InterpreterDevice)
+    checks = [
+        Check(trial.keys, partial(_check, rig, trial, INTERPRETER_ROWS if interprets else trial.program.rows))
+        for trial in trials
+    ]
+    checks += engine.checks(rig)
+    for keys, check in sorted(checks, key=lambda each: not set(each.keys) & set(replaced)):
+        if not set(keys) & set(wanted):
+            continue
+        name = " with ".join(key + " (yours)" * (key in replaced) for key in keys)
+        try:
+            with progress(f"Running {name}"):
+                agrees, detail = check()
+        except Exception as error:
+            if interprets and not isinstance(error, StrayAccess):  # Triton could build it, so a GPU may run it
+                findings.skip(name, f"The interpreter cannot run it ({cause(error)})")
+                continue
+            agrees, detail = False, cause(error)
+        findings.record("the kernel", name, agrees, detail)
+    for key in sorted(set(replaced) - {key for keys, _ in checks for key in keys}):
+        findings.skip(f"{key} (yours)", "It has no reference")
+
+
+def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
+    stage, size = trial.program.stage, trial.program.rows
+    live = min(size - (size > 2), most_rows)  # a row of padding shows a missing mask
+    rows, expected = rig.arrange(stage, live), rig.sample.expected(trial.fused)
+    device, margins = rig.runner.device, list(_margins(rig, trial, rows))
+    for address, nbytes in margins:
+        device.upload(address, np.full(nbytes, 0xA5, np.uint8))
+    _load(rig, trial, rows)
+    before = [device.download(margin) for margin in margins]
+    for launch in trial.launches:
+        rig.runner.bind(launch)()
+    results, has_strayed = _results(rig, trial, rows)
+    where = f"{stage}, {live} of {size} rows"
+    if has_strayed:
+        return False, f"It writes to other slots of the KV pool than its rows' ({where})"
+    if not all(map(np.array_equal, before, map(device.download, margins))):
+        return False, f"It writes past the end of its last live row ({where})"
+    shares = {node: expected[node].excess(got, _own(node, rows)) for node, got in results.items()}
+    for node, share in shares.items():
+        if not share <= 1:
+            size_of_error = f"is off by {share:.3g} times the limit" if math.isfinite(share) else "is missing or NaN"
+            return False, f"The {node.op} of {node.module} {size_of_error} ({where})"
+    return True, f"{max(shares.values()):.2f} ({where})"
+
+
+def _margins(rig: Rig, trial: Trial, rows: Rows) -> Iterator[Buffer]:
+    """The memory after each output, as far as it belongs to no other argument."""
+    arguments = [argument for launch in trial.launches for argument in launch.arguments]
+    for node in trial.fused.stored:
+        if node.op != "write_kv":
+            name, offset, _ = trial.places[node]
+            whole, end = rig.runner.buffers[name], offset + len(_own(node, rows)) * node.width * ITEM_BYTES[node.dtype]
+            others = [each.offset for each in arguments if each.name == name and each.offset >= end]
+            if nbytes := min(end + MARGIN_BYTES, whole.nbytes, *others) - end:
+                yield Buffer(whole.address + end, nbytes)
+
+
+def _load(rig: Rig, trial: Trial, rows: Rows) -> None:
+    """Outputs are spoiled first, since one may share its place with an input that an earlier launch has done with."""
+    for node in trial.fused.stored:
+        if node.op == "write_kv":
+            rig.clear_pool(node)
+        else:
+            rig.write(trial.places[node], node, torch.full((len(_own(node, rows)), node.width), torch.nan))
+    inputs = {node: values for node, values in rig.sample.inputs(trial.fused).items() if is_activation(node)}
+    if cached := {node: values for node, values in inputs.items() if node.op == "write_kv"}:
+        rig.write_pool(cached)
+    for node in inputs.keys() - cached.keys():
+        rig.write(trial.places[node], node, inputs[node][_own(node, rows)])
+
+
+def _results(rig: Rig, trial: Trial, rows: Rows) -> tuple[dict[Node, Tensor], bool]:
+    """What the launches stored, and whether they stored anything else in the pool."""
+    results, pools = {}, dict[int, Tensor]()
+    for node in trial.fused.stored:
+        if node.op == "write_kv":
+            pool, index = pools.setdefault(node.attrs["layer"], rig.read_pool(node)), rig.pool_index(node, rows.body)
+            results[node] = pool[index].flatten(1)
+            pool[index] = torch.nan
+        else:
+            results[node] = rig.read(trial.places[node], node, len(_own(node, rows)))
+    return results, not all(pool.isnan().all() for pool in pools.values())
+
+
+def _own(node: Node, rows: Rows) -> np.ndarray:
+    return rows.body if node.rows == TOKENS else rows.head

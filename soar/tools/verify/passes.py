@@ -1,0 +1,101 @@
+"""Runs the graph after each pass, in float32, and compares its logits with transformers'."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from soar import model_sources, pipeline
+from soar.models.adapter import CausalLM
+from soar.models.folder import ModelFolder
+from soar.passes.compress_weights import compress_weights
+from soar.passes.pack_weights import PackedGraph
+from soar.passes.quantise_cache import quantise_cache
+from soar.passes.quantise_weights import quantise_weights
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.runtime.graph import Graph, reference
+from soar.tools.verify.findings import Findings, cause
+from soar.tools.verify.oracle import Errors, Oracle, scored_positions
+
+
+def check_passes(
+    folder: ModelFolder, dtype: str, changes: pipeline.Changes, oracle: Oracle, findings: Findings
+) -> model_sources.Optimised:
+    limit = oracle.float32_limit
+
+    def check(name: str, graph: Graph) -> None:
+        nonlocal limit
+        if name == compress_weights.__name__:
+            _check_lossless(name, graph, oracle, findings)
+            return
+        is_quantising = name == quantise_weights.__name__
+        if is_quantising and folder.scales:  # from here on, the graph names the checkpoint's FP8 values and scales
+            tensors, _ = model_sources.read_weights(CausalLM(folder.config, "float32"), folder)
+            oracle.weights |= {
+                key: reference.as_tensor(each) for key, each in tensors.items() if isinstance(each, StoredTensor)
+            }
+        try:
+            errors = oracle.errors(logits := _logits(graph, oracle))
+        except Exception as error:
+            raise findings.departure("the pass", name, f"Its graph cannot run ({cause(error)})") from error
+        cost = f"{oracle.compare(logits)} (from {oracle.perplexity(oracle.exact):.4g})"
+        if name == quantise_cache.__name__:
+            findings.note(name, cost)
+            oracle.allow_rounding(logits)
+            return
+        if is_quantising and not folder.scales:  # it is meant to lose accuracy, and nothing after it may lose more
+            findings.note(name, cost)
+            oracle.standard, oracle.standard_name = logits, "the quantised graph"
+            return
+        if name == "capture" and not errors.within(limit) and errors.within(oracle.limit):
+            # A 16-bit model may round its constants. Then it must be right in float32, and no pass may add to that.
+            exact = oracle.errors(_logits(_captured(folder, "float32"), oracle))
+            findings.record("the pass", "capture in float32", exact.within(limit), exact.describe(limit))
+            limit = Errors(errors.mean + limit.mean, errors.worst + limit.worst)
+        findings.record("the pass", name, errors.within(limit), errors.describe(limit))
+
+    return model_sources.from_model(folder, dtype, changes, pipeline.Watcher(check))
+
+
+def _check_lossless(name: str, graph: Graph, oracle: Oracle, findings: Findings) -> None:
+    assert isinstance(graph, PackedGraph)
+    matrices = [node for node in graph.nodes() if node.op == "unpack"]
+    for matrix in matrices:
+        recipes = [graph.recipes[part.attrs["name"]] for part in matrix.inputs]
+        roots = replace(matrix, inputs=recipes), recipes[0].inputs[0]
+        if not torch.equal(
+            *(reference.run(Graph(each), {}, oracle.weights).bfloat16().view(torch.int16) for each in roots)
+        ):
+            raise findings.departure("the pass", name, f"It changes {matrix.inputs[0].attrs['name']}")
+    findings.agree(name, f"{len(matrices)} matrices unpack to the same bits")
+
+
+def _captured(folder: ModelFolder, dtype: str) -> Graph:
+    graphs: list[list[dict[str, Any]]] = []
+    watcher = pipeline.Watcher(lambda _, graph: graphs.append(graph.to_json()))
+    model_sources.from_model(folder, dtype, pipeline.Changes(pipeline.OPTIONAL_PASSES), watcher)
+    return Graph.from_json(graphs[0])
+
+
+def _logits(graph: Graph, oracle: Oracle) -> Tensor:
+    tensors, parts = oracle.weights, []
+    if isinstance(graph, PackedGraph):
+        tensors = {name: reference.run(Graph(recipe), {}, tensors) for name, recipe in graph.recipes.items()}
+    for text in oracle.texts:
+        inputs = dict.fromkeys(("positions", "slots"), torch.arange(len(text)))
+        inputs |= {"tokens": torch.tensor(text), "logit_rows": torch.tensor(scored_positions(text))}
+        parts.append(reference.run(graph, inputs, tensors, reference.WholeSequences([len(text)])))
+    return torch.cat(parts)
+
+
+def check_weights(artifact: Artifact, graph: PackedGraph, oracle: Oracle, findings: Findings) -> None:
+    """The passes were judged with the weights as transformers loads them. The artifact must hold the same."""
+    for name, stored in artifact.tensors().items():
+        got = reference.as_tensor(stored)
+        wanted = reference.run(Graph(graph.recipes[name]), {}, oracle.weights).to(got.dtype)
+        tolerance = torch.finfo(got.dtype).eps if got.is_floating_point() else 0
+        if not torch.allclose(got.float(), wanted.float(), rtol=tolerance, atol=0):
+            raise findings.departure("the stored weight", name, "It is not what transformers loads")
+    findings.agree("stored weights", f"{len(graph.recipes)} tensors")

@@ -1,0 +1,123 @@
+"""Puts a made-up step on a device, and moves tensors to and from the places that a plan gives them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from soar.runtime.artifact.plan import Argument
+from soar.runtime.artifact.state import Step
+from soar.runtime.backends import engine_reference
+from soar.runtime.backends.device import Buffer
+from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.graph import Node
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.tools.verify.sample import HEAD_ROWS, Sample
+
+
+class Check(NamedTuple):
+    keys: tuple[str, ...]  # of the kernels that it judges
+    run: Callable[[], tuple[bool, str]]  # says whether they agree with their reference, and how well
+
+
+class Rows(NamedTuple):
+    """For each row of a step, its row in the sample."""
+
+    body: np.ndarray
+    head: np.ndarray
+
+
+class Rig:
+    """Each of the sample's texts is a sequence, and a step is any spans of them. No kernel minds if those overlap."""
+
+    def __init__(self, runner: PlanRunner, sample: Sample) -> None:
+        self.runner, self.sample, self._rng = runner, sample, np.random.default_rng(0)
+        self.state = runner.layout.arrays(np.zeros(runner.layout.words, np.int32))
+        pages = iter(1 + self._rng.permutation(runner.pages - 1))  # a padding row that writes KV lands in page 0
+        for row, text in enumerate(sample.texts):
+            self.state["history"][row, : len(text)] = text
+            self.state["page_table"][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
+        self.slots = np.concatenate(
+            [engine_reference.slots(self.state, row, np.arange(len(text))) for row, text in enumerate(sample.texts)]
+        )
+
+    def arrange(self, stage: str, rows: int) -> Rows:
+        """Gives the device the state of a step with so many rows."""
+        if stage == "head":
+            body = self.sample.picked[: min(HEAD_ROWS, self.runner.layout.max_tokens)]
+            head = np.resize(self._rng.permutation(len(body)), rows)
+            self.state["logit_rows"][:rows], self.state["step"][Step.LOGIT_ROWS] = head, rows
+        else:
+            body, head = self._place_spans(self._counts(rows) if stage == "mixed" else [1] * rows), np.arange(0)
+        upload_state(self.runner, self.state)
+        return Rows(body, head)
+
+    def _counts(self, rows: int) -> list[int]:
+        """A full span of a prompt, a single token, more spans, and one more token."""
+        most = min(self.runner.span_tokens, len(self.sample.texts[0]))
+        counts = [max(min(most, rows - 2), 1), 1][:rows]
+        while (left := rows - sum(counts)) > 1:
+            counts.append(min(int(self._rng.integers(2, most + 1)), left - 1))
+        return counts + [1] * left
+
+    def _place_spans(self, counts: list[int]) -> np.ndarray:
+        """The first two end the longest text, and the last begins one. The rest lie anywhere."""
+        spans, texts = list[list[int]](), self.sample.texts
+        for offset, count in zip(np.cumsum([0, *counts]), counts, strict=False):
+            row = int(self._rng.choice([row for row, text in enumerate(texts) if len(text) >= count]))
+            start = 0 if len(spans) == len(counts) - 1 else int(self._rng.integers(len(texts[row]) - count + 1))
+            spans.append([0, len(texts[0]) - count, count, offset] if len(spans) < 2 else [row, start, count, offset])
+        singles, chunks = [span for span in spans if span[2] == 1], [span for span in spans if span[2] > 1]
+        for name, each in (("singles", singles), ("chunks", chunks)):
+            self.state[name][: len(each)] = np.reshape(each, (-1, 4))
+        self.state["step"][[Step.TOKENS, Step.SINGLES, Step.CHUNKS]] = sum(counts), len(singles), len(chunks)
+        self.state["slots"][:] = 0
+        engine_reference.prepare(self.state)
+        return np.concatenate([self.sample.starts[row] + start + np.arange(count) for row, start, count, _ in spans])
+
+    def write(self, place: Argument, node: Node, values: Tensor) -> None:
+        data = values.to(getattr(torch, node.dtype)).contiguous().view(torch.uint8).numpy()
+        self.runner.device.upload(self._buffer(place, node, len(values)).address, data)
+
+    def read(self, place: Argument, node: Node, rows: int) -> Tensor:
+        return self._download(self._buffer(place, node, rows), node.dtype).view(rows, -1)
+
+    def write_pool(self, parts: dict[Node, Tensor]) -> None:
+        """Fills a layer of the pool with the keys and values of all the texts, and with NaN around them."""
+        node = next(iter(parts))
+        pool = self.read_pool(node).fill_(torch.nan)
+        for part, values in parts.items():
+            pool[self.pool_index(part, np.arange(len(values)))] = values.unflatten(1, (-1, part.attrs["head_size"]))
+        self.write(Argument(_pool_name(node)), node, pool.flatten(1))
+
+    def clear_pool(self, node: Node) -> None:
+        address, nbytes = self.runner.buffers[_pool_name(node)]
+        self.runner.device.upload(address, np.full(nbytes, 0xFF, np.uint8))  # NaN, in any float format
+
+    def read_pool(self, node: Node) -> Tensor:
+        """The layer that a `write_kv` writes to, as [page, keys or values, head, token, dimension]."""
+        pool = self._download(self.runner.buffers[_pool_name(node)], node.dtype)
+        return pool.view(self.runner.pages, 2, -1, PAGE_TOKENS, node.attrs["head_size"])
+
+    def pool_index(self, node: Node, rows: np.ndarray) -> tuple[Tensor, int, slice, Tensor]:
+        slots = torch.from_numpy(self.slots[rows])
+        return slots // PAGE_TOKENS, node.attrs["part"], slice(None), slots % PAGE_TOKENS
+
+    def _buffer(self, place: Argument, node: Node, rows: int) -> Buffer:
+        address = self.runner.buffers[place.name].address + place.offset
+        return Buffer(address, rows * node.width * ITEM_BYTES[node.dtype])
+
+    def _download(self, buffer: Buffer, dtype: str) -> Tensor:
+        return torch.from_numpy(self.runner.device.download(buffer)).view(getattr(torch, dtype)).float()
+
+
+def upload_state(runner: PlanRunner, state: engine_reference.State) -> None:
+    for name, array in state.items():
+        runner.device.upload(runner.buffers[name].address, array)
+
+
+def _pool_name(node: Node) -> str:
+    return f"kv:{node.attrs['layer']}"

@@ -1,0 +1,104 @@
+"""What a kernel should store, and how far rounding may move each value.
+
+Kernels are given the values that the model itself computes, since its arithmetic may hold only for those. No fixed
+tolerance suits them: real activations have outliers, and sums that cancel. So the reference is run a few more times,
+with each value that a kernel may round moved by about one rounding, and the spread of the results is the yardstick.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from soar import ops
+from soar.codegen.hooks import Fused
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.graph import Graph, Node, reference
+from soar.runtime.graph.dtypes import FP8
+
+HEAD_ROWS = 32
+TRIALS = 8
+FLOAT32_ROUNDING = 2.0**-17  # many of float32's own, for long sums and for the GPU's approximate functions
+ROUNDINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, FP8: 2.0**-5}  # the reference itself rounds to FP8
+SMALLEST = {"float16": 2.0**-24, FP8: 2.0**-9}  # there is nothing between these and zero
+TYPICAL_LIMIT, WORST_LIMIT = 0.75, 3.0  # of a row's error and of one value's, in units of the spread
+ROUNDED_OPERANDS = {"linear": 0, "paged_attention": 2}  # the values stand in for the probabilities that weigh them
+
+
+class Expected(NamedTuple):
+    values: Tensor
+    spread: Tensor
+
+    def excess(self, got: Tensor, rows: np.ndarray) -> float:
+        """The error of these rows, as a share of what is allowed."""
+        errors, spread = got - self.values[rows], self.spread[rows]
+        row_spread = spread.norm(dim=1, keepdim=True)
+        typical = (errors.norm(dim=1, keepdim=True) / row_spread).mean()
+        # So few trials may agree by chance on one value, so it is allowed its row's usual spread too.
+        worst = (errors.abs() / (spread + row_spread / spread.shape[1] ** 0.5)).max()
+        return max(typical.item() / TYPICAL_LIMIT, worst.item() / WORST_LIMIT)
+
+
+class Sample:
+    """The graph's values on some texts. The body has a row for each token, and the head one for each of `picked`."""
+
+    def __init__(self, graph: Graph, artifact: Artifact, texts: list[list[int]], keep: Sequence[Node]) -> None:
+        self.texts, lengths = texts, [len(text) for text in texts]
+        self.starts, self.rows = np.cumsum([0, *lengths[:-1]]), sum(lengths)
+        self.picked = np.linspace(0, self.rows - 1, HEAD_ROWS).astype(int)
+        self._cache = reference.WholeSequences(lengths)
+        self._expected: dict[tuple[Node, ...], dict[Node, Expected]] = {}
+        inputs = dict.fromkeys(("positions", "slots"), torch.cat([torch.arange(length) for length in lengths]))
+        inputs |= {"tokens": torch.from_numpy(np.concatenate(texts)), "logit_rows": torch.from_numpy(self.picked)}
+        tensors = {name: reference.as_tensor(stored) for name, stored in artifact.tensors().items()}
+        self._values = reference.evaluate(graph, inputs, tensors, self._cache, keep)
+
+    def inputs(self, fused: Fused) -> dict[Node, Tensor]:
+        """All that a kernel reads, with activations rounded as they are stored."""
+        known = {source: self._values[source] for source in sources(fused)}
+        for node in filter(is_activation, known):
+            narrowest = fused.core if fused.core and node in fused.core.inputs else node
+            known[node] = known[node].to(getattr(torch, node.dtype)).to(getattr(torch, narrowest.dtype)).float()
+        return known
+
+    def expected(self, fused: Fused) -> dict[Node, Expected]:
+        if (key := tuple(fused.nodes)) not in self._expected:
+            known, generator = self.inputs(fused), torch.Generator().manual_seed(0)
+            exact = reference.Routine(fused.nodes, self._cache, fused.stored)(known)
+            trials = [self._shaken(fused, known, generator) for _ in range(TRIALS)]
+            self._expected[key] = {
+                node: Expected(exact[node], _spread(node, exact[node], [trial[node] for trial in trials]))
+                for node in fused.stored
+            }
+        return self._expected[key]
+
+    def _shaken(self, fused: Fused, known: dict[Node, Tensor], generator: torch.Generator) -> dict[Node, Tensor]:
+        def shake(value: Tensor, dtype: str) -> Tensor:
+            return value * (1 + _rounding(dtype) * torch.randn(value.shape, generator=generator))
+
+        values = {node: shake(value, "float32") if is_activation(node) else value for node, value in known.items()}
+        for node in fused.nodes:
+            operands = [values[source] for source in node.inputs]
+            if (index := ROUNDED_OPERANDS.get(node.op)) is not None:
+                operands[index] = shake(operands[index], ops.operand_dtype(node))
+            values[node] = shake(reference.operation(node, self._cache)(*operands), node.dtype)
+        return {node: values[node] for node in fused.stored}
+
+
+def sources(fused: Fused) -> list[Node]:
+    return list(dict.fromkeys(source for node in fused.nodes for source in node.inputs if source not in fused.nodes))
+
+
+def is_activation(node: Node) -> bool:
+    return not node.is_static and node.op != "input"
+
+
+def _rounding(dtype: str) -> float:
+    return ROUNDINGS.get(dtype, FLOAT32_ROUNDING)
+
+
+def _spread(node: Node, exact: Tensor, trials: list[Tensor]) -> Tensor:
+    variance = (torch.stack(trials) - exact).square().mean(0)
+    return variance.sqrt() + _rounding(node.dtype) * exact.abs() + SMALLEST.get(node.dtype, 1e-15)

@@ -1,0 +1,55 @@
+"""Chooses the launches of a plan that are run, so that each kernel is tried."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from soar.codegen.hooks import Fused
+from soar.codegen.source import Descriptor
+from soar.planning.bucket_shapes import Bucket, bucket_shapes
+from soar.planning.select_kernels import model_calls
+from soar.runtime.artifact.plan import Argument, Launch, Plan, Program
+from soar.runtime.graph import Graph, Node
+from soar.targets import Target
+
+
+class Trial(NamedTuple):
+    """The launches that together compute some nodes. Attention and widening can take several."""
+
+    program: Program
+    fused: Fused
+    launches: list[Launch]
+    places: dict[Node, Argument]
+    keys: tuple[str, ...] = ()  # the kernels that it was chosen for
+
+
+def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[str]) -> list[Trial]:
+    """Each of the model's kernels in the smallest program that has it, and those of `twice` in the largest too."""
+    buckets = bucket_shapes(graph, target, 0)
+    every = [trial for pair in zip(buckets, plan.programs, strict=True) for trial in _trials(*pair, target)]
+    every.sort(key=lambda trial: trial.program.rows)
+    uses: dict[str, list[int]] = {}
+    for number, trial in enumerate(every):
+        for launch in trial.launches:
+            uses.setdefault(launch.kernel, []).append(number)
+    chosen: dict[int, list[str]] = {}
+    for key, numbers in uses.items():
+        largest = max(numbers, key=lambda number: every[number].program.rows)
+        for number in {numbers[0], largest} if key in twice else {numbers[0]}:
+            chosen.setdefault(number, []).append(key)
+    return [every[number]._replace(keys=tuple(keys)) for number, keys in sorted(chosen.items())]
+
+
+def _trials(bucket: Bucket, program: Program, target: Target) -> Iterator[Trial]:
+    calls = [model_calls(replace(bucket, kernels=[fused]), target) for fused in bucket.kernels]
+    launches = iter(program.launches[len(program.launches) - sum(map(len, calls)) :])  # after the engine's own
+    for fused, own in zip(bucket.kernels, calls, strict=True):
+        has_norm_first = bool(fused.prologue) and own[0].source.function.startswith("rows")
+        for part, part_calls in zip(fused.apart, (own[:1], own[1:]), strict=True) if has_norm_first else [(fused, own)]:
+            trial = Trial(program, part, [next(launches) for _ in part_calls], {})
+            for call, launch in zip(part_calls, trial.launches, strict=True):
+                assert call.source.key == launch.kernel
+                for value, place in zip(call.arguments, launch.arguments, strict=True):
+                    if isinstance(node := value.node if isinstance(value, Descriptor) else value, Node):
+                        trial.places[node] = place
+            yield trial

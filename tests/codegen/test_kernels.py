@@ -1,0 +1,210 @@
+"""The emitted kernels and the real launch plan, in Triton's interpreter, and their cubins."""
+
+import ast
+import json
+import re
+import runpy
+import subprocess
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import triton
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+
+import soar
+from soar import LLM, pipeline
+from soar.codegen import tiles
+from soar.codegen.build import cubins
+from soar.codegen.source import Source
+from soar.planning.tuning.table import with_known_tiles
+from soar.runtime.artifact.reader import Artifact
+from soar.targets import TARGETS
+from tests.support.families import FAMILIES, tiny_config
+from tests.support.gate import GATE, Sweep, failing
+from tests.support.paths import CONFIGS
+from tests.support.sampling_kernels import SETTINGS, compare_with_reference
+from tests.support.sweeps import AWKWARD, saved, sweep
+from tests.support.variants import LIMITS, SMALL, compile_variants, every_variant
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=pytest.mark.slow if name in ("qwen2", "gpt2") else ()) for name in FAMILIES]
+)
+def test_every_variant_matches_transformers(family, tiny, tmp_path):
+    errors = sweep(tiny(family).folder, tmp_path / "artifact").errors(tiny(family).model)
+    assert len(errors) == 13 and not failing(errors, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "gemma2"))]
+)
+def test_awkward_shapes_pass_the_gate_in_bfloat16(family, tmp_path):
+    """Attention uses TMA only in 16 bits."""
+    model = saved(tiny_config(family, **AWKWARD[family]), tmp_path / "model")
+    done = sweep(tmp_path / "model", tmp_path / "artifact", least_rows=8, dtype="bfloat16")
+    assert not failing(done.ratios(model), GATE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_every_family_passes_the_gate(family, dtype, tiny, tmp_path):
+    done = sweep(tiny(family).folder, tmp_path / "artifact", least_rows=8, dtype=dtype)
+    assert not failing(done.ratios(tiny(family).model, getattr(torch, dtype)), GATE)
+
+
+def test_bits_do_not_depend_on_buffer_reuse(tiny, tmp_path):
+    logits, arenas = [], []
+    for disabled in [], ["reuse_buffers"]:
+        artifact = soar.compile(tiny("qwen3").folder, tmp_path / "artifact", target="cpu", disable_pass=disabled)
+        done = Sweep(LLM(artifact, backend="interpreter", **LIMITS), 200)
+        sequences = [done.new(100), done.new(100)]
+        for stage, count in ("mixed", 70), ("decode", 1), ("split", 1):
+            done.step(stage, dict.fromkeys(sequences, count), "all")
+        logits.append(done.logits()["all"])
+        arenas.append(done.runner.plan.buffers["arena"])
+    assert np.array_equal(*logits) and np.isfinite(logits[0]).all()
+    assert arenas[0] < arenas[1] / 2
+
+
+def test_sampling_kernels_match_their_references(tmp_path):
+    tiny_config("gpt2", vocab_size=4500, num_hidden_layers=1).save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
+    llm = LLM(artifact, backend="interpreter")
+    assert [compare_with_reference(llm, 2 * len(SETTINGS), seed) for seed in range(2)] == [0, 0]
+
+
+def launches_a_layer(artifact, stage, rows):
+    """By kernel, leaving out those that run once a step."""
+    plan = pipeline.plan(artifact.graph(), TARGETS["sm90"]).plan
+    (program,) = [each for each in plan.programs if (each.stage, each.rows) == (stage, rows)]
+    counts = Counter(plan.kernels[launch.kernel].function for launch in program.launches)
+    return {function: count / len(artifact.model.caches) for function, count in counts.items() if count > 1}
+
+
+def test_a_llama_layer_is_five_launches_and_six_with_split_attention(tiny):
+    artifact = Artifact(tiny("llama").artifact)
+    five = {"norm_matvec_rotary_cache": 1, "attend": 1, "matvec_residual": 2, "norm_matvec_silu": 1}
+    assert launches_a_layer(artifact, "decode", 1) == five
+    assert sum(launches_a_layer(artifact, "decode", 16).values()) == 5
+    assert sum(launches_a_layer(artifact, "split", 1).values()) == 6
+
+
+@pytest.mark.parametrize(("family", "launches"), [("qwen2", 5), ("qwen3", 6), ("gpt2", 7), ("gpt_neox", 7)])
+def test_launches_a_layer(family, launches, tiny):
+    assert sum(launches_a_layer(Artifact(tiny(family).artifact), "decode", 1).values()) == launches
+
+
+def test_emitted_source_is_tidy(tiny, tmp_path):
+    """No kernel has an unused import, an undefined name, or a variable that nothing reads."""
+    for family in "llama", "qwen3", "gpt2":
+        compile_variants(tiny(family).folder, tmp_path / family)
+    command = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", "--output-format", "concise"]
+    done = subprocess.run([*command, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert all(ast.get_docstring(ast.parse(file.read_text())) for file in tmp_path.glob("*/kernels/*.py"))
+
+
+def test_every_variant_builds_for_sm90(tiny, tmp_path):
+    artifact = Artifact(compile_variants(tiny("llama").folder, tmp_path / "artifact", cubins=True, dtype="bfloat16"))
+    kernels = artifact.plan("sm90").kernels
+    assert all((artifact.path / f"kernels/{key}.sm90.cubin").read_bytes().startswith(b"\x7fELF") for key in kernels)
+    assert any(kernel.descriptors for kernel in kernels.values())
+    assert {kernel.hidden_pointers for kernel in kernels.values()} == {2}
+
+
+@pytest.mark.parametrize(("family", "weight_format"), [("llama", "fp8"), ("olmo", "auto")])
+def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_format, tmp_path, monkeypatch):
+    """Triton lets a product whose first operand is in registers do that, and a GPU then gives wrong results."""
+    monkeypatch.setattr(tiles, "specialised_matmuls", lambda *_: [])  # in Gluon, the template itself waits
+    tiny_config(family, hidden_size=512, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    options = {"target": "cpu", "random_weights": True, "weight_format": weight_format}
+    graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()
+    sources = pipeline.plan(graph, replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(512,))).sources
+    source = next(each for each in sources if each.function == "matmul_silu")
+    (tmp_path / "kernel.py").write_text(source.text)
+    kernel = runpy.run_path(str(tmp_path / "kernel.py"))[source.function]
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(source.types) if kind.startswith("*")}
+    assert source.types[0] == "*fp32" or "fp8" in source.types[1]
+    parsed = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, source.types, strict=True)), {}, aligned)
+    settings = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": True}
+    built = triton.compile(parsed, GPUTarget("cuda", 90, 32), settings)
+    assert set(re.findall(r"pendings = (\d+)", built.asm["ttgir"])) == {"0"}
+
+
+def test_specialised_attention_builds_and_the_interpreter_refuses_it(tmp_path):
+    tiny_config("llama", head_dim=128, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    target = replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(8192,))
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=target, random_weights=True)
+    kernels = Artifact(artifact).plan("sm90").kernels.values()
+    assert [kernel.warps for kernel in kernels if kernel.function == "attend_chunks"] == [12]
+    with pytest.raises(soar.SoarError, match="Gluon"):
+        LLM(artifact, backend="interpreter", kv_cache_tokens=64).generate([[1, 2]])
+
+
+@pytest.mark.parametrize("limit", [{"sliding_window": 64}, {"head_dim": 96}, {"dtype": "float32"}])
+def test_specialised_attention_is_not_chosen_where_it_would_be_wrong(limit, tmp_path):
+    settings = {"head_dim": 128, "num_key_value_heads": 2, "sliding_window": None, "dtype": "bfloat16"}
+    tiny_config("mistral", num_hidden_layers=1, **settings | limit).save_pretrained(tmp_path / "model")
+    graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)).graph()
+    assert not any("gluon" in source.text for source in pipeline.plan(graph, TARGETS["sm90"]).sources)
+
+
+def test_the_shipped_tiles_are_read(tmp_path, monkeypatch):
+    """A table with one bad entry would count as empty."""
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path))
+    assert "matmul bfloat16 4096x14336 rows=1" in with_known_tiles(TARGETS["sm90"]).tiles
+
+
+def compile_published(name, target, folder, **changes):
+    AutoConfig.from_pretrained(CONFIGS / name, num_hidden_layers=1, layer_types=["full_attention"]).save_pretrained(
+        folder / "model"
+    )
+    return Artifact(soar.compile(folder / "model", folder / "artifact", target=target, random_weights=True, **changes))
+
+
+@pytest.mark.slow
+def test_real_widths_build_for_sm80_without_pdl_or_tma(tmp_path):
+    target = replace(TARGETS["sm80"], decode_buckets=(1, 32), mixed_buckets=(8192,))
+    artifact = compile_published("qwen3-0.6b", target, tmp_path)
+    plan = artifact.plan("sm80")
+    assert not plan.overlaps and not any(kernel.descriptors for kernel in plan.kernels.values())
+    assert 48 << 10 < max(kernel.shared_bytes for kernel in plan.kernels.values()) <= target.shared_bytes
+    assert not any("wait_for_previous" in file.read_text() for file in artifact.path.glob("kernels/*.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm80", "sm86", "sm89", "sm90"])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama-3.1-8b", "bfloat16"), ("qwen2.5-7b", "float16"), ("qwen3-0.6b", "float32")]
+)
+def test_every_bucket_fits_every_card(name, dtype, target, tmp_path):
+    plan = compile_published(name, target, tmp_path, dtype=dtype).plan(target)
+    assert max(kernel.shared_bytes for kernel in plan.kernels.values()) <= TARGETS[target].shared_bytes
+
+
+def test_a_kernel_too_large_for_shared_memory_gets_fewer_stages(tiny):
+    graph = Artifact(tiny("llama").artifact).graph()
+    with every_variant():
+        sources = pipeline.plan(graph, SMALL).sources
+    source = next(each for each in sources if each.function == "matmul_residual" and each.stages == 3)
+    roomy = cubins.build_cubins([source], SMALL)[source.key].facts
+    tight = cubins.build_cubins([source], replace(SMALL, shared_bytes=roomy["shared_bytes"] - 1))[source.key].facts
+    assert tight["stages"] < roomy["stages"] and tight["shared_bytes"] < roomy["shared_bytes"]
+
+
+def test_cubins_are_cached_by_content(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path))
+    text = "import triton\nimport triton.language as tl\n\n\n@triton.jit\ndef put(at):\n    tl.store(at, {})\n"
+    good, other, bad = (Source("put", text.format(value), ("*i32",), 1, 1) for value in (1, 2, "nothing"))
+    built = cubins.build_cubins([good, other, bad], TARGETS["sm80"])
+    assert built[good.key].binary != built[other.key].binary
+    assert "nothing" in json.dumps(built[bad.key].facts["error"])
+
+    monkeypatch.setattr(cubins, "start_module", None)
+    assert cubins.build_cubins([good], TARGETS["sm80"]) == {good.key: built[good.key]}

@@ -1,0 +1,28 @@
+"""The script that writes the supported-models page."""
+
+import pytest
+
+from scripts import survey_models
+from soar.runtime.graph.pointwise import POINTWISE, Function
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setattr(survey_models, "TYPES", ["bloom", "llama", "mixtral"])
+    return lambda *types: survey_models.main([*types, f"--results={tmp_path}/all.json", f"--page={tmp_path}/page.md"])
+
+
+def test_it_resumes_and_then_writes_the_page(run, tmp_path, capsys):
+    assert run("mixtral") == 0 and not (tmp_path / "page.md").exists()
+    assert run() == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["mixtral", "bloom", "llama"]
+    right, by_kind, others = (tmp_path / "page.md").read_text().split("\n## ")[1:]
+    assert "`llama`" in right and "| Mixture of experts | `mixtral` |" in by_kind
+    assert "| `bloom` | It attends outside transformers' attention interface, in transformer.h.0" in others
+
+
+@pytest.mark.parametrize(("reference", "verdict"), [("relu", "wrong"), ("absent", "crashed")])
+def test_a_planted_fault_fails_it(run, reference, verdict, monkeypatch, capsys):
+    monkeypatch.setitem(POINTWISE, "silu", Function(POINTWISE["silu"].triton, reference))
+    assert run("llama") == 1
+    assert capsys.readouterr().out.startswith(f"llama {verdict}")

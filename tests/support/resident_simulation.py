@@ -1,0 +1,73 @@
+"""The real control kernel, in the interpreter, steering the backend that knows what every KV slot holds."""
+
+import ctypes
+from functools import partial
+from itertools import product
+from types import SimpleNamespace
+
+import numpy as np
+
+from soar.codegen import engine_kernels
+from soar.runtime.artifact.plan import Kernel
+from soar.runtime.artifact.state import RESULT_WORDS, Span, Step
+from soar.runtime.backends.device import Buffer
+from soar.runtime.backends.interpreter import InterpreterDevice
+from soar.runtime.engine.resident.engine import ResidentEngine
+from soar.runtime.engine.resident.rings import Bucket, Rings
+from soar.runtime.options import EngineOptions
+from tests.support.simulation import EOS, VOCAB, FakeBackend
+
+BUCKETS, SPLIT_CONTEXT = (1, 4, 12), 100
+
+
+class EagerDevice(InterpreterDevice):
+    """It checks every address, and goes on running ahead of a host that could read for as long as `runs_on` says."""
+
+    def __init__(self, runs_on):
+        super().__init__(guarded=True)
+        self._runs_on = runs_on
+
+    def record_loop(self, opening, cases):
+        loop = super().record_loop(opening, cases)
+        return loop._replace(wait=lambda is_ready: loop.wait(lambda: is_ready() and not self._runs_on()))
+
+
+class LoopBackend(FakeBackend):
+    def __init__(self, pages, max_seqs, max_tokens, folder, runs_ahead):
+        super().__init__(pages, max_seqs, max_tokens)
+        device = EagerDevice(lambda: not self.rings.has_ended and runs_ahead())
+        self.words = device.allocate_shared(self.words.nbytes).view(np.int32)
+        self.words[:] = 0
+        self.state = self.layout.arrays(self.words)
+        self.turns = []  # the draws of each, as (row, position)
+        source, path = engine_kernels.control(pdl=True), folder / "control.py"
+        path.write_text(source.text)
+        control = device.load(Kernel(source.function, list(source.types), source.warps, source.stages), path, path)
+        buffers = {name: Buffer(array.ctypes.data, array.nbytes) for name, array in self.state.items()}
+        self.rings = Rings(device, control, buffers, self.layout, self._bind_buckets)
+
+    def _bind_buckets(self, buffer):
+        results = np.ctypeslib.as_array((ctypes.c_int32 * (buffer.nbytes // 4)).from_address(buffer.address))
+        return [
+            Bucket(*case, [partial(self._turn, *case, results.reshape(-1, RESULT_WORDS))])
+            for case in product(BUCKETS, (SPLIT_CONTEXT, 0), (False, True))
+        ]
+
+    def _turn(self, rows, context, samples_fully, results):
+        assert not self.queue, "the host's steps come before or after a run"
+        step = self.state["step"]
+        count = step[Step.LOGIT_ROWS]
+        starts = self.state["singles"][:count, Span.START].tolist()
+        assert starts == sorted(starts, reverse=True)
+        assert rows == min(each for each in BUCKETS if each >= count)
+        assert (context > 0) == (starts[0] + 1 >= SPLIT_CONTEXT)
+        hidden = self._body(SimpleNamespace(tokens=count, has_chunks=False, longest=starts[0] + 1))
+        self.turns.append([tuple(draw) for draw in self.state["draws"][:count].tolist()])
+        for index, draw in enumerate(self.turns[-1]):
+            result = results[step[Step.FIRST_RESULT] + index]
+            self._sample(hidden[self.state["logit_rows"][index]], *draw, ["logprobs"] * samples_fully, result)
+
+
+def start_resident(folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True):
+    backend = LoopBackend(pages, max_seqs, max_tokens, folder, runs_ahead)
+    return ResidentEngine(backend.rings, backend, EngineOptions(enable_prefix_caching=caching), VOCAB, [EOS])

@@ -1,0 +1,259 @@
+"""A backend that knows what every KV slot holds, and random traffic for an engine on it."""
+
+from collections import Counter, deque
+from itertools import accumulate
+
+import numpy as np
+
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting, Span, StateLayout, Step
+from soar.runtime.backends import engine_reference
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.engine.core import Engine
+from soar.runtime.engine.messages import STEPS_IN_FLIGHT
+from soar.runtime.options import EngineOptions
+from soar.runtime.sampling.params import SamplingParams
+
+VOCAB, EOS, MAX_LENGTH = 60, 2, 512
+POISON = VOCAB - 1  # never drawn; it spoils the KV of its whole span, and of every token that reads it
+SPOILED = -1
+WEIGHTS = np.random.default_rng(0).integers(1, 2**40, MAX_LENGTH)
+
+
+def fingerprints(tokens):
+    """For each position, a number that stands for all the tokens up to it. It plays both the KV and the logits."""
+    return np.cumsum((np.asarray(tokens, np.int64) + 1) * WEIGHTS[: len(tokens)])
+
+
+def next_token(fingerprint, seed, choice):
+    return int(fingerprint // 1000 + seed + choice) % POISON
+
+
+def logprob(fingerprint):
+    return -float(fingerprint % 1000)
+
+
+class FakeBackend:
+    """Like a GPU, it knows only what the messages say. It runs a step only when the host waits for it."""
+
+    span_tokens, head_rows = 90, 7
+
+    def __init__(self, pages, max_seqs, max_tokens, wrong_share=0.0):
+        """`wrong_share` of its tokens differ from the true model's, as a draft model's do."""
+        self.wrong_share = wrong_share
+        self.layout, self.pages = StateLayout(max_seqs, MAX_LENGTH, max_tokens), pages
+        self.words = np.zeros(self.layout.words, np.int32)
+        self.state = self.layout.arrays(self.words)
+        self.kv = np.zeros(pages * PAGE_TOKENS, np.int64)
+        self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
+        self.queue, self.submitted = deque(), []
+
+    def forward(self, work):
+        assert work.turn not in [queued.turn for queued in self.queue], "its host buffers are still in use"
+        self.queue.append(work)
+        self.submitted.append(work)
+
+    def sample(self, work):
+        def wait():
+            assert self.queue.popleft() is work
+            self._run(work)
+            return self.results[work.turn * self.layout.max_tokens :][: len(work.draws)]
+
+        return wait
+
+    def synchronise(self):
+        while self.queue:
+            self._run(self.queue.popleft())
+
+    def _run(self, work):
+        self._receive(work.message)
+        hidden = self._body(work)
+        assert sum(head.rows for head in work.heads) == len(work.draws)
+        for head in work.heads:
+            if head.message is not None:
+                self._receive(head.message)
+            assert 0 < head.rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
+            for index in range(head.rows):
+                result = self.results[self.state["step"][Step.FIRST_RESULT] + index]
+                self._sample(hidden[self.state["logit_rows"][index]], *self.state["draws"][index], head.stages, result)
+
+    def _receive(self, message):
+        indices = message[:, 0]
+        assert indices.min() >= 0 and len(np.unique(indices)) == len(indices), "a device applies them in any order"
+        self.words[indices] = message[:, 1]
+
+    def _body(self, work):
+        """Checks all the KV that each span reads, and writes its own. Returns the fingerprint of each row."""
+        state, spans = self.state, sorted(engine_reference.spans(self.state), key=lambda span: span[3])
+        assert [span[3] for span in spans] + [work.tokens] == [0, *accumulate(span[2] for span in spans)]
+        assert state["step"][Step.TOKENS] == work.tokens <= self.layout.max_tokens
+        assert work.has_chunks == (state["step"][Step.CHUNKS] > 0)
+        singles = state["singles"][: state["step"][Step.SINGLES]]
+        assert work.longest == max(singles[:, Span.START] + 1, default=0)
+        assert max(span[2] for span in spans) <= self.span_tokens
+        engine_reference.prepare(state)
+        written = state["slots"][: work.tokens]
+        assert written.min() >= 0 and len(np.unique(written)) == len(written)
+        self.kv[written] = 0
+        return np.concatenate([self._span(row, start, start + count) for row, start, count, _ in spans])
+
+    def _span(self, row, start, stop):
+        tokens, slots = self.state["history"][row, :stop], engine_reference.slots(self.state, row, np.arange(stop))
+        context, read = fingerprints(tokens), self.kv[slots[:start]]
+        if POISON in tokens or SPOILED in read:
+            context[:] = SPOILED
+        else:
+            assert (read == context[:start]).all(), "a slot holds the KV of other tokens"
+        self.kv[slots[start:]] = context[start:]
+        return context[start:]
+
+    def _sample(self, fingerprint, row, position, stages, result):
+        settings, history = self.state["settings"][row], self.state["history"][row]
+        result[:] = 0
+        if fingerprint == SPOILED:
+            result[Result.TOKEN] = FAILED
+            return
+        if position >= settings[Setting.PROMPT_TOKENS]:
+            seed = settings[Setting.SEED_LOW] + (fingerprint % 997 < 997 * self.wrong_share)
+            history[position] = next_token(fingerprint, seed, settings[Setting.CHOICE])
+        result[Result.TOKEN] = history[position]
+        if "logprobs" in stages:
+            result.view(np.float32)[Result.LOGPROB] = logprob(fingerprint)
+
+
+def start(pages=32, max_seqs=8, max_tokens=128, caching=True, speculator=None):
+    options = EngineOptions(enable_prefix_caching=caching)
+    return Engine(FakeBackend(pages, max_seqs, max_tokens), options, VOCAB, [EOS], speculator=speculator)
+
+
+def add(engine, prompt, max_tokens=50):
+    (sequence,) = engine.make_sequences(prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True, seed=0))
+    engine.add(sequence)
+    return sequence
+
+
+def drain(engine):
+    while engine.has_work:
+        engine.step()
+        check_invariants(engine)
+
+
+def random_tokens(rng, count):
+    return rng.choices(range(POISON), k=count)
+
+
+def alone(sequence):
+    """The tokens and the reason for finishing that the fake model gives, with no engine."""
+    tokens, params = sequence.tokens[: sequence.prompt_length], sequence.params
+    if tokens[-1] == POISON:
+        return tokens, "error"
+    while len(tokens) < sequence.max_length:
+        tokens.append(next_token(fingerprints(tokens)[-1], sequence.seed & 0xFFFF, sequence.choice))
+        if tokens[-1] in params.stop_token_ids or (tokens[-1] == EOS and not params.ignore_eos):
+            return tokens, "stop"
+    return tokens, "length"
+
+
+def check_invariants(engine):
+    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    held.update(engine.seating.lent if getattr(engine, "seating", None) else ())
+    assert pool._holders == [held[page] for page in range(pool.pages)]
+    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.pages))
+    assert pool._keys == {page: key for key, (page, _) in pool._cached.items()}
+    assert pool._idle.keys() <= pool._keys.keys() and pool._keys.keys().isdisjoint(pool._blank)
+    rows = [sequence.row for sequence in scheduler.running] + scheduler._free_rows
+    assert sorted(rows) == list(range(engine.backend.layout.max_seqs))
+    assert not any(sequence.pages or sequence.row >= 0 for sequence in scheduler.waiting)
+    assert not any(sequence.finish_reason for sequence in [*scheduler.waiting, *scheduler.running])
+    for sequence in scheduler.running:
+        writable = sequence.pages[sequence.computed // PAGE_TOKENS :]
+        assert all(held[page] == 1 and page not in pool._keys for page in writable)
+
+
+def check_result(sequence):
+    tokens, reason = alone(sequence)
+    if sequence.finish_reason == "abort":
+        assert sequence.tokens == tokens[: len(sequence.tokens)]
+    else:
+        assert (sequence.tokens, sequence.finish_reason) == (tokens, reason)
+    scored = [{token: logprob(before)} for token, before in zip(tokens[1:], fingerprints(tokens), strict=False)]
+    split, params = sequence.prompt_length - 1, sequence.params
+    prompt, output = (
+        [{token: entry.logprob for token, entry in entries.items()} for entries in logprobs]
+        for logprobs in (sequence.prompt_logprobs, sequence.logprobs)
+    )
+    wanted = scored[:split] if params.prompt_logprobs is not None and sequence.choice == 0 else []
+    assert prompt == (wanted[: len(prompt)] if sequence.finish_reason in ("abort", "error") else wanted)
+    assert output == ([] if params.logprobs is None else scored[split : len(sequence.tokens) - 1])
+
+
+def random_request(rng, stems, earlier, limit):
+    """Its prompt often repeats or continues another, and often ends at the edge of a page."""
+    source = rng.choice(earlier).tokens if earlier and rng.random() < 0.3 else rng.choice(stems)
+    prompt = [token for token in source if token != POISON][: rng.choice([0, 63, 64, 65, 128, 192, MAX_LENGTH])]
+    prompt = (prompt + random_tokens(rng, rng.choice([0, 0, 1, 20, 60, 100])))[: limit - 1] or [5]
+    return prompt, SamplingParams(
+        n=rng.choice([1, 1, 1, 3]),
+        seed=rng.randrange(2**16),
+        max_tokens=rng.choice([1, 2, 5, 30, 70, 140]),
+        ignore_eos=rng.random() < 0.7,
+        stop_token_ids=random_tokens(rng, rng.choice([0, 0, 0, 3])),
+        logprobs=rng.choice([None, 0]),
+        prompt_logprobs=rng.choice([None, None, None, 0]),
+    )
+
+
+def next_turn(engine, rng, earlier):
+    """Goes on from an earlier sequence as a conversation does, perhaps without its last tokens."""
+    _, params = random_request(rng, [[5]], [], engine.max_length)
+    kept = [token for token in earlier.tokens[: len(earlier.tokens) - rng.choice([0, 1, 9])] if token != POISON]
+    prompt = (kept + random_tokens(rng, rng.choice([0, 1, 20])))[: engine.max_length - 1] or [5]
+    sequences = engine.make_sequences(prompt, params)
+    for sequence in sequences:
+        sequence.keeps_kv, sequence.last_page = True, earlier.last_page
+    return sequences
+
+
+def phase(sequence):
+    if sequence.row < 0:
+        return "queued" if sequence.cached_tokens is None else "preempted"
+    return "prefill" if sequence.computed < sequence.prompt_length else "decode"
+
+
+def simulate(engine, rng, requests=14, turns=0):
+    """Returns counts of what happened."""
+    stems, sequences, seen = [random_tokens(rng, 200) for _ in range(2)], [], Counter()
+    for _ in range(20_000):
+        while requests and rng.random() < 0.2:
+            requests -= 1
+            prompt, params = random_request(rng, stems, sequences, engine.max_length)
+            new = engine.make_sequences([*prompt[:-1], POISON], params) if rng.random() < 0.15 else []
+            for sequence in new + engine.make_sequences(prompt, params):
+                engine.add(sequence)
+                sequences.append(sequence)
+        if turns and rng.random() < 0.1 and (ended := [each for each in sequences if each.finish_reason]):
+            turns -= 1
+            for sequence in next_turn(
+                engine, rng, rng.choice([each for each in ended if each.last_page][-2:] + ended[-1:])
+            ):
+                engine.add(sequence)
+                sequences.append(sequence)
+        phases = {phase(sequence): sequence for sequence in sequences if not sequence.finish_reason}
+        if len(phases) > 1 and rng.random() < 0.02:
+            name = rng.choice(sorted(phases))
+            engine.abort(phases[name])
+            seen[f"abort in {name}"] += 1
+        lengths = {sequence: (len(sequence.tokens), sequence.finish_reason) for sequence in sequences}
+        advanced = engine.step()
+        assert Counter(advanced) == Counter(s for s in sequences if lengths[s] != (len(s.tokens), s.finish_reason))
+        check_invariants(engine)
+        if not (requests or turns or engine.has_work):
+            break
+    assert not engine.has_work and not engine.backend.queue
+    assert engine.scheduler.pool.free_pages == engine.backend.pages
+    for sequence in sequences:
+        check_result(sequence)
+        seen.update({sequence.finish_reason: 1, "hit": sequence.cached_tokens or 0})
+        seen["resumed page"] += bool((sequence.cached_tokens or 0) % PAGE_TOKENS)
+        seen["recovery"] += not sequence.may_borrow and sequence.finish_reason == "length"
+    return seen + Counter(preemption=engine.scheduler.preemptions)

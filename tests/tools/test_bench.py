@@ -1,0 +1,168 @@
+"""`soar bench` and the parts of `--tune` that need no GPU. No test here depends on how long anything takes."""
+
+import json
+import threading
+from dataclasses import replace
+from unittest.mock import Mock
+from xml.etree import ElementTree
+
+import pynvml
+import pytest
+
+import soar
+from soar import SoarError, pipeline
+from soar.codegen import tiles
+from soar.codegen.tiles import AttentionProblem, MatmulProblem, MatmulTiles
+from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.select_kernels import select_kernels
+from soar.planning.tuning import table, trials
+from soar.planning.tuning.candidates import candidates
+from soar.runtime.artifact.reader import Artifact
+from soar.targets import TARGETS
+from soar.tools.bench import command, profile, workloads
+from soar.tools.bench.card import Card
+from soar.tools.bench.steps import StepShape
+from tests.support.families import tiny_config
+
+SM90 = TARGETS["sm90"]
+
+
+@pytest.fixture
+def clocked(monkeypatch):
+    """Workloads on an engine that takes exactly 1 ms a prompt token and 2 ms a step."""
+    now, calls = [0.0], []
+
+    def generate(prompts, counts, sampling):
+        calls.append((sum(map(len, prompts)), sum(counts)))
+        now[0] += 1e-3 * sum(map(len, prompts)) + 2e-3 * max(counts)
+        return counts
+
+    monkeypatch.setattr(workloads.time, "perf_counter", lambda: now[0])
+    return workloads.Workloads(generate, 100, 40_000, repeats=2), calls
+
+
+def test_decode_figures_leave_out_the_prompts(clocked):
+    measured = [*clocked[0].decode(), *clocked[0].latency(), *clocked[0].long()]
+    expected = dict.fromkeys(["decode 1", "decode 8", "decode 32", "decode 128", "decode 32K"], 2)
+    expected |= {"first token 512": 514, "request": 712, "first token 32K": 32_002}
+    assert {result.name: result.percentile(50) for result in measured} == pytest.approx(expected)
+
+
+def test_the_throughput_workload_is_the_documented_one(clocked):
+    list(clocked[0].throughput())
+    assert clocked[1][-1] == (144_831, 144_160)
+
+
+def test_an_engine_that_stops_early_is_not_timed():
+    with pytest.raises(RuntimeError, match="Asked for"):
+        list(workloads.Workloads(lambda prompts, counts, sampling: [1] * len(counts), 100, 4000).decode())
+
+
+def test_a_benchmark_writes_a_table_json_and_a_chart(tiny, tmp_path, capsys):
+    files = tmp_path / "results.json", tmp_path / "chart.svg"
+    command.benchmark(str(tiny("llama").artifact), {"backend": "cpu"}, ["start", "latency", "long"], True, *files)
+    names = [result["name"] for result in json.loads(files[0].read_text())["results"]]
+    out, err = capsys.readouterr()
+    assert names == ["start", "first token 512", "request"] and all(name in out for name in names)
+    assert "long: skipped" in err
+    assert set(names) < set(ElementTree.parse(files[1]).getroot().itertext())
+
+
+def test_mistakes_are_refused(tiny, tmp_path):
+    artifact = str(tiny("llama").artifact)
+    with pytest.raises(SoarError, match="workload must be one of"):
+        command.benchmark(artifact, {}, ["fast"], False, None, None)
+    with pytest.raises(SoarError, match="Cannot write"):
+        command.benchmark(artifact, {}, None, False, tmp_path / "missing/results.json", None)
+    with pytest.raises(SoarError, match="SEQUENCESxTOKENS"):
+        command.profile(artifact, {}, ["0x1+5"], tmp_path / "trace.json")
+    with pytest.raises(SoarError, match="needs the cuda backend"):
+        command.profile(artifact, {"backend": "cpu"}, None, tmp_path / "trace.json")
+
+
+def test_a_missing_nvml_is_explained(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)))
+    with pytest.raises(SoarError, match=r"Library Not Found.*NVIDIA_DRIVER_CAPABILITIES"):
+        Card(Mock(), Mock())
+
+
+@pytest.mark.parametrize(
+    ("withheld", "kept"),
+    [
+        ("nvmlDeviceGetUtilizationRates", {"gpu_memory_gb": 2}),
+        ("nvmlDeviceGetMemoryInfo", {"gpu_utilisation": 0.5}),
+        ("nvmlDeviceGetHandleByPciBusId", {}),
+    ],
+)
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_what_nvml_withholds_under_mig_is_left_out(withheld, kept, monkeypatch):
+    nvml, asked = Mock(NVMLError=pynvml.NVMLError), threading.Event()
+    nvml.nvmlDeviceGetUtilizationRates.side_effect = lambda handle: asked.set() or Mock(gpu=50)
+    nvml.nvmlDeviceGetMemoryInfo.return_value.used = 2e9
+
+    def refuse(*arguments):
+        if withheld != "nvmlDeviceGetMemoryInfo":
+            asked.set()
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+
+    getattr(nvml, withheld).side_effect = refuse
+    monkeypatch.setattr("soar.tools.bench.card.pynvml", nvml)
+    monkeypatch.setattr(Card, "_measure_bandwidth", lambda card: 1.0)
+    with Card(Mock(), Mock()).watching() as notes:
+        assert asked.wait(60)
+    assert notes == kept
+
+
+def test_a_trace_lays_kernels_end_to_end():
+    timed = [profile.Timed("a", 2e-6, 0), profile.Timed("b", -1e-7, 0), profile.Timed("c", 3e-6, 64)]
+    events = profile.trace({StepShape(1, 1, 9): timed})["traceEvents"]
+    assert [(each["ts"], each["dur"]) for each in events if each["ph"] == "X"] == [(0, 2), (2, 0), (2, 3)]
+
+
+def test_tuning_needs_a_gpu(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("soar.runtime.backends.cuda.find_gpu", lambda: "there is no driver")
+    with pytest.raises(SoarError, match="has none"):
+        soar.compile(tiny("llama").folder, tmp_path / "artifact", target="sm90", tune=True)
+    assert not (tmp_path / "artifact").exists()
+
+
+def test_later_compiles_use_the_winners_unless_told_not_to(tiny, tmp_path, monkeypatch):
+    graph = Artifact(tiny("llama").artifact).graph()
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path))
+    table.remember(SM90, {MatmulProblem(1, 101, 64, "float32", True).key: MatmulTiles(1, 8, 64)})
+
+    def head_programs(*disabled):
+        plan = pipeline.plan(graph, SM90, disabled=disabled).plan
+        return next(program for program in plan.programs if program.stage == "head").launches[-1].programs
+
+    assert (head_programs(), head_programs("use_tuned_tiles")) == (13, 26)
+    (tmp_path / "tiles/sm90.json").write_text('{"matmul": {"colour": 1}}')
+    assert head_programs() == 26
+
+
+@pytest.mark.parametrize("rows", [1, 16, 64, 192, 512, 8192])
+def test_older_cards_get_candidates_without_tma(rows):
+    problems = (
+        MatmulProblem(rows, 6144, 4096, "bfloat16", True),
+        AttentionProblem(rows, "chunks", 8, 4, 128, "bfloat16"),
+    )
+    for problem in problems:
+        found = [tiles.choose(problem, TARGETS["sm86"]), *candidates(problem, TARGETS["sm86"])]
+        assert len(found) > 2 and not any(each.tma for each in found)
+
+
+def test_trials_run_on_the_first_layers_and_differ_in_one_choice(tmp_path, monkeypatch):
+    tiny_config("llama", num_hidden_layers=3).save_pretrained(tmp_path / "model")
+    options = {"target": "cpu", "dtype": "bfloat16", "random_weights": True}
+    whole = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()
+    monkeypatch.setattr(trials, "BEYOND_L2_BYTES", 1)
+    short = trials.first_layers(whole)
+    assert (len(short.caches()), len(whole.caches())) == (2, 3)
+
+    target = replace(SM90, decode_buckets=(4,), mixed_buckets=(16,))
+    buckets = select_kernels(bucket_shapes(short, target, 0), target, 101)
+    contest = next(
+        each for each in trials.contests(buckets, target, 1024) if isinstance(each.problem, AttentionProblem)
+    )
+    present, other, *_ = ([call.source for call in bucket.calls] for bucket in contest.entries.values())
+    assert {ours.function for ours, theirs in zip(present, other, strict=True) if ours != theirs} == {"attend"}
