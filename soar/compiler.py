@@ -18,6 +18,7 @@ from soar.export import weights
 from soar.export.staging import check_replaceable, staged
 from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
+from soar.formats import FORMATS
 from soar.models.folder import open_model
 from soar.planning.tuning import tuner
 from soar.runtime.artifact.reader import Artifact, is_artifact
@@ -152,7 +153,8 @@ def _is_deterministic(asked: bool | None, old: Artifact | None) -> bool:
 
 def _check_split(changes: pipeline.Changes, deterministic: bool, tune: bool) -> None:
     conflicts = {
-        "exact12": changes.weight_format == "exact12",
+        changes.weight_format: changes.weight_format in FORMATS
+        and not FORMATS[changes.weight_format].splits_across_ranks,
         "A kv_cache_dtype of fp8": changes.kv_cache_dtype == "fp8",
         "deterministic": deterministic,
         "tune": tune,

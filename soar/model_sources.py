@@ -13,9 +13,12 @@ from pathlib import Path
 
 from torch import nn
 
-from soar import ops, pipeline
+from soar import pipeline
 from soar.dump import Dump
-from soar.export.weights import Checkpoint, write_weights
+from soar.export.weights import write_weights
+from soar.formats import FORMATS
+from soar.formats.base import QuantisedFormat
+from soar.formats.fp8 import Fp8
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
 from soar.frontend.own_module import OwnModule
@@ -23,10 +26,11 @@ from soar.models.adapter import CausalLM
 from soar.models.folder import ModelFolder
 from soar.models.quantised import grid
 from soar.models.text import export_text, export_tokenizer
-from soar.passes.compress_weights import compress_weights
 from soar.passes.pack_weights import PackedGraph
+from soar.passes.published_weights import Grids, scales_name
 from soar.passes.quantise_cache import quantise_cache
-from soar.passes.quantise_weights import Grids, quantise_weights
+from soar.passes.quantise_weights import quantise_weights
+from soar.passes.recipes import Checkpoint
 from soar.passes.rewrite import Report
 from soar.pipeline import Changes
 from soar.runtime.artifact.reader import Artifact, ModelInfo
@@ -76,7 +80,7 @@ def read_weights(model: CausalLM, folder: ModelFolder) -> tuple[Checkpoint, Grid
     tensors = model.tensors(folder.tensors)
     stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
     scales = {name: folder.scales[tensor] for name, tensor in stored.items() if tensor in folder.scales}
-    named = {ops.scales_name(name): each for name, each in scales.items()}
+    named = {scales_name(name): each for name, each in scales.items()}
     return tensors | named, {name: grid(each) for name, each in scales.items()}
 
 
@@ -131,19 +135,30 @@ def captured_graph(model: CausalLM, dtype: str) -> Graph:
     return graph
 
 
-def _format_passes(changes: Changes, dtype: str, checkpoint: Checkpoint, fp8: Grids | None) -> list[partial[Graph]]:
-    """Those that store something in another format than `dtype`. `fp8` is of a checkpoint that is in FP8."""
-    exact12, fp8_cache = changes.weight_format == "exact12", changes.kv_cache_dtype == "fp8"
-    if exact12 and fp8 is not None:
-        raise SoarError("This checkpoint is in FP8, which is smaller than exact12. Leave out --weight-format.")
-    if exact12 and dtype != "bfloat16":
-        raise SoarError(f"exact12 is a format for bfloat16, and the dtype is {dtype}. Add --dtype bfloat16.")
-    wanted = {
-        partial(quantise_weights, grids=fp8 or {}): fp8 is not None or changes.weight_format == "fp8",
-        partial(quantise_cache, checkpoint=checkpoint): fp8_cache,
-        partial(compress_weights, checkpoint=checkpoint): exact12,
-    }
-    return [run for run, applies in wanted.items() if applies]
+def _format_passes(
+    changes: Changes, dtype: str, checkpoint: Checkpoint, published: Grids | None
+) -> list[partial[Graph]]:
+    """Returns the passes that store something in another format than `dtype`."""
+    passes = []
+    if weight_format := _weight_format(changes.weight_format, dtype, published is not None):
+        passes.append(
+            partial(quantise_weights, weight_format=weight_format, checkpoint=checkpoint, published=published or {})
+        )
+    if changes.kv_cache_dtype == "fp8":
+        passes.append(partial(quantise_cache, checkpoint=checkpoint))
+    return passes
+
+
+def _weight_format(asked: str, dtype: str, is_published_in_fp8: bool) -> QuantisedFormat | None:
+    if is_published_in_fp8 and asked not in ("auto", Fp8.name):
+        raise SoarError(f"This checkpoint is in FP8, and is not converted to {asked}. Leave out --weight-format.")
+    if asked == "auto":
+        return Fp8() if is_published_in_fp8 else None
+    if dtype not in (suits := FORMATS[asked].dtypes):
+        raise SoarError(
+            f"{asked} is a format for {' or '.join(suits)}, and the dtype is {dtype}. Add --dtype {suits[0]}."
+        )
+    return FORMATS[asked]()
 
 
 def _stored_dtype(folder: ModelFolder) -> str:
@@ -161,7 +176,7 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, ra
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
     length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
-    scales = set(map(ops.scales_name, weights))
+    scales = set(map(scales_name, weights))
     parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
     written = {node.attrs["layer"]: node.dtype for node in graph.nodes() if node.op == "write_kv"}
     cache_dtypes = [written[layer] for layer in sorted(written)]

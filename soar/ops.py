@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from soar.formats.base import Part, QuantisedFormat
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
 from soar.runtime.graph.columns import Columns
-from soar.runtime.graph.dtypes import FP8, WORDS
 
 KEYS, VALUES = 0, 1
 
@@ -85,10 +85,7 @@ def lookup(table: Node, index: Node) -> Node:
 
 
 def linear(x: Node, matrix: Node) -> Node:
-    """If the matrix is in FP8, a third input has its scales, and `operands` is the dtype that it is widened to.
-
-    The scales have a row for each of the matrix's, and a column for each equal share of its columns.
-    """
+    """x times the transpose of a weight or of a `dequantise`, in that matrix's dtype."""
     assert x.width == matrix.shape[1]
     return Node("linear", [x, matrix], (x.rows, matrix.width), matrix.dtype)
 
@@ -98,23 +95,9 @@ def operand_dtype(core: Node) -> str:
     return core.attrs.get("operands", core.inputs[1].dtype)
 
 
-def scales_name(matrix: str) -> str:
-    return f"{matrix}_scale"
-
-
-def fp8_scales(matrix: Node) -> Node:
-    """For each row of a weight, the factor by which FP8's largest value becomes the row's."""
-    return Node("fp8_scales", [matrix], (matrix.width, 1), "float32")
-
-
-def to_fp8(matrix: Node) -> Node:
-    """Each row over its scale, rounded to e4m3."""
-    return Node("to_fp8", [matrix], matrix.shape, FP8)
-
-
-def to_words(matrix: Node) -> Node:
-    """The codes of a weight in 12 bits, four to three words."""
-    return Node("to_words", [matrix], (matrix.width, matrix.shape[1] // 4 * 3), WORDS)
+def quantise(matrix: Node, weight_format: QuantisedFormat, role: str, part: Part) -> Node:
+    """The recipe of one part of a matrix that is stored in a format."""
+    return Node("quantise", [matrix], part.shape, part.dtype, weight_format.to_attrs() | {"role": role})
 
 
 def literal(tensor: Tensor) -> Node:
@@ -122,13 +105,13 @@ def literal(tensor: Tensor) -> Node:
     return Node("literal", [], tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), {"tensor": tensor})
 
 
-def unpack(words: Node, *parts: Node) -> Node:
-    """The matrix that is stored in 12 bits. The kernels that read it unpack it themselves."""
-    return Node("unpack", [words, *parts], (words.width, words.shape[1] // 3 * 4), "bfloat16")
+def dequantise(parts: Sequence[Node], weight_format: QuantisedFormat, shape: tuple[int, ...], dtype: str) -> Node:
+    """The matrix that some stored parts stand for. The kernels that read it dequantise it themselves."""
+    return Node("dequantise", list(parts), shape, dtype, weight_format.to_attrs())
 
 
-def unpacks_rows(node: Node) -> bool:
-    return node.op == "lookup" and node.inputs[0].op == "unpack"
+def dequantises_rows(node: Node) -> bool:
+    return node.op == "lookup" and node.inputs[0].op == "dequantise"
 
 
 def reduce(function: str, x: Node, group: int, dtype: str) -> Node:

@@ -11,6 +11,7 @@ from soar.codegen.build.cubins import build_cubins
 from soar.codegen.replaced_kernels import KernelFiles, Replacement, cannot_build, with_replacements
 from soar.codegen.source import Source
 from soar.dump import Dump
+from soar.formats import FORMATS
 from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
 from soar.passes.fuse_norms import fuse_norms
@@ -58,12 +59,12 @@ GRAPH_PASSES = (
     Pass(fuse_pointwise),
 )
 SPLIT_AFTER = "pick_rows_early"  # where tensor parallelism comes in, so that each rank's shares are merged and laid out
-WEIGHT_FORMATS = ("auto", "exact12", "fp8")
+WEIGHT_FORMATS = ("auto", *FORMATS)
 PLAN_SWITCHES = ("use_tuned_tiles", "overlap_launches", "reuse_buffers")  # the parts of planning that can be skipped
 OPTIONAL_PASSES = (*(each.name for each in GRAPH_PASSES if each.optional), *PLAN_SWITCHES)
 PLACES = ("capture", *(each.name for each in GRAPH_PASSES))  # after which a user's pass can run
 PLAN_STAGES = ("bucket_shapes", "select_kernels", "plan_memory", *PLAN_SWITCHES)
-FORMAT_PASSES = ("quantise_weights", "quantise_cache", "compress_weights")
+FORMAT_PASSES = ("quantise_weights", "quantise_cache")
 OTHER_STAGES = ("stored", "split_across_ranks", *FORMAT_PASSES, *PLAN_STAGES)
 
 

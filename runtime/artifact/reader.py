@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from soar.runtime.artifact import state
+from soar.runtime.artifact.migration import FORMAT, migrate_graph
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import CacheShape, Graph
 from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
 
-FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
 BLOCK_BYTES = 16 << 20  # each block has its own checksum, so that threads can check weights as they load them
 
@@ -189,7 +189,8 @@ class Artifact:
             self.checked(name)
 
     def graph(self) -> Graph:
-        return Graph.from_json(json.loads(self.checked(GRAPH).read_bytes()))
+        nodes = json.loads(self.checked(GRAPH).read_bytes())
+        return Graph.from_json(migrate_graph(nodes, self.manifest["soar_format"]))
 
     def plan(self, target: str) -> Plan:
         if self.manifest["state"] != state.describe():

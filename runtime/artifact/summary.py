@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from soar.formats import format_of
 from soar.runtime.artifact import minimum_driver
 from soar.runtime.artifact.reader import Artifact, RandomWeight
-from soar.runtime.artifact.tensor_file import PART_ENDINGS, StoredTensor
+from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.cache.spec import PAGE_TOKENS
-from soar.runtime.graph.dtypes import FP8, WORDS
+from soar.runtime.graph import Node
 
 
 def headline(artifact: Artifact) -> str:
@@ -20,14 +21,15 @@ def headline(artifact: Artifact) -> str:
     if model.ranks > 1:
         weights += "" if artifact.random_weights else " on each rank"
         targets = f"{model.ranks} ranks on {targets or 'cpu'}"
-    stored = {each.dtype for each in _tensors(artifact).values()}
-    dtype = "FP8 and " * (FP8 in stored) + "exact12 and " * (WORDS in stored) + model.dtype
+    dtype = " and ".join([*dict.fromkeys(node.attrs["format"] for node in _quantised(artifact)), model.dtype])
     cache = " with an FP8 KV cache" * bool(model.fp8_caches)
     return f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}){cache}, for {targets}"
 
 
 def describe(artifact: Artifact) -> dict[str, Any]:
     manifest, model = artifact.manifest, artifact.model
+    packed = (node for node in _quantised(artifact) if format_of(node.attrs).is_packed)  # others show as their dtype
+    formats = {node.inputs[0].attrs["name"]: node.attrs["format"] for node in packed}
     return {
         "format": manifest["soar_format"],
         "tools": manifest["tools"],
@@ -37,7 +39,7 @@ def describe(artifact: Artifact) -> dict[str, Any]:
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
         "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
         "tensors": {
-            name: {"dtype": each.dtype, "shape": each.shape, "format": "exact12" if each.dtype == WORDS else each.dtype}
+            name: {"dtype": each.dtype, "shape": each.shape, "format": formats.get(name, each.dtype)}
             for name, each in _tensors(artifact).items()
         },
     }
@@ -45,6 +47,10 @@ def describe(artifact: Artifact) -> dict[str, Any]:
 
 def _tensors(artifact: Artifact) -> Mapping[str, StoredTensor | RandomWeight]:
     return artifact.tensors() or artifact.random_weights
+
+
+def _quantised(artifact: Artifact) -> list[Node]:
+    return [node for node in artifact.graph().nodes() if node.op == "dequantise"]
 
 
 def _describe_target(artifact: Artifact, target: str) -> dict[str, Any]:
@@ -68,7 +74,7 @@ def _describe_target(artifact: Artifact, target: str) -> dict[str, Any]:
 def as_text(artifact: Artifact) -> str:
     facts = describe(artifact)
     model, tensors = facts["model"], facts["tensors"]
-    parts = {name + ending for name in tensors if tensors[name]["dtype"] in (FP8, WORDS) for ending in PART_ENDINGS}
+    parts = {part.attrs["name"] for node in _quantised(artifact) for part in node.inputs[1:]}
     dtypes = Counter(tensor["format"] for name, tensor in tensors.items() if name not in parts)
     caches = Counter(map(artifact.model.cache_dtype, range(model["layers"])))
     formats = ", ".join(f"{count} layer{'s' * (count > 1)} in {dtype}" for dtype, count in caches.most_common())

@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from soar.runtime.errors import SoarError
-from soar.runtime.graph.dtypes import FP8, ITEM_BYTES, WORDS
+from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
 
-PART_ENDINGS = ("_scale", "_starts", "_columns", "_values")  # added to a narrow matrix's name, for its other tensors
 DTYPE_CODES = {
     "float64": "F64",
     "float32": "F32",
@@ -23,7 +22,7 @@ DTYPE_CODES = {
     "bfloat16": "BF16",
     FP8: "F8_E4M3",
     "int32": "I32",
-    WORDS: "I16",
+    "int16": "I16",
 }
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

@@ -45,7 +45,6 @@ class CpuBackend:
         nodes, tensors = graph.nodes(), _load_weights(artifact, group.rank if group else 0)
         stored = {node: tensors.pop(node.attrs["name"]) for node in nodes if node.op == "weight"}
         self._weights = reference.Routine([node for node in nodes if node.is_static and node not in stored])(stored)
-        _apply_scales(nodes, self._weights)
         self.pages = options.pool_pages(sum(model.page_bytes("float32")), *host_memory())
         self.cache = HostCache(model.caches, self.pages)
         self._inputs = [node for node in nodes if node.op == "input"]
@@ -129,18 +128,14 @@ def _load_weights(artifact: Artifact, rank: int = 0) -> dict[str, Tensor]:
     if (file := artifact.model.weight_files()[rank]) in artifact.files:
         artifact.checked(file)
     tensors = {
-        name: reference.widened(reference.as_tensor(stored).clone()) for name, stored in artifact.tensors(rank).items()
+        name: _for_references(reference.as_tensor(stored).clone()) for name, stored in artifact.tensors(rank).items()
     }
     for name, weight in artifact.random_weights.items():
         values = torch.from_numpy(engine_reference.random_fill(name, weight))
-        tensors[name] = reference.widened(values.to(getattr(torch, weight.dtype)))
+        tensors[name] = _for_references(values.to(getattr(torch, weight.dtype)))
     return tensors
 
 
-def _apply_scales(nodes: list[Node], weights: dict[Node, Tensor]) -> None:
-    """Once, rather than in every step."""
-    products = [node for node in nodes if node.op == "linear"]
-    for matrix, scales in {tuple(node.inputs[1:]) for node in products if len(node.inputs) == 3}:
-        weights[matrix].copy_(reference.scaled(weights[matrix], weights[scales]))
-    for node in products:
-        del node.inputs[2:]
+def _for_references(tensor: Tensor) -> Tensor:
+    """Widens a weight to float32. One of 8 bits is only ever decoded, and would take as much again as its matrix."""
+    return tensor if tensor.itemsize == 1 else reference.widened(tensor)

@@ -23,7 +23,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
-from soar.formats import exact12
+from soar.formats import exact12_codec
 from soar.runtime.artifact.plan import Kernel
 from soar.runtime.backends.device import Action, Buffer, Loop, Matrix
 from soar.runtime.errors import SoarError
@@ -206,7 +206,7 @@ def _elementwise(function: np.ufunc, x: Any) -> Any:
 
 def _unpack(*operands: Any) -> tuple[Any, ...]:
     first, second, third, scale = (torch.tensor(each.handle.data.view(np.int16)) for each in operands)
-    quarters = exact12.quarters(first, second, third, scale.view(torch.bfloat16))
+    quarters = exact12_codec.quarters(first, second, third, scale.view(torch.bfloat16))
     kind = tl.block_type(tl.bfloat16, operands[0].shape)
     return tuple(tl.tensor(TensorHandle(each.view(torch.uint16).numpy(), tl.bfloat16), kind) for each in quarters)
 

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from soar.formats import exact12
+from soar.formats import format_of
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.graph import COLLECTIVES, Graph, Node
-from soar.runtime.graph.dtypes import FP8_MAX
 from soar.runtime.graph.pointwise import POINTWISE
 
 Operation = Callable[..., Tensor]
@@ -70,33 +69,14 @@ def take(node: Node, x: Tensor) -> Tensor:
     return x.index_select(axis, torch.from_numpy(columns.index))
 
 
-def linear(node: Node, x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tensor:
+def linear(node: Node, x: Tensor, weight: Tensor) -> Tensor:
     """Some BLAS builds use one thread for one row, but do share out a batch. So one row becomes a batch of parts."""
-    weight = weight if scales is None else scaled(weight, scales)
     if 1 < len(x) <= FEW_ROWS:
         return (weight @ x.T).T.contiguous()
     parts = math.gcd(len(weight), torch.get_num_threads())
     if len(x) > 1 or parts == 1 or not weight.is_contiguous():
         return functional.linear(x, weight)
     return torch.bmm(x.expand(parts, 1, -1), weight.unflatten(0, (parts, -1)).mT).view(1, -1)
-
-
-def scaled(matrix: Tensor, scales: Tensor) -> Tensor:
-    """The matrix is cut into as many equal blocks as there are scales."""
-    blocks = matrix.float().reshape(len(scales), -1, scales.shape[1], matrix.shape[1] // scales.shape[1])
-    return (blocks * scales[:, None, :, None]).view(matrix.shape)
-
-
-def fp8_scales(node: Node, matrix: Tensor) -> Tensor:
-    return (matrix.abs().amax(1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-
-
-def to_fp8(node: Node, matrix: Tensor) -> Tensor:
-    return (matrix / fp8_scales(node, matrix)).to(torch.float8_e4m3fn).float()
-
-
-def unpack(node: Node, words: Tensor, scales: Tensor, *exceptions: Tensor) -> Tensor:
-    return exact12.unpack(words, scales.bfloat16(), exact12.Exceptions(*exceptions))
 
 
 def norm(node: Node, x: Tensor) -> Tensor:
@@ -151,11 +131,9 @@ REFERENCES: dict[str, Operation] = {
     "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32),
     "lookup": lambda node, table, index: table[index[:, 0]],
     "linear": linear,
-    "fp8_scales": fp8_scales,
-    "to_fp8": to_fp8,
-    "to_words": lambda node, matrix: exact12.to_words(matrix.bfloat16().contiguous()),
+    "quantise": lambda node, matrix: format_of(node.attrs).encode(node.attrs["role"], matrix),
+    "dequantise": lambda node, *parts: format_of(node.attrs).decode(*parts),
     "literal": lambda node: widened(node.attrs["tensor"]),
-    "unpack": unpack,
     "take": take,
     "concat": lambda node, *parts: torch.cat(parts, 0 if node.is_static else 1),
     "mean": lambda node, x: x.unflatten(1, (node.width, -1)).mean(2),

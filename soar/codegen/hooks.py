@@ -103,13 +103,11 @@ class _Translator:
     def matmul(self, core: Node) -> Hooks:
         norm = self.fused.prologue[0] if self.fused.prologue else None
         self._pointer((norm or core).inputs[0], "x", key="input")  # no hook shares it, since it may become a descriptor
-        matrix, scales = core.inputs[1], 0
-        exact12 = matrix.op == "unpack"
+        matrix = core.inputs[1]
+        exact12 = matrix.attrs.get("format") == "exact12"
+        scales = matrix.inputs[1].shape[1] if matrix.attrs.get("format") == "fp8" else 0
         for part, role in zip(matrix.inputs or [matrix], EXACT12_ROLES, strict=False):
             self._pointer(part, role)
-        for each in core.inputs[2:]:
-            self._pointer(each, "weight_scale")
-            scales = each.shape[1]
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
             load = call("mul", load, self._load(gain, "gain", paired=False))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
-from soar.formats.exact12 import GROUP
+from soar.formats.exact12_codec import GROUP
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 

@@ -54,7 +54,7 @@ class Listing:
     """The graph as it is now. The next pass may change the nodes, and only `lines` outlasts that."""
 
     def __init__(self, graph: Graph, names: Names | None = None) -> None:
-        self.nodes = [node for node in graph.nodes() if node.inputs and node.op != "unpack"]
+        self.nodes = [node for node in graph.nodes() if node.inputs and node.op != "dequantise"]
         self.home, self._users = homes(graph), graph.users()
         self._names = (names or Names()).assign(self.home, self.nodes)
         self.is_fused = graph.output.kernel is not None
@@ -136,8 +136,8 @@ class Listing:
         if node.op == "constant":
             value = ops.scalar_value(node)
             return f"constants[{node.width}]" if value is None else f"{value:g}"
-        if node.op == "unpack":
-            return f"exact12({self.name(node.inputs[0], layer)})"
+        if node.op == "dequantise":
+            return f"{node.attrs['format']}({self.name(node.inputs[0], layer)})"
         if not node.inputs:
             name = node.attrs["name"] + ".T" * bool(node.attrs.get("transposed"))
             return name if (own := layer_of(name)) is None else with_layer(name, _relative(own, layer))

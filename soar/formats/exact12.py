@@ -1,67 +1,61 @@
-"""bfloat16 in 12 bits, losing nothing. docs/exact12.md gives the layout.
+"""exact12: bfloat16 in 12 bits, losing nothing. `exact12_codec` has the bits."""
 
-A code is a bfloat16 whose four highest exponent bits are zero. Times its row's scale, a power of two, it is the weight.
-A weight that has no code is an exception: its code is zero, and a list holds its value.
-"""
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from typing import NamedTuple
+from soar.formats.base import Fill, Part, QuantisedFormat, Shape
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-CODE_BITS, SPARE_BITS = ~0x7800, 0x7800
-GROUP = 64  # columns, whose four quarters share 16 words of each plane
-BINADES = 15  # that codes cover in full
-
-
-class Exceptions(NamedTuple):
-    """Row r has the entries from starts[r] to starts[r + 1]. One whose value is zero changes nothing."""
-
-    starts: Tensor
-    columns: Tensor
-    values: Tensor
+# Each exception costs a kernel far more time than a code does.
+MOST_EXCEPTIONS, MOST_IN_A_ROW = 1e-3, 256
+USUAL_EXCEPTIONS = 1.2e-4  # their share in SmolLM2-360M, which random weights are given too
+CODE_DEVIATION = 0.44 * 2.0**-112  # of random codes
 
 
-def choose_scales(matrix: Tensor) -> Tensor:
-    """For each row, the scale under which most of its weights have a code."""
-    exponents = matrix.view(torch.int16) >> 7 & 0xFF
-    bins = 256 * torch.arange(len(matrix), dtype=torch.int32)[:, None] + exponents
-    up_to = bins.flatten().bincount(minlength=256 * len(matrix)).view(-1, 256).cumsum(1)
-    shifts = (up_to[:, BINADES : BINADES + 128] - up_to[:, :128]).argmax(1, keepdim=True)
-    return ((shifts + 127) << 7).short().view(torch.bfloat16)
+@dataclass(frozen=True)
+class Exact12(QuantisedFormat):
+    name = "exact12"
+    summary = "bfloat16 in 12 bits, lossless"
+    roles = ("weight", "weight_scale", "starts", "columns", "values")
+    bits = 12
+    planes = 3
+    column_group = 64
+    has_exceptions = True
+    is_lossless = True
+    dtypes = ("bfloat16",)
+    splits_across_ranks = False
 
+    def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
+        from soar.formats import exact12_codec
 
-def encode(matrix: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes, and which weights are exceptions."""
-    codes = (matrix / scales).view(torch.int16) & CODE_BITS
-    missed = _decode(codes, scales).view(torch.int16) != matrix.view(torch.int16)
-    return codes.masked_fill_(missed, 0), missed
+        rows, width = shape
+        if width % self.column_group:
+            return f"its {width} columns are no multiple of {self.column_group}"
+        if blocks is None:
+            tensors = exact12_codec.blank_lists(rows, int(rows * width * USUAL_EXCEPTIONS))
+        elif not (tensors := exact12_codec.find_lists(blocks, MOST_EXCEPTIONS * rows * width, MOST_IN_A_ROW)):
+            return "too many of its weights are far larger or smaller than the rest of their row"
+        lists = (Part(str(each.dtype).removeprefix("torch."), tuple(each.shape), each) for each in tensors)
+        return [Part("int16", (rows, width // 4 * self.planes)), *lists]
 
+    def encode(self, role: str, rows: "Tensor") -> "Tensor":
+        from soar.formats import exact12_codec
 
-def to_words(matrix: Tensor) -> Tensor:
-    """Three planes side by side. Each has one quarter's codes, and in its spare bits a third of the last's."""
-    codes, _ = encode(matrix, choose_scales(matrix))
-    first, second, third, last = codes.unflatten(1, (-1, 4, GROUP // 4)).unbind(2)
-    spares = last << 11, last << 7, (last & 0x700) << 3 | (last >> 1 & 0x4000)
-    planes = [own | (spare & SPARE_BITS) for own, spare in zip((first, second, third), spares, strict=True)]
-    return torch.stack(planes, 1).flatten(1)
+        return exact12_codec.to_words(rows.bfloat16().contiguous())
 
+    def decode(self, *parts: "Tensor") -> "Tensor":
+        from soar.formats import exact12_codec
 
-def quarters(first: Tensor, second: Tensor, third: Tensor, scales: Tensor) -> list[Tensor]:
-    """The four weights that each three words hold."""
-    last = (first >> 11 & 0xF) | (second >> 7 & 0xF0) | (third >> 3 & 0x700) | (third << 1 & -0x8000)
-    return [_decode(codes & CODE_BITS, scales) for codes in (first, second, third, last)]
+        return exact12_codec.unpack(*parts)
 
-
-def unpack(words: Tensor, scales: Tensor, exceptions: Exceptions) -> Tensor:
-    """In float32."""
-    first, second, third = words.unflatten(1, (3, -1, GROUP // 4)).unbind(1)
-    matrix = torch.stack(quarters(first, second, third, scales[:, :, None]), 2).flatten(1).float()
-    rows = torch.repeat_interleave(exceptions.starts.diff().long())
-    columns, values = exceptions.columns[: len(rows)].long(), exceptions.values[: len(rows)].float()
-    matrix[rows[values != 0], columns[values != 0]] = values[values != 0]
-    return matrix
-
-
-def _decode(codes: Tensor, scales: Tensor) -> Tensor:
-    return codes.view(torch.bfloat16) * scales
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
+        """Any bits are codes. The exceptions are zeros, which cost a kernel as much as any others."""
+        rows, width = shape
+        exceptions = part_shapes[-1][0] - 1
+        scale = 2.0 ** round(math.log2(width**-0.5 / CODE_DEVIATION))
+        middle = width / 2 - 0.5
+        return [Fill(0, 2**15 - 1), Fill(scale), Fill(slope=exceptions / rows), Fill(middle, middle), Fill()]

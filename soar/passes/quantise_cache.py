@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from soar import ops
-from soar.export.weights import Checkpoint, blocks
+from soar.formats import format_of
+from soar.formats.fp8 import FP8_MAX
 from soar.passes.analysis.ranges import Ranges, Unbounded
 from soar.passes.pack_weights import PackedGraph
+from soar.passes.recipes import Checkpoint, blocks
 from soar.passes.rewrite import Report
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node, reference
-from soar.runtime.graph.dtypes import FP8, FP8_MAX
+from soar.runtime.graph.dtypes import FP8
 
 MARGIN = 1.05  # over a bound, for what kernels round on the way
 LEAST_EXPONENT = -100  # of the scale of a column that is always zero
@@ -82,4 +84,10 @@ def _narrow(attention: Node, scales: list[Tensor], graph: PackedGraph) -> None:
 def _value_of(graph: PackedGraph, checkpoint: Checkpoint, static: Node) -> Tensor:
     if static.op == "constant":
         return reference.operation(static)()
-    return torch.cat([block.float() for block in blocks(graph.recipes[static.attrs["name"]], checkpoint)])
+    if static.op != "dequantise":
+        recipe = graph.recipes[static.attrs["name"]]
+    elif format_of(static.attrs).is_lossless:  # it is what its first part was made from, and that is quicker to read
+        (recipe,) = graph.recipes[static.inputs[0].attrs["name"]].inputs
+    else:
+        return reference.operation(static)(*(_value_of(graph, checkpoint, part) for part in static.inputs))
+    return torch.cat([reference.widened(block) for block in blocks(recipe, checkpoint)])

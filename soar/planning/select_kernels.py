@@ -59,7 +59,7 @@ def problems(fused: Fused, bucket: Bucket, target: Target) -> list[Problem]:
 def _calls(fused: Fused, bucket: Bucket, target: Target) -> list[Call]:
     if fused.nodes[0].op in COLLECTIVES:
         return collectives.collective(fused, target.pdl)
-    if ops.unpacks_rows(fused.nodes[0]):
+    if ops.dequantises_rows(fused.nodes[0]):
         return [fused_kernels.unpack_rows(fused, target.pdl)]
     if fused.core is None:
         return [_rowwise(fused, bucket.rows, target)]

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import soar
 from soar import LLM, SamplingParams, SoarError, ops
-from soar.passes import compress_weights
+from soar.formats import exact12
+from soar.passes.quantise_weights import part_recipes
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text, describe
 from soar.runtime.graph import Graph, reference
@@ -31,7 +32,7 @@ EXACT12 = {"weight_format": "exact12", "dtype": "bfloat16"}
 
 @pytest.fixture
 def any_number_of_exceptions(monkeypatch):
-    monkeypatch.setattr(compress_weights, "MOST_EXCEPTIONS", 1)
+    monkeypatch.setattr(exact12, "MOST_EXCEPTIONS", 1)
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +43,10 @@ def artifact(tiny, tmp_path_factory):
 
 def exceptions_after_a_round_trip(matrix):
     weight = ops.weight("matrix", tuple(matrix.shape), "bfloat16")
-    parts = compress_weights.recipes_of(weight, {"matrix": matrix})
-    restored = reference.run(Graph(ops.unpack(*parts)), {}, {"matrix": matrix})
+    parts = part_recipes(weight, exact12.Exact12(), {"matrix": matrix})
+    restored = reference.run(
+        Graph(ops.dequantise(parts, exact12.Exact12(), weight.shape, "bfloat16")), {}, {"matrix": matrix}
+    )
     assert torch.equal(restored.view(torch.int32), matrix.float().view(torch.int32))
     return parts[-1].width - 1
 

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import soar
 from soar import LLM, SamplingParams, SoarError
+from soar.formats.fp8 import Fp8
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text, describe
-from soar.runtime.graph import reference
 from soar.targets import TARGETS
 from soar.tools.verify.command import verify
 from tests.support.families import FAMILIES, greedy, random_model, random_prompts, tiny_config
@@ -35,7 +35,7 @@ def artifact(tiny, tmp_path_factory):
 def test_rounding_of_zeros_outliers_and_wide_ranges():
     matrix = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
     matrix[0], matrix[1, 0], matrix[2], matrix[3] = 0, 3e38, 1e-30 * matrix[2], matrix[3] * torch.logspace(-9, 9, 64)
-    restored = reference.to_fp8(None, matrix) * reference.fp8_scales(None, matrix)
+    restored = Fp8().decode(*(Fp8().encode(role, matrix) for role in Fp8.roles))
     torch.testing.assert_close(restored, rounded(matrix), rtol=1e-6, atol=0)
     assert ((restored - matrix).abs() <= matrix.abs() / 16 + matrix.abs().amax(1, keepdim=True) / 448 / 1024).all()
 
@@ -172,7 +172,7 @@ def test_scales_that_cannot_be_honoured_are_refused(changes, cause, tiny, tmp_pa
 def test_the_config_alone_gives_fp8_random_weights_or_a_refusal(tiny, tmp_path):
     publish(tiny("llama").model, tmp_path / "model", (1, None))
     artifact = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True))
-    assert "FP8" in as_text(artifact)
+    assert "in fp8 and" in as_text(artifact)
     edit_json(tmp_path / "model/config.json", quantization_config=COMPRESSED | {"transform_config": {"a": {}}})
     with pytest.raises(SoarError, match="compressed-tensors"):
         soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")

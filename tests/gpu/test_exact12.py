@@ -9,7 +9,7 @@ import torch
 
 import soar
 from soar import LLM
-from soar.passes import compress_weights
+from soar.formats import exact12
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.backends.device import Buffer
@@ -38,7 +38,7 @@ def test_every_bucket(name, changes, tmp_path, oracle_device):
 
 def test_the_kernel_gives_back_every_finite_value(tmp_path, monkeypatch):
     """Each lies in the embedding under four scales, the least and the greatest among them."""
-    monkeypatch.setattr(compress_weights, "MOST_EXCEPTIONS", 1)
+    monkeypatch.setattr(exact12, "MOST_EXCEPTIONS", 1)
     values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).nan_to_num().view(-1, 64)
     table = torch.cat(
         [torch.cat([torch.full((1024, 128), usual).bfloat16(), values], 1) for usual in (2e-38, 1e-20, 0.02, 3e4)]

@@ -12,7 +12,7 @@ import torch
 
 import soar
 from soar import LLM
-from soar.passes import compress_weights
+from soar.formats import exact12
 from tests.support.exact12 import with_large_exceptions
 from tests.support.families import MORE_FAMILIES, random_model, tiny_config
 from tests.support.fp8 import with_fp8_weights
@@ -37,7 +37,7 @@ print("served")
 @pytest.fixture
 def compiled(tmp_path, monkeypatch):
     """At widths that few tiles divide. With exact12, a tile has many steps of exceptions."""
-    monkeypatch.setattr(compress_weights, "MOST_EXCEPTIONS", 1)
+    monkeypatch.setattr(exact12, "MOST_EXCEPTIONS", 1)
 
     def build(family, weight_format, dtype):
         widths = {"hidden_size": 256, "num_attention_heads": 8, "intermediate_size": 320}

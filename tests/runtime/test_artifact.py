@@ -25,7 +25,8 @@ import soar
 from soar import LLM, SoarError, cli, compiler
 from soar.export import staging, weights
 from soar.runtime.artifact import state, summary
-from soar.runtime.artifact.reader import FORMAT, GRAPH, MANIFEST, WEIGHTS, Artifact, manifest_checksum
+from soar.runtime.artifact.migration import FORMAT
+from soar.runtime.artifact.reader import GRAPH, MANIFEST, WEIGHTS, Artifact, manifest_checksum
 from soar.runtime.artifact.tensor_file import encode_header
 from soar.runtime.backends import cpu, cuda
 from soar.runtime.disk_cache import own_files

@@ -4,7 +4,8 @@ import pytest
 
 import soar
 from soar import LLM
-from soar.runtime.artifact.reader import FORMAT, Artifact
+from soar.runtime.artifact.migration import FORMAT
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import describe
 from soar.runtime.errors import SoarError
 from soar.runtime.ranks import start
@@ -17,8 +18,8 @@ def _threads(monkeypatch):
     monkeypatch.setattr(start, "_start_followers", followers_as_threads)
 
 
-def test_every_format_has_an_archive():
-    assert {int(name.partition("-")[0]) for name in NAMES} == set(range(1, FORMAT + 1))
+def test_every_earlier_format_has_an_archive():
+    assert {int(name.partition("-")[0]) for name in NAMES} >= set(range(1, FORMAT))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -49,9 +49,8 @@ class Ranges:
         match node.op, node.inputs:
             case "norm", _:
                 return torch.full([node.width], node.attrs["group"] ** 0.5)
-            case "linear", [x, matrix, *scales]:
+            case "linear", [x, matrix]:
                 rows = self._value_of(matrix)
-                rows = reference.scaled(rows, self._value_of(scales[0])) if scales else rows
                 gains = torch.stack(self._terms(x), 1)
                 return (rows.square() @ gains.square()).sqrt().sum(1) * x.width**0.5
             case "rotary", [x, angles]:  # some kinds of scaling make the cosines and sines larger than 1

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
+from soar.formats.fp8 import Fp8
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
 from soar.models.quantised import grid
@@ -132,7 +133,7 @@ def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
     tensors = {key: reference.as_tensor(stored).clone() for key, stored in folder.tensors.items()}
     for key, stored in folder.tensors.items():
         if scales := folder.scales.get(stored):
-            tensors[key] = reference.scaled(tensors[key], reference.as_tensor(scales).float().view(grid(scales)))
+            tensors[key] = Fp8().decode(tensors[key], reference.as_tensor(scales).float().view(grid(scales)))
     save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
     return replace(folder, path=place)
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from soar import model_sources, pipeline
+from soar.formats import FORMATS
 from soar.models.adapter import CausalLM
 from soar.models.folder import ModelFolder
-from soar.passes.compress_weights import compress_weights
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
@@ -27,10 +27,10 @@ def check_passes(
 
     def check(name: str, graph: Graph) -> None:
         nonlocal limit
-        if name == compress_weights.__name__:
+        is_quantising = name == quantise_weights.__name__
+        if is_quantising and changes.weight_format in FORMATS and FORMATS[changes.weight_format].is_lossless:
             _check_lossless(name, graph, oracle, findings)
             return
-        is_quantising = name == quantise_weights.__name__
         if is_quantising and folder.scales:  # from here on, the graph names the checkpoint's FP8 values and scales
             tensors, _ = model_sources.read_weights(CausalLM(folder.config, "float32"), folder)
             oracle.weights |= {
@@ -61,7 +61,7 @@ def check_passes(
 
 def _check_lossless(name: str, graph: Graph, oracle: Oracle, findings: Findings) -> None:
     assert isinstance(graph, PackedGraph)
-    matrices = [node for node in graph.nodes() if node.op == "unpack"]
+    matrices = [node for node in graph.nodes() if node.op == "dequantise"]
     for matrix in matrices:
         recipes = [graph.recipes[part.attrs["name"]] for part in matrix.inputs]
         roots = replace(matrix, inputs=recipes), recipes[0].inputs[0]

@@ -1,0 +1,103 @@
+"""What a weight format says of itself. Passes, schedules and templates ask this, and never which format it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Part(NamedTuple):
+    """One of the tensors in which a matrix is stored."""
+
+    dtype: str
+    shape: Shape
+    value: "Tensor | None" = None  # None leaves it to `encode`, a block of rows at a time
+
+
+class Fill(NamedTuple):
+    """How a part of a random matrix is filled: uniformly within `reach` of `mean`, or as `slope` times the index."""
+
+    mean: float = 0
+    reach: float = 0
+    slope: float = 0.0
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How kernels load a matrix. As it stands, it is the dense format: one tensor in the model's dtype.
+
+    The macros are in NAME.j2 beside the format. dense.j2 describes each, and supplies those that a format leaves out.
+    """
+
+    name: ClassVar[str] = "dense"
+    roles: ClassVar[tuple[str, ...]] = ("weight",)  # of the parts. A kernel has the parameter ROLE_ptr for each.
+    bits: ClassVar[int | None] = None  # of one weight; None for those of the dtype
+    needs: ClassVar[str | None] = None  # a feature of the target
+    planes: ClassVar[int] = 1  # the runs of words, side by side in a row, over which each weight's bits are spread
+    column_group: ClassVar[int] = 1  # the columns that are stored together, and so are loaded together
+    has_exceptions: ClassVar[bool] = False  # whether its parts `starts`, `columns` and `values` list outliers
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether kernels dequantise the weights in registers. Those can only be a product's first operand."""
+        return self.bits is not None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a stored word holds more than one weight, or part of one."""
+        return self.column_group > 1
+
+    @property
+    def scale_block(self) -> int | None:
+        """The columns that share a scale, if a row has several scales."""
+        return None
+
+    @property
+    def label(self) -> str:
+        """The name, with whatever else tells its kernels apart."""
+        return self.name if self.scale_block is None else f"{self.name}/{self.scale_block}"
+
+
+@dataclass(frozen=True)
+class QuantisedFormat(WeightFormat, ABC):
+    """A format that a `dequantise` node stands for. Its fields are that node's attributes."""
+
+    summary: ClassVar[str]  # for --help
+    is_lossless: ClassVar[bool] = False  # then the embedding and the head take it too
+    dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")  # of the models that it suits
+    splits_across_ranks: ClassVar[bool] = True
+
+    @abstractmethod
+    def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
+        """Returns a matrix's part for each role, or the reason why it stays dense.
+
+        `blocks` reads the matrix, some rows at a time. It is None if the weights will be random.
+        """
+
+    @abstractmethod
+    def encode(self, role: str, rows: "Tensor") -> "Tensor":
+        """Returns the rows of one part, for those rows of the matrix."""
+
+    @abstractmethod
+    def decode(self, *parts: "Tensor") -> "Tensor":
+        """Returns the matrix in float32. The CPU backend runs this, and kernels are judged by it."""
+
+    @abstractmethod
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
+        """Returns a fill for each part, such that the matrix keeps activations near unit size."""
+
+    def tensor_names(self, matrix: str) -> list[str]:
+        """Returns the name under which each of a matrix's parts is stored."""
+        return [matrix, *(f"{matrix}_{role.removeprefix('weight_')}" for role in self.roles[1:])]
+
+    def to_attrs(self) -> dict[str, Any]:
+        return {"format": self.name} | asdict(self)
+
+    @classmethod
+    def from_attrs(cls, attrs: Mapping[str, Any]) -> Self:
+        return cls(**{field.name: attrs[field.name] for field in fields(cls)})

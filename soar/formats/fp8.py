@@ -1,0 +1,54 @@
+"""FP8: e4m3 values, times a float32 scale for each row or for each block of a row."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from soar.formats.base import Fill, Part, QuantisedFormat, Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FP8_MAX = 448.0
+RANDOM_DEVIATION = 128.0  # of a random matrix, before its scales
+
+
+@dataclass(frozen=True)
+class Fp8(QuantisedFormat):
+    name = "fp8"
+    summary = "8 bits a weight, lossy"
+    roles = ("weight", "weight_scale")
+    bits = 8
+    needs = "fp8"
+
+    block: int | None = None  # only a published checkpoint has one
+
+    @classmethod
+    def with_scales(cls, columns: int, scales: int) -> "Fp8":
+        """Returns the format of rows that have so many columns and scales."""
+        return cls(columns // scales if scales > 1 else None)
+
+    @property
+    def scale_block(self) -> int | None:
+        return self.block
+
+    def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part]:
+        return [Part("float8_e4m3fn", shape), Part("float32", (shape[0], 1))]
+
+    def encode(self, role: str, rows: "Tensor") -> "Tensor":
+        """Scales each row so that its largest value becomes FP8's."""
+        import torch
+
+        scales = (rows.abs().amax(1, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+        return scales if role == "weight_scale" else (rows / scales).to(torch.float8_e4m3fn).float()
+
+    def decode(self, *parts: "Tensor") -> "Tensor":
+        """Cuts the matrix into as many equal blocks as there are scales, so it reads a checkpoint's grid too."""
+        values, scales = parts
+        blocks = values.float().reshape(len(scales), -1, scales.shape[1], values.shape[1] // scales.shape[1])
+        return (blocks * scales[:, None, :, None]).view(values.shape)
+
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
+        scale = shape[1] ** -0.5 / RANDOM_DEVIATION
+        return [Fill(0.0, RANDOM_DEVIATION * math.sqrt(3)), Fill(scale, 0.1 * scale * math.sqrt(3))]
