@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends.cuda import CudaDevice, check, find_gpu
 from soar.runtime.backends.device import Action
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.tools.bench.card import Card
@@ -37,9 +37,9 @@ class Alone:
         return copy if collective == "all_gather" else lambda: None
 
 
-def milliseconds(runner: PlanRunner, device: CudaDevice, shape: StepShape) -> float:
+def milliseconds(runner: ModelRunner, device: CudaDevice, shape: StepShape) -> float:
     work = run_step(runner, shape, runner.model.vocab_size)
-    programs = runner.body(work), *(runner.fitting(stage, shape.sequences) for stage in ("head", "draw"))
+    programs = runner.body(work), *(runner.launcher.fitting(stage, shape.sequences) for stage in ("head", "draw"))
     return 1e3 * sum(median(device.time(program.run, 9)) for program in programs)
 
 
@@ -49,7 +49,7 @@ def main(path: str) -> None:
     artifact = Artifact(path)
     with closing(CudaDevice()) as device:
         links = Alone(device, artifact.model.ranks)
-        runner = PlanRunner(device, artifact, artifact.plan(gpu.target), EngineOptions(), Phases(), links)
+        runner = ModelRunner(device, artifact, artifact.plan(gpu.target), EngineOptions(), Phases(), links)
         card = Card(runner, device)
         print(f"Reading the rank's weights takes {1e3 * card.step_bytes(0) / card.bandwidth:.2f} ms on {card.name}.")
         for step in STEPS:

@@ -95,12 +95,12 @@ def open_backend(name: str, artifact: Artifact, options: EngineOptions, phases: 
         backend = CpuBackend(artifact, options)
         phases.end("weights")
         return backend
-    from soar.runtime.backends.plan_runner import PlanRunner
+    from soar.runtime.backends.model_runner import ModelRunner
 
     device, target = open_device(name, artifact)
     phases.end("device")
     try:
-        return PlanRunner(device, artifact, artifact.plan(target), options, phases)
+        return ModelRunner(device, artifact, artifact.plan(target), options, phases)
     except BaseException:
         device.close()
         raise

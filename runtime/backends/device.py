@@ -1,6 +1,7 @@
-"""What the plan runner needs of a device. All work runs in the order in which it was queued."""
+"""What a launcher needs of a device. All work runs in the order in which it was queued."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +39,15 @@ class Links(Protocol):
 
 
 class Device(Protocol):
+    """A GPU, or Triton's interpreter."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def context(self) -> AbstractContextManager[None]:
+        """Entered around many calls, it saves each from switching to the device. NCCL's launches need it too."""
+
     def pool_memory(self, utilization: float) -> tuple[int, int]:
         """The bytes that a KV pool should take by default, and the most that it can."""
 
@@ -75,3 +85,8 @@ class Device(Protocol):
         """A function that waits, once, for the work queued so far."""
 
     def close(self) -> None: ...
+
+
+def run_all(launches: Sequence[Action]) -> None:
+    for launch in launches:
+        launch()

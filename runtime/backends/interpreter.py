@@ -8,7 +8,7 @@ import ctypes
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from soar.formats import exact12
 from soar.runtime.artifact.plan import Kernel
-from soar.runtime.backends.device import Action, Buffer, Loop, Matrix
+from soar.runtime.backends.device import Action, Buffer, Loop, Matrix, run_all
 from soar.runtime.errors import SoarError
 from soar.runtime.options import host_memory
 
@@ -55,6 +55,9 @@ class StrayAccess(Exception):
 
 class InterpreterDevice:
     """If `guarded`, it checks every address first. That is slower, but a wrong kernel cannot crash the process."""
+
+    name = "CPU"
+    context = nullcontext()
 
     def __init__(self, guarded: bool = False, deterministic: bool = False) -> None:
         self._memory: list[np.ndarray] = []
@@ -94,11 +97,7 @@ class InterpreterDevice:
         return partial(_launch, *loaded, programs, values, self._fixes)
 
     def record(self, launches: Sequence[Action]) -> Action:
-        def replay() -> None:
-            for launch in launches:
-                launch()
-
-        return replay
+        return partial(run_all, launches)
 
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
         """A condition is a word of memory. Turns run only while the host waits, so its orders can arrive mid-run."""

@@ -11,7 +11,7 @@ from soar.runtime.backends import Backend, open_device
 from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.backends.cuda import CudaDevice, count_gpus
 from soar.runtime.backends.device import Action, Links
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
@@ -79,10 +79,10 @@ def _load_plan(
     device, target = _on_all(group, lambda: open_device(name, artifact, group.local_rank % gpus))
     cleanup.callback(device.close)
 
-    def load(links: Links) -> PlanRunner:
+    def load(links: Links) -> ModelRunner:
         phases.end("device")
         return _on_all(
-            group, lambda: PlanRunner(device, artifact, artifact.plan(target), options, phases, links, group.rank)
+            group, lambda: ModelRunner(device, artifact, artifact.plan(target), options, phases, links, group.rank)
         )
 
     if not isinstance(device, CudaDevice) or max(group.exchange(options.neighbours)) > 1:

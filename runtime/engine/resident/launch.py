@@ -6,12 +6,12 @@ from functools import cache, partial
 from itertools import product
 from typing import Any
 
-from soar.runtime.artifact.plan import SAMPLING_STAGES, Argument, Launch
+from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.backends.cuda_driver import cuda_version
 from soar.runtime.backends.device import Action, Buffer
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.engine.core import Engine
 from soar.runtime.engine.resident.engine import ResidentEngine
 from soar.runtime.engine.resident.layout import CONTROL
@@ -46,32 +46,26 @@ def resident_engine(
     return partial(_start, artifact)
 
 
-def _start(artifact: Artifact, runner: PlanRunner, *arguments: Any) -> Engine:
+def _start(artifact: Artifact, runner: ModelRunner, *arguments: Any) -> Engine:
     if CONTROL not in runner.plan.helpers:
         command = artifact.rebuild_command("--target", runner.plan.target)
         raise SoarError(f"{artifact.path} has no kernel for resident. Rebuild it: {command}")
-    control = runner.load(runner.plan.helpers[CONTROL])
+    control = runner.launcher.load(runner.plan.helpers[CONTROL])
     buckets = partial(_bind_buckets, runner)
     rings = Rings(runner.device, control, runner.buffers, runner.layout, buckets, runner.plan.overlaps)
     return ResidentEngine(rings, runner, *arguments)
 
 
-def _bind_buckets(runner: PlanRunner, results: Buffer) -> list[Bucket]:
+def _bind_buckets(runner: ModelRunner, results: Buffer) -> list[Bucket]:
     @cache
     def bound(stage: str, rows: int) -> list[Action]:
-        return [runner.bind(_into_ring(launch)) for launch in runner.fitting(stage, rows).program.launches]
+        return runner.launcher.bind_program(runner.launcher.fitting(stage, rows).program, {"results": results})
 
-    runner.buffers["output_ring"] = results
-    largest = runner.fitting("decode", min(runner.layout.max_seqs, runner.head_rows)).program.rows
+    largest = runner.launcher.fitting("decode", min(runner.layout.max_seqs, runner.head_rows)).program.rows
     buckets = []
     for rows in [each.rows for each in runner.plan.programs if each.stage == "decode" and each.rows <= largest]:
         for body, is_full in product(("split", "decode"), (False, True)):
             stages = body, "head", *(FULL_SAMPLING if is_full else ["draw"])
             launches = [launch for stage in stages for launch in bound(stage, rows)]
-            buckets.append(Bucket(rows, runner.fitting(body, rows).program.min_context, is_full, launches))
+            buckets.append(Bucket(rows, runner.launcher.fitting(body, rows).program.min_context, is_full, launches))
     return buckets
-
-
-def _into_ring(launch: Launch) -> Launch:
-    arguments = (Argument("output_ring") if each.name == "results" else each for each in launch.arguments)
-    return launch._replace(arguments=tuple(arguments))

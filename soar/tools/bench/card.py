@@ -10,7 +10,7 @@ import pynvml
 from soar.runtime.artifact.plan import PROBE_BLOCK
 from soar.runtime.backends import Backend
 from soar.runtime.backends.cuda import CudaDevice
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.errors import SoarError
 from soar.runtime.ranks.leader import on_this_rank
@@ -20,7 +20,7 @@ SAMPLE_SECONDS = 0.1
 
 
 class Card:
-    def __init__(self, runner: PlanRunner, device: CudaDevice) -> None:
+    def __init__(self, runner: ModelRunner, device: CudaDevice) -> None:
         self.runner, self.device = runner, device
         try:
             pynvml.nvmlInit()
@@ -35,7 +35,7 @@ class Card:
     @classmethod
     def of(cls, backend: Backend) -> "Card | None":
         backend = on_this_rank(backend)
-        on_gpu = isinstance(backend, PlanRunner) and isinstance(backend.device, CudaDevice)
+        on_gpu = isinstance(backend, ModelRunner) and isinstance(backend.device, CudaDevice)
         return cls(backend, backend.device) if on_gpu else None  # type: ignore[arg-type, attr-defined]
 
     def _measure_bandwidth(self) -> float:
@@ -48,7 +48,9 @@ class Card:
 
     def step_bytes(self, context_tokens: int) -> int:
         """What a decode step must read: each matmul's weights, and the KV of its sequences."""
-        launches = (launch for stage in ("decode", "head") for launch in self.runner.fitting(stage, 1).program.launches)
+        launches = (
+            launch for stage in ("decode", "head") for launch in self.runner.launcher.fitting(stage, 1).program.launches
+        )
         return (
             sum(map(self.runner.weight_bytes, launches))
             + context_tokens * sum(self.runner.model.page_bytes()) // PAGE_TOKENS

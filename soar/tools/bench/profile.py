@@ -25,9 +25,9 @@ class Timed(NamedTuple):
 def profile_step(card: Card, shape: StepShape) -> list[Timed]:
     runner, device = card.runner, card.device
     work = run_step(runner, shape, runner.model.vocab_size)
-    head = [runner.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", "draw")]
+    head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", "draw")]
     launches = [launch for ready in (runner.body(work), *head) for launch in ready.program.launches]
-    bound, ends = [runner.bind(launch) for launch in launches], [0.0]
+    bound, ends = [runner.launcher.bind(launch) for launch in launches], [0.0]
     for count in range(1, len(bound) + 1):
         with device.brief_graphs():
             ends.append(min(device.time(device.record(bound[:count]), 2)))

@@ -19,7 +19,7 @@ from soar.passes.pack_weights import PackedGraph
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
@@ -178,7 +178,7 @@ def _without_cubins(subject: Subject) -> pipeline.Executable:
 def _check_kernels(
     model: model_sources.Optimised,
     subject: Subject,
-    runner: PlanRunner,
+    runner: ModelRunner,
     artifact: Artifact,
     texts: list[list[int]],
     findings: Findings,
@@ -201,7 +201,7 @@ def _report_windows(model: model_sources.Optimised, tokens: int, replaced: list[
 
 
 @contextmanager
-def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[int]]) -> Iterator[PlanRunner]:
+def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[int]]) -> Iterator[ModelRunner]:
     plan = artifact.plan(target.name)
     options = EngineOptions(
         max_model_len=len(texts[0]) + 2,
@@ -210,9 +210,9 @@ def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[i
         kv_cache_tokens=PAGE_TOKENS * (1 + sum(pages_for(len(text) + 1) for text in texts)),
     )
     with closing(cuda.CudaDevice() if on_gpu else InterpreterDevice(guarded=True)) as device:
-        yield PlanRunner(device, artifact, plan, options, Phases())
+        yield ModelRunner(device, artifact, plan, options, Phases())
 
 
-def _where(runner: PlanRunner) -> str:
+def _where(runner: ModelRunner) -> str:
     place = "in Triton's interpreter" if isinstance(runner.device, InterpreterDevice) else "on the GPU"
     return f"for {runner.plan.target}, {place}"

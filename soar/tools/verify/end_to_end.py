@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.engine.scheduler import Chunk
 from soar.runtime.progress import progress
 from soar.tools.bench.steps import Stepper
@@ -14,7 +14,7 @@ from soar.tools.verify.findings import Findings
 from soar.tools.verify.oracle import Oracle, scored_positions
 
 
-def check_end_to_end(runner: PlanRunner, oracle: Oracle, findings: Findings) -> None:
+def check_end_to_end(runner: ModelRunner, oracle: Oracle, findings: Findings) -> None:
     logits = _logits(runner, oracle.texts)
     errors = oracle.errors(logits)
     findings.note("SOAR", oracle.compare(logits))
@@ -22,7 +22,7 @@ def check_end_to_end(runner: PlanRunner, oracle: Oracle, findings: Findings) -> 
     findings.record("the end-to-end", "logit error", errors.within(oracle.limit), errors.describe(oracle.limit))
 
 
-def _logits(runner: PlanRunner, texts: list[list[int]]) -> Tensor:
+def _logits(runner: ModelRunner, texts: list[list[int]]) -> Tensor:
     stepper, found = Stepper(runner), dict[tuple[int, int], np.ndarray]()
     sequences = [stepper.sequence([*text, 0]) for text in texts]  # only a prompt's tokens can be scored
     for sequence, text in zip(sequences, texts, strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 from soar.runtime.artifact.plan import Launch
 from soar.runtime.artifact.state import Result
 from soar.runtime.backends import engine_reference
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.engine.messages import Encoder
 from soar.runtime.engine.scheduler import Chunk
 from soar.runtime.engine.sequence import Sequence
@@ -35,10 +35,10 @@ SEQUENCES = max(map(len, SETTINGS.values()))
 
 def checks(rig: Rig) -> list[Check]:
     runner = rig.runner
-    prepare = runner.fitting("mixed", 1).program
+    prepare = runner.launcher.fitting("mixed", 1).program
     found = [Check((prepare.launches[0].kernel,), partial(_check_prepare, rig, prepare.launches[0], prepare.rows))]
     for stage in SETTINGS:
-        keys = tuple(launch.kernel for launch in runner.fitting(stage, 1).program.launches)
+        keys = tuple(launch.kernel for launch in runner.launcher.fitting(stage, 1).program.launches)
         found.append(Check(keys, partial(_check_sampling, runner, stage)))
     return found
 
@@ -47,7 +47,7 @@ def _check_prepare(rig: Rig, launch: Launch, rows: int) -> tuple[bool, str]:
     runner, names = rig.runner, ("tokens", "positions", "slots")
     rig.arrange("mixed", rows)
     upload_state(runner, {name: np.full_like(rig.state[name], -1) for name in names})
-    runner.bind(launch)()
+    runner.launcher.bind(launch)()
     for name in names:
         if not np.array_equal(
             runner.device.download(runner.buffers[name]).view(np.int32)[:rows], rig.state[name][:rows]
@@ -56,7 +56,7 @@ def _check_prepare(rig: Rig, launch: Launch, rows: int) -> tuple[bool, str]:
     return True, "exact"
 
 
-def _check_sampling(runner: PlanRunner, stage: str) -> tuple[bool, str]:
+def _check_sampling(runner: ModelRunner, stage: str) -> tuple[bool, str]:
     settings, rng = SETTINGS[stage][: runner.head_rows], np.random.default_rng(0)
     logits = rng.standard_normal((len(settings), runner.model.vocab_size), np.float32) + np.float32(5)
     sequences = [_sequence(row, each, int(logits[row].argmax())) for row, each in enumerate(settings)]
@@ -72,7 +72,7 @@ def _check_sampling(runner: PlanRunner, stage: str) -> tuple[bool, str]:
     assert runner.masks is not None
     runner.masks[: len(settings)] = 1 << rng.integers(31, size=runner.masks[: len(settings)].shape)
     for each in work.heads[0].stages:
-        runner.fitting(each, len(settings)).run()
+        runner.launcher.fitting(each, len(settings)).run()
     runner.synchronise()
     got, wanted = runner.results(work), engine_reference.sample(state, logits, runner.masks if work.masked else None)
     history = runner.device.download(runner.buffers["history"]).view(np.int32)

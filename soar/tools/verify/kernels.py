@@ -60,7 +60,7 @@ def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
     _load(rig, trial, rows)
     before = [device.download(margin) for margin in margins]
     for launch in trial.launches:
-        rig.runner.bind(launch)()
+        rig.runner.launcher.bind(launch)()
     results, has_strayed = _results(rig, trial, rows)
     where = f"{stage}, {live} of {size} rows"
     if has_strayed:

@@ -11,7 +11,7 @@ from soar.runtime.artifact.plan import Argument
 from soar.runtime.artifact.state import Step
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 class Rig:
     """Each of the sample's texts is a sequence, and a step is any spans of them. No kernel minds if those overlap."""
 
-    def __init__(self, runner: PlanRunner, sample: Sample) -> None:
+    def __init__(self, runner: ModelRunner, sample: Sample) -> None:
         self.runner, self.sample, self._rng = runner, sample, np.random.default_rng(0)
         self.state = runner.layout.arrays(np.zeros(runner.layout.words, np.int32))
         pages = iter(1 + self._rng.permutation(runner.pages - 1))  # a padding row that writes KV lands in page 0
@@ -114,7 +114,7 @@ class Rig:
         return torch.from_numpy(self.runner.device.download(buffer)).view(getattr(torch, dtype)).float()
 
 
-def upload_state(runner: PlanRunner, state: engine_reference.State) -> None:
+def upload_state(runner: ModelRunner, state: engine_reference.State) -> None:
     for name, array in state.items():
         runner.device.upload(runner.buffers[name].address, array)
 

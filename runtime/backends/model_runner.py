@@ -1,38 +1,26 @@
-"""Runs a launch plan on a device: binds the plan's names to memory, records each program once, and replays them."""
+"""Runs a model's steps on a device. It owns the weights, the state and the cache, and has a launcher run the plan."""
 
 import weakref
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from soar.runtime.artifact.plan import RECEIVE_BLOCK, Argument, Launch, Plan, Program
+from soar.runtime.artifact.plan import RECEIVE_BLOCK, Launch, Plan
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
-from soar.runtime.backends.cuda import CudaDevice
-from soar.runtime.backends.device import Action, Buffer, Device, Links, Matrix
+from soar.runtime.backends.device import Action, Buffer, Device, Links
+from soar.runtime.backends.launcher import Launcher, Recording
 from soar.runtime.backends.weights import load_weights
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.messages import STEPS_IN_FLIGHT, Wait, Work
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import COLLECTIVES
-from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 
 FIRST_MAILBOX_BYTES = 1 << 20
 
 
-class Ready(NamedTuple):
-    program: Program
-    run: Action
-
-
-class PlanRunner:
+class ModelRunner:
     def __init__(
         self,
         device: Device,
@@ -43,10 +31,8 @@ class PlanRunner:
         links: Links | None = None,
         rank: int = 0,
     ) -> None:
-        self.device, self.plan, self.model, self._links = device, plan, artifact.model, links
+        self.device, self.plan, self.model = device, plan, artifact.model
         self._release = weakref.finalize(self, device.close)
-        # Entered around many launches, so that each need not switch to it. NCCL's need it too.
-        self._context = device.context if isinstance(device, CudaDevice) else nullcontext()
         phases.end("plan")
         self.layout = options.layout(artifact.model)
         self.span_tokens, self.head_rows = plan.span_tokens, plan.max_rows("head")
@@ -56,36 +42,25 @@ class PlanRunner:
                 f"max_num_batched_tokens is {self.layout.max_tokens}, and the largest bucket of {artifact.path} has "
                 f"{plan.max_rows('mixed')} rows. Rebuild it: {artifact.rebuild_command(flags)}"
             )
-        self._folder = artifact.path / "kernels"
-        self._kernels = {key: self.load(key) for key in plan.kernels if key not in plan.helpers.values()}
+        self.launcher = launcher = Launcher(device, plan, artifact.path / "kernels", links)
+        self.buffers = launcher.buffers
         # Only the resident loop loads its control kernel, which needs a newer driver than the rest.
-        self.helpers = {role: self.load(key) for role, key in plan.helpers.items() if not role.startswith("control")}
+        self.helpers = {role: launcher.load(key) for role, key in plan.helpers.items() if "control" not in role}
         phases.end("kernels")
         weights = load_weights(device, artifact, self.helpers, rank)
-        self.buffers = {f"weight:{name}": each for name, each in weights.items()}
+        self.buffers |= {f"weight:{name}": each for name, each in weights.items()}
         self.synchronise()
         phases.end("weights")
-        self._numbers = {"max_length": self.layout.max_length, "max_pages": self.layout.max_pages}
-        self._allocate_workspaces()
+        self._allocate_state()
         self.pages = self._allocate_pool(options)
         phases.end("memory")
-        self._stages: dict[str, list[Ready]] = defaultdict(list)
-        with self._context:
-            for program in plan.programs:
-                self._prepare(program, options.enforce_eager)
+        launcher.numbers |= {"max_length": self.layout.max_length, "max_pages": self.layout.max_pages}
+        launcher.record(self.layout.max_tokens, options.enforce_eager)
         self.synchronise()
         phases.end("graphs")
 
-    def load(self, key: str) -> Any:
-        source, cubin = self._folder / f"{key}.py", self._folder / f"{key}.{self.plan.target}.cubin"
-        return self.device.load(self.plan.kernels[key], source, cubin)
-
-    def _allocate_workspaces(self) -> None:
+    def _allocate_state(self) -> None:
         device, layout = self.device, self.layout
-        self.buffers |= {name: device.allocate(nbytes) for name, nbytes in self.plan.buffers.items()}
-        for name, (dtype, values) in self.plan.tables.items():
-            self.buffers[name] = device.allocate(4 * len(values))
-            device.upload(self.buffers[name].address, np.array(values, dtype))
         self._state = device.allocate(4 * layout.words)
         for name, shape in layout.shapes.items():
             self.buffers[name] = Buffer(self._state.address + 4 * layout.offsets[name], 4 * int(np.prod(shape)))
@@ -114,51 +89,19 @@ class PlanRunner:
             address += pages * page_bytes
         return pages
 
-    def _prepare(self, program: Program, eager: bool) -> None:
-        smaller = self._stages[program.stage]
-        if not smaller or smaller[-1].program.rows < self.layout.max_tokens:
-            follow_kernels = [True, *(launch.kernel not in COLLECTIVES for launch in program.launches)]
-            launches = list(map(self.bind, program.launches, follow_kernels))
-            smaller.append(Ready(program, partial(_run_all, launches) if eager else self.device.record(launches)))
-
-    def bind(self, launch: Launch, may_overlap: bool = True) -> Action:
-        if launch.kernel in COLLECTIVES:
-            return self._bind_collective(launch)
-        values = [self._value(argument) for argument in launch.arguments]
-        overlaps = self.plan.overlaps and may_overlap
-        return self.device.bind(self._kernels[launch.kernel], launch.programs, values, overlaps)
-
-    def _bind_collective(self, launch: Launch) -> Action:
-        assert self._links
-        addresses = [self.buffers[name].address + offset for name, offset, _ in launch.arguments]
-        room = self.buffers[launch.arguments[0].name].nbytes  # the state may hold fewer tokens than the bucket
-        return self._links.bind(launch.kernel, min(launch.programs, room), addresses)
-
-    def _value(self, argument: Argument) -> int | Matrix:
-        name, offset, matrix = argument
-        if name in self._numbers:
-            return self._numbers[name]
-        address, nbytes = self.buffers[name]
-        if matrix is None:
-            return address + offset
-        rows, columns = matrix
-        if not rows:  # a layer of the pool
-            rows = nbytes // (columns * ITEM_BYTES[self.model.cache_dtype(int(name.removeprefix("kv:")))])
-        return Matrix(address + offset, rows, columns)
-
     def forward(self, work: Work) -> None:
-        with self._context:
+        with self.device.context:
             self._sends = iter(self._post(work))
             next(self._sends)()
             self.body(work).run()
 
     def sample(self, work: Work) -> Wait:
-        with self._context:
+        with self.device.context:
             for head in work.heads:
                 if head.message is not None:
                     next(self._sends)()
                 for stage in ("head", *head.stages):
-                    self.fitting(stage, head.rows).run()
+                    self.launcher.fitting(stage, head.rows).run()
             finished = self.device.mark()
 
         def wait() -> np.ndarray:
@@ -184,16 +127,11 @@ class PlanRunner:
             mailbox = mailbox[nbytes:]
         return sends
 
-    def body(self, work: Work) -> Ready:
-        if work.has_chunks or work.tokens > self._stages["decode"][-1].program.rows:
-            return self.fitting("mixed", work.tokens)
-        split = self.fitting("split", work.tokens)
-        return split if work.longest >= split.program.min_context else self.fitting("decode", work.tokens)
-
-    def fitting(self, stage: str, rows: int) -> Ready:
-        """The smallest program of a stage that holds so many rows."""
-        programs = self._stages[stage]
-        return programs[bisect_left(programs, rows, key=lambda ready: ready.program.rows)]
+    def body(self, work: Work) -> Recording:
+        if work.has_chunks or work.tokens > self.launcher.recordings("decode")[-1].program.rows:
+            return self.launcher.fitting("mixed", work.tokens)
+        split = self.launcher.fitting("split", work.tokens)
+        return split if work.longest >= split.program.min_context else self.launcher.fitting("decode", work.tokens)
 
     def weight_bytes(self, launch: Launch) -> int:
         """The weights that a launch reads whole. Of a table that it looks rows up in, it reads next to nothing."""
@@ -210,8 +148,3 @@ class PlanRunner:
 
     def close(self) -> None:
         self._release()
-
-
-def _run_all(launches: list[Action]) -> None:
-    for launch in launches:
-        launch()
