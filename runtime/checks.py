@@ -1,10 +1,17 @@
-"""Checks the values that users give, and says what is wrong with one."""
+"""Checks the values that users give. A check takes a name and a value, and returns the value in its normal form."""
 
 import math
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 from soar.runtime.errors import SoarError
+
+Check = Callable[[str, Any], Any]
+
+SEEDS = -(2**63), 2**64 - 1  # signed or unsigned
 
 
 def check_number(
@@ -32,11 +39,46 @@ def check_field(owner: object, name: str, *bounds: float, optional: bool = False
 
 def check_flags(owner: object, *names: str) -> None:
     for name in names:
-        if getattr(owner, name) not in (True, False):
-            raise SoarError(f"{name} must be True or False, not {getattr(owner, name)!r}.")
+        boolean(name, getattr(owner, name))
+
+
+def boolean(name: str, value: object) -> bool:
+    """Refuses what is only truthy, such as "false"."""
+    if value not in (True, False):
+        raise SoarError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
 
 
 def choice(name: str, value: object, allowed: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise SoarError(f"{name} must be one of {', '.join(allowed)}, not {value!r}.")
     return value
+
+
+def pathname(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise SoarError(f"{name} must be a path, not {value!r}.")
+    return os.fspath(value)
+
+
+def several(name: str, value: Any) -> list[Any]:
+    """Takes one value or many, and returns a list."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def integer(low: int, high: float = math.inf) -> Check:
+    return partial(check_number, low=low, high=high, whole=True)
+
+
+def real(low: float, high: float = math.inf, *, above: bool = False) -> Check:
+    return partial(check_number, low=low, high=high, above=above)
+
+
+def one_of(*allowed: str) -> Check:
+    return partial(choice, allowed=allowed)
+
+
+def refuse_unknown(function: str, unknown: Iterable[str]) -> None:
+    """Refuses the keywords that a public function does not take."""
+    if names := ", ".join(unknown):
+        raise SoarError(f"{function} does not take {names}. help({function}) lists its arguments.")

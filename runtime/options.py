@@ -1,55 +1,208 @@
-"""The limits that an engine starts with."""
+"""How an option is defined, and the options of a model and of an engine.
 
-from dataclasses import dataclass
-from functools import partial
+An option is one field of an `Options` dataclass, made by `option`. The Python keywords, the command line's flags, the
+arguments of the Ray builder and the reference page all derive from those fields.
+"""
+
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Self, TypeVar, get_args, get_origin
 
 from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.artifact.state import StateLayout
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
-from soar.runtime.checks import check_field, check_flags, check_number, choice
+from soar.runtime.checks import (
+    SEEDS,
+    Check,
+    boolean,
+    check_number,
+    choice,
+    integer,
+    one_of,
+    pathname,
+    real,
+    refuse_unknown,
+)
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling.params import SEEDS
 
+BACKENDS = ("auto", "cuda", "cpu", "interpreter")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM's
+MOST_BATCHED_TOKENS = 1 << 17
 HOST_POOL_BYTES = 4 << 30  # the most that a pool in host memory takes, unless kv_cache_tokens asks for more
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class OptionSpec(NamedTuple):
+    """The definition of one option."""
+
+    name: str
+    annotation: Any
+    default: Any
+    help: str  # complete, since it is the option's only description
+    check: Check | None = None
+    has_flag: bool = True  # if not, it is for Python alone
+    short_flag: str | None = None
+    metavar: str | None = None
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def flag_type(self) -> type:
+        """The type that text is parsed into: bool, int, float, str, or list for a flag that may be repeated."""
+        first = get_args(self.annotation)[0] if isinstance(self.annotation, UnionType) else self.annotation
+        kind = get_origin(first) or first
+        return kind if kind in (bool, int, float, list) else str
+
+
+def option(default: Any, help: str, check: Check | None = None, **flag: Any) -> Any:
+    """Returns a field of an `Options` class. `flag` holds the last fields of `OptionSpec`."""
+    return field(default=default, metadata={"help": help, "check": check, **flag})
 
 
 @dataclass(frozen=True)
-class EngineOptions:
-    max_model_len: int | None = None
-    max_num_seqs: int = 256
-    max_num_batched_tokens: int = 8192
-    gpu_memory_utilization: float = 0.9
-    kv_cache_tokens: int | None = None
-    enable_prefix_caching: bool = True
-    enforce_eager: bool = False
-    resident: bool = False
-    seed: int | None = 0
+class Options:
+    """A group of options. Each value goes through its check, unless it is None and its annotation allows that."""
 
     def __post_init__(self) -> None:
-        check = partial(check_field, self)
-        check("max_model_len", 2, 2**31, whole=True, optional=True)
-        check("max_num_seqs", 1, whole=True)
-        check("max_num_batched_tokens", 1, 1 << 17, whole=True)
-        check("gpu_memory_utilization", 0, 1, above=True)
-        check("kv_cache_tokens", 1, 2**31 - 1, whole=True, optional=True)
-        check("seed", *SEEDS, whole=True, optional=True)
-        check_flags(self, "enable_prefix_caching", "enforce_eager", "resident")
+        for spec in self.specs():
+            value = getattr(self, spec.name)
+            is_unset = value is None and NoneType in get_args(spec.annotation)
+            if spec.check and not is_unset:
+                object.__setattr__(self, spec.name, spec.check(spec.name, value))
+
+    @classmethod
+    def specs(cls) -> list[OptionSpec]:
+        return [
+            OptionSpec(each.name, each.type, each.default, **each.metadata) for each in fields(cls) if each.metadata
+        ]
+
+    @classmethod
+    def from_keywords(cls, function: str, keywords: Mapping[str, Any]) -> Self:
+        """Returns the options that a user gave to a public function, and refuses unknown ones by name."""
+        known = {spec.name for spec in cls.specs()}
+        refuse_unknown(function, [name for name in keywords if name not in known])
+        return cls(**keywords)
+
+
+def takes_options(group: type[Options]) -> Callable[[Function], Function]:
+    """Shows a group's options in place of a function's `**keywords`, to `inspect.signature` and `help`."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        lines = [inspect.cleandoc(function.__doc__ or ""), ""]
+        for spec in group.specs():
+            keyword = inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY)
+            parameters.append(keyword.replace(default=spec.default, annotation=spec.annotation))
+            lines.append(textwrap.fill(f"{spec.name}: {spec.help}", width=100, subsequent_indent="    "))
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        function.__doc__ = "\n".join(lines)
+        return function
+
+    return decorate
+
+
+def dtype_name(dtype: object) -> str:
+    """Returns the name of a dtype, which may be given as torch's own."""
+    name = str(dtype).removeprefix("torch.")
+    return choice("dtype", DTYPE_ALIASES.get(name, name), DTYPES)
+
+
+def kv_cache_name(dtype: object) -> str:
+    """Returns auto or fp8."""
+    return choice("kv_cache_dtype", dtype, ("auto", "fp8", "fp8_e4m3")).removesuffix("_e4m3")
+
+
+def rank_count(size: object) -> int | None:
+    return None if size is None else check_number("tensor_parallel_size", size, 1, whole=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    """Which model is meant, and in what form. Compiling and serving share these."""
+
+    dtype: str = option(
+        "auto",
+        "auto (the model's own), bfloat16, float16 or float32. An artifact's is fixed. float32 does not use tensor "
+        "cores, so give a float32 model a 16-bit dtype if speed matters. The cpu backend always computes in float32.",
+        lambda _, dtype: dtype_name(dtype),
+    )
+    kv_cache_dtype: str = option(
+        "auto",
+        "auto (an artifact's own, or else the dtype), or fp8, which holds twice the tokens and loses some accuracy.",
+        lambda _, dtype: kv_cache_name(dtype),
+    )
+    tensor_parallel_size: int | None = option(
+        None,
+        "The ranks that share the model, each on its own GPU. By default an artifact's own, or else 1.",
+        integer(1),
+        short_flag="-tp",
+    )
+    revision: str | None = option(None, "A branch, tag or commit of a hub model.")
+    download_dir: str | None = option(None, "Where hub models are kept. By default, the hub's own cache.", pathname)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """The limits and modes that an engine starts with."""
+
+    max_model_len: int | None = option(
+        None,
+        "The most tokens of a prompt and its reply together. By default the model's context length, or what fits the "
+        "KV pool if that is less, with a warning.",
+        integer(2, 2**31),
+    )
+    max_num_seqs: int = option(256, "The most sequences that run at once.", integer(1))
+    max_num_batched_tokens: int = option(
+        8192,
+        "The most tokens in one step. Lower it for smoother streams while long prompts arrive. More than the default "
+        "needs an artifact that was compiled for it.",
+        integer(1, MOST_BATCHED_TOKENS),
+    )
+    gpu_memory_utilization: float = option(
+        0.9, "The share of the GPU's memory for weights, workspaces and the KV pool.", real(0, 1, above=True)
+    )
+    kv_cache_tokens: int | None = option(
+        None,
+        "The size of the KV pool. By default it is what gpu_memory_utilization leaves, or on the CPU half the free "
+        f"memory, up to {HOST_POOL_BYTES >> 30} GiB.",
+        integer(1, 2**31 - 1),
+    )
+    enable_prefix_caching: bool = option(
+        True, f"Let requests share the KV of equal prefixes, in pages of {PAGE_TOKENS} tokens.", boolean
+    )
+    enforce_eager: bool = option(False, "Launch kernels one by one, without CUDA graphs.", boolean)
+    resident: bool = option(
+        False, "Let the GPU run the decode loop by itself, so that it keeps its speed while the host is busy.", boolean
+    )
+    seed: int | None = option(
+        0,
+        "Seeds the requests that have no seed of their own. None differs in each run, as on the command line.",
+        integer(*SEEDS),
+        has_flag=False,
+    )
 
     def layout(self, model: ModelInfo) -> StateLayout:
+        """Returns the layout of the device's state for a model under these limits."""
         if (self.max_model_len or 0) > model.max_length:
             raise SoarError(
                 f"max_model_len is {self.max_model_len}, but the model has {model.max_length} positions. Lower it. "
                 "If the config promises more, by dynamic or longrope scaling, SOAR has capped the context where that "
-                "is exact: see docs/models.md."
+                "is exact."
             )
         tokens = self.max_num_batched_tokens
         return StateLayout(min(self.max_num_seqs, tokens), self.max_model_len or model.max_length, tokens)
 
     def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
-        """How many pages the pool gets. By default it takes `share` bytes, and it can never take more than `free`."""
+        """Returns the pages of the KV pool. By default it takes `share` bytes, and never more than `free`."""
         pages = pages_for(self.kv_cache_tokens) if self.kv_cache_tokens else min(share, free) // page_bytes
         if self.kv_cache_tokens and pages * page_bytes > free:
             most = max(free, 0) // page_bytes * PAGE_TOKENS
@@ -59,24 +212,41 @@ class EngineOptions:
         return pages
 
 
-def dtype_name(dtype: object) -> str:
-    """Takes a torch dtype too."""
-    name = str(dtype).removeprefix("torch.")
-    return choice("dtype", DTYPE_ALIASES.get(name, name), DTYPES)
+@dataclass(frozen=True, kw_only=True)
+class LLMOptions(EngineOptions, ModelOptions):
+    """The keywords of `LLM`: those of its model, those of its engine, and its own."""
 
+    backend: str = option(
+        "auto",
+        "auto, cuda, cpu, or interpreter, which runs the GPU's kernels on the CPU. auto is cuda if there is a GPU and "
+        "the artifact has GPU kernels, and else cpu. A broken driver, or a card with no target, is an error.",
+        one_of(*BACKENDS),
+    )
+    speculative_config: Mapping[str, Any] | str | None = option(
+        None,
+        'Speculative decoding, as a dict or its JSON: {"model": PATH} for a draft model, or {"method": "ngram"} to '
+        "look drafts up in the context. Its key num_speculative_tokens sets the longest draft.",
+        metavar="JSON",
+    )
+    load_format: str = option(
+        "auto",
+        "auto or safetensors for the model's weights, or dummy for random ones.",
+        one_of("auto", "safetensors", "dummy"),
+    )
+    allow_control_tokens: bool = option(
+        False, "Let the text of a chat message spell control tokens, and so forge turns.", boolean
+    )
+    skip_tokenizer_init: bool = option(
+        False, "Work on token ids alone, as for a model with no tokenizer.", has_flag=False
+    )
+    trust_remote_code: bool = option(False, "Accepted for vLLM's scripts. Remote code never runs.", has_flag=False)
 
-def kv_cache_name(dtype: object) -> str:
-    """auto or fp8. auto leaves it to the artifact, and means the model's dtype for a model."""
-    return choice("kv_cache_dtype", dtype, ("auto", "fp8", "fp8_e4m3")).removesuffix("_e4m3")
-
-
-def rank_count(size: object) -> int | None:
-    """None leaves it to the artifact, and means 1 for a model."""
-    return None if size is None else check_number("tensor_parallel_size", size, 1, whole=True)
+    def for_engine(self) -> EngineOptions:
+        return EngineOptions(**{spec.name: getattr(self, spec.name) for spec in EngineOptions.specs()})
 
 
 def host_memory() -> tuple[int, int]:
-    """The default share of host memory for a KV pool, and all that is free."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    free = int(fields["MemAvailable"].split()[0]) << 10
+    """Returns the default share of host memory for a KV pool, and all that is free, in bytes."""
+    sizes = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    free = int(sizes["MemAvailable"].split()[0]) << 10
     return min(free // 2, HOST_POOL_BYTES), free

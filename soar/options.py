@@ -1,0 +1,79 @@
+"""The options of a compile. The command line reads them for its flags, so this module must not load torch."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from soar.runtime.checks import boolean, check_number, integer, one_of, pathname, several
+from soar.runtime.errors import SoarError
+from soar.runtime.options import MOST_BATCHED_TOKENS, EngineOptions, ModelOptions, option
+from soar.targets import Target
+
+
+def _tokenizer_folder(name: str, folder: object) -> str:
+    if not isinstance(folder, str | os.PathLike):
+        raise SoarError(f"{name} must be a folder, not a {type(folder).__name__}. Save it with save_pretrained.")
+    return os.fspath(folder)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions(ModelOptions):
+    """The keywords of `soar.compile`. The pipeline checks `disable_pass` and loads `add_pass`: it knows the passes."""
+
+    target: list[str | Target] = option(
+        "auto",
+        "auto (this machine's GPU, or cpu if it has none), cpu, sm80 (A100), sm86 (A10, RTX 30), "
+        "sm89 (L4, L40, RTX 40) or sm90 (H100, H200).",
+        several,
+    )
+    weight_format: str = option(
+        "auto",
+        "auto (as the dtype), exact12 (lossless, for bfloat16), or fp8 (lossy).",
+        one_of("auto", "exact12", "fp8"),
+    )
+    deterministic: bool | None = option(
+        None,
+        "Give a request the same logits in any batch, a little slower. By default off, but a rebuild keeps the "
+        "artifact's own.",
+        boolean,
+    )
+    dump: str | None = option(
+        None,
+        "A folder for the graph after each pass, a summary, the kernels and an HTML report.",
+        pathname,
+        metavar="DIR",
+    )
+    disable_pass: list[str] = option((), "An optional pass to skip.", several, metavar="NAME")
+    add_pass: list[Any] = option(
+        (),
+        "A Python file with passes of your own. Python may also give a function under @runs_after.",
+        several,
+        metavar="FILE",
+    )
+    kernels: str | None = option(
+        None, "A folder of kernels, copied from a dump and edited, to use in place of SOAR's.", pathname, metavar="DIR"
+    )
+    random_weights: bool = option(False, "Store no weights, and fill them at load. A model needs only its config.json.")
+    tune: bool = option(
+        False,
+        "Time tile sizes on this GPU, fewest rows first, and keep the best. Each candidate's result is checked. Later "
+        "compiles use the winners too.",
+    )
+    tune_seconds: float = option(120.0, "The seconds after which tuning starts no more shapes.")
+    max_num_batched_tokens: int | None = option(
+        None,
+        f"Add a bucket for steps of this many tokens, if that is above {EngineOptions.max_num_batched_tokens}.",
+        integer(1, MOST_BATCHED_TOKENS),
+    )
+    tokenizer: str | None = option(
+        None,
+        "For a torch module: a folder with its tokenizer, chat template and generation config. Without it, prompts "
+        "are token ids, and no token ends a reply.",
+        _tokenizer_folder,
+        has_flag=False,
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tune:
+            check_number("tune_seconds", self.tune_seconds, 0, above=True)
