@@ -21,6 +21,7 @@ from soar.runtime.engine.request import START, Cursor, Mark, Prompt, Request, ma
 from soar.runtime.engine.sequence import Sequence
 from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
+from soar.runtime.options import LLMOptions, takes_options
 from soar.runtime.outputs import CompletionOutput, RequestOutput
 from soar.runtime.ranks.leader import Leader
 from soar.runtime.sampling.params import RequestOutputKind, SamplingParams
@@ -209,16 +210,18 @@ async def _next_result(stream: Stream, request: Request, kind: RequestOutputKind
 
 
 class AsyncEngineArgs:
-    """The arguments of `LLM`, for `AsyncLLM.from_engine_args`."""
+    """Holds the arguments of `LLM`, for `AsyncLLM.from_engine_args`."""
 
+    @takes_options(LLMOptions)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.model = model
         vars(self).update(options)
 
 
 class AsyncLLM:
-    """Takes the arguments of `LLM`. Requests join the running batch as they arrive. See docs/serving.md."""
+    """Generates text for asyncio. It takes the arguments of `LLM`, and requests join the batch as they arrive."""
 
+    @takes_options(LLMOptions)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self.llm = LLM(model, **options)  # it reads prompts and renders chats; only the thread runs its engine
         self.thread = EngineThread(self.llm.engine)

@@ -81,4 +81,4 @@ def one_of(*allowed: str) -> Check:
 def refuse_unknown(function: str, unknown: Iterable[str]) -> None:
     """Refuses the keywords that a public function does not take."""
     if names := ", ".join(unknown):
-        raise SoarError(f"{function} does not take {names}. help({function}) lists its arguments.")
+        raise SoarError(f"{function} does not take {names}. Python's help() lists its arguments.")

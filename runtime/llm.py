@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from soar.runtime.backends import device_name, open_backend
 from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.checks import refuse_unknown
 from soar.runtime.conversation import Conversation
 from soar.runtime.disk_cache.compiled import remaking_damaged_entries
 from soar.runtime.disk_cache.find_artifact import find_artifact
@@ -22,7 +23,7 @@ from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.launch import Launch
 from soar.runtime.engine.speculation.speculator import DraftCounts
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions
+from soar.runtime.options import LLMOptions, takes_options
 from soar.runtime.outputs import RequestOutput
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
@@ -41,70 +42,29 @@ Params = SamplingParams | Many[SamplingParams] | None
 
 
 class LLM:
-    """Serves an artifact, or a model folder or hub id that it compiles on first use. See docs/python.md."""
+    """Generates text offline, with vLLM's interface. Several threads may call one, and their requests share steps."""
 
+    @takes_options(LLMOptions)
     @remaking_damaged_entries
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        backend: str = "auto",
-        dtype: Any = "auto",
-        download_dir: str | os.PathLike[str] | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 256,
-        max_num_batched_tokens: int = 8192,
-        gpu_memory_utilization: float = 0.9,
-        kv_cache_tokens: int | None = None,
-        enable_prefix_caching: bool = True,
-        enforce_eager: bool = False,
-        resident: bool = False,
-        seed: int | None = 0,
-        revision: str | None = None,
-        tensor_parallel_size: int | None = None,
-        kv_cache_dtype: str = "auto",
-        load_format: str = "auto",
-        skip_tokenizer_init: bool = False,
-        allow_control_tokens: bool = False,
-        speculative_config: Mapping[str, Any] | str | None = None,
-        trust_remote_code: bool = False,  # accepted for vLLM's scripts; remote code never runs
-        **unknown: Any,
-    ) -> None:
-        _refuse("LLM", unknown)
-        if not isinstance(allow_control_tokens, bool):  # "false" would pass for true
-            raise SoarError(f"allow_control_tokens must be True or False, not {allow_control_tokens!r}.")
-        options = EngineOptions(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_tokens=kv_cache_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            enforce_eager=enforce_eager,
-            resident=resident,
-            seed=seed,
-        )
-        config = None if speculative_config is None else SpeculativeConfig.read(speculative_config)
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        """Loads an artifact, or a model folder or hub id that it compiles on first use."""
+        given = LLMOptions.from_keywords("LLM", keywords)
+        options, backend = given.for_engine(), given.backend
+        config = None if given.speculative_config is None else SpeculativeConfig.read(given.speculative_config)
         self.phases = Phases()
         find = partial(
             find_artifact,
             backend=backend,
-            load_format=load_format,
+            load_format=given.load_format,
             max_num_batched_tokens=options.max_num_batched_tokens,
-            download_dir=download_dir,
+            download_dir=given.download_dir,
         )
-        self.artifact = find(
-            model,
-            revision=revision,
-            dtype=dtype,
-            kv_cache_dtype=kv_cache_dtype,
-            tensor_parallel_size=tensor_parallel_size,
-        )
+        self.artifact = find_artifact(model, **vars(given))
         draft = find(config.model, revision=config.revision) if config and config.model else None
         self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
         make_engine: Callable[..., Engine] = Engine
-        if resident:
+        if options.resident:
             from soar.runtime.engine.resident.launch import resident_engine
 
             make_engine = resident_engine(backend, self.artifact, options, config is not None)
@@ -112,7 +72,9 @@ class LLM:
         self.phases.end("artifact")
         generation = json.loads((self.artifact.path / "generation.json").read_bytes())
         self.generation_defaults: dict[str, Any] = generation["sampling"]
-        tokenizer = None if skip_tokenizer_init else Tokenizer.load(self.artifact.path, allow_control_tokens)
+        tokenizer = None
+        if not given.skip_tokenizer_init:
+            tokenizer = Tokenizer.load(self.artifact.path, given.allow_control_tokens)
         if tokenizer is None:  # there is no text to find them in
             self.generation_defaults.pop("stop", None)
         self.phases.end("tokenizer")
@@ -158,7 +120,7 @@ class LLM:
         self, prompts: Prompt | Many[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True, **unknown: Any
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns the results in their order."""
-        _refuse("generate", unknown)
+        refuse_unknown("LLM.generate", unknown)
         requests = self._requests(as_batch(prompts), sampling_params)
         self.run(requests, bool(use_tqdm))
         return [request.output() for request in requests]
@@ -210,7 +172,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> "RenderedChat":
-        _refuse("chat", unknown)
+        refuse_unknown("LLM.chat", unknown)
         if not isinstance(chat_template_kwargs or {}, Mapping):
             raise SoarError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
         options: dict[str, Any] = {
@@ -266,8 +228,3 @@ class LLM:
         with progress("Generating", len(sequences), show_progress) as advance, closing(steps):
             for finished in steps:
                 advance(finished)
-
-
-def _refuse(function: str, unknown: Mapping[str, Any]) -> None:
-    if unknown:
-        raise SoarError(f"{function} does not take {', '.join(unknown)}. docs/python.md lists its arguments.")

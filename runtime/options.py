@@ -6,7 +6,7 @@ arguments of the Ray builder and the reference page all derive from those fields
 
 import inspect
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import NoneType, UnionType
@@ -55,11 +55,16 @@ class OptionSpec(NamedTuple):
         return "--" + self.name.replace("_", "-")
 
     @property
+    def flag_help(self) -> str:
+        return f"{self.help} May be repeated." if self.flag_type is list else self.help
+
+    @property
     def flag_type(self) -> type:
         """The type that text is parsed into: bool, int, float, str, or list for a flag that may be repeated."""
         first = get_args(self.annotation)[0] if isinstance(self.annotation, UnionType) else self.annotation
-        kind = get_origin(first) or first
-        return kind if kind in (bool, int, float, list) else str
+        if get_origin(first) is Sequence:
+            return list
+        return first if first in (bool, int, float) else str
 
 
 def option(default: Any, help: str, check: Check | None = None, **flag: Any) -> Any:

@@ -1,7 +1,7 @@
 """`soar.compile`: from a model to an artifact."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from soar import model_sources, pipeline
-from soar.added_passes import AddedPass
 from soar.codegen.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
 from soar.dump import Dump
 from soar.export import weights
@@ -19,104 +18,84 @@ from soar.export.staging import check_replaceable, staged
 from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
 from soar.models.folder import open_model
+from soar.options import CompileOptions
 from soar.planning.tuning import tuner
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
-from soar.runtime.checks import check_number, choice
+from soar.runtime.checks import choice
 from soar.runtime.disk_cache.pruning import cache_bound, prune
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, dtype_name, rank_count
+from soar.runtime.options import takes_options
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
 
 StrPath = str | os.PathLike[str]
 
 
-def compile(
-    model: StrPath | nn.Module,
-    output: StrPath,
-    *,
-    target: str | Target | Iterable[str | Target] = "auto",
-    dtype: Any = "auto",
-    weight_format: str = "auto",
-    kv_cache_dtype: str = "auto",
-    deterministic: bool | None = None,
-    tensor_parallel_size: int | None = None,
-    dump: StrPath | None = None,
-    disable_pass: str | Iterable[str] = (),
-    add_pass: StrPath | AddedPass | Iterable[StrPath | AddedPass] = (),
-    kernels: StrPath | None = None,
-    random_weights: bool = False,
-    tune: bool = False,
-    tune_seconds: float = 120.0,
-    max_num_batched_tokens: int | None = None,
-    revision: str | None = None,
-    download_dir: StrPath | None = None,
-    tokenizer: StrPath | None = None,
-) -> Path:
-    """Compiles a model folder, a hub id, a torch module or an earlier artifact. docs/python.md gives the keywords."""
-    target, dtype = resolve_targets(target), dtype_name(dtype)
-    disable_pass, add_pass = _several(disable_pass), _several(add_pass)
-    arguments = dict(locals())
-    ranks = rank_count(tensor_parallel_size)
-    changes = pipeline.Changes.of(disable_pass, add_pass, weight_format, kv_cache_dtype, ranks or 1)
+@takes_options(CompileOptions)
+def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Path:
+    """Compiles a model folder, a hub id, a torch module or an earlier artifact into the folder `output`."""
+    options = CompileOptions.from_keywords("soar.compile", keywords)
+    targets = resolve_targets(options.target)
+    changes = pipeline.Changes.of(
+        options.disable_pass,
+        options.add_pass,
+        options.weight_format,
+        options.kv_cache_dtype,
+        options.tensor_parallel_size or 1,
+    )
     destination = Path(output).expanduser().resolve()
-    if max_num_batched_tokens is not None:
-        EngineOptions(max_num_batched_tokens=max_num_batched_tokens)
-    if tune:
-        check_number("tune_seconds", tune_seconds, 0, above=True)
-        tuner.local_target(target)
-    dump = None if dump is None else Path(dump).expanduser()
+    dump_folder = None if options.dump is None else Path(options.dump).expanduser()
+    if options.tune:
+        tuner.local_target(targets)
     bound = cache_bound()  # a bad setting is refused before the slow part
-    _check_model(model, tokenizer)
-    _check_apart(destination, dump, kernels)
-    optimise = partial(_optimise, model, tokenizer, dtype, changes, random_weights, revision, download_dir)
+    _check_model(model, options)
+    _check_apart(destination, dump_folder, options.kernels)
+    optimise = partial(_optimise, model, options, changes)
+    arguments = {"model": model, "output": output} | vars(options) | {"target": targets}
     with saved_on_failure(arguments, optimise), _explain_disk_errors(output):
         check_replaceable(destination)
         old = Artifact(model) if not isinstance(model, nn.Module) and is_artifact(model) else None
-        deterministic = _is_deterministic(deterministic, old)
         if old:
-            old.check_ranks(ranks)
-        if (old.model.ranks if old else changes.ranks) > 1:
-            _check_split(changes, deterministic, tune)
-        planned = [replace(each, deterministic=deterministic) for each in target]
-        additions, dumper = _Additions(_added_passes(changes, old), kernel_files(kernels, old)), Dump(dump)
-        optimised = optimise(dumper)
-        if tune:
-            tuner.tune(optimised.info, optimised.graph, tuner.local_target(planned), tune_seconds)
+            options = _inherit(options, old)
+        _check_split(options)
+        targets = [replace(each, deterministic=bool(options.deterministic)) for each in targets]
+        additions = _Additions(_added_passes(changes, old), kernel_files(options.kernels, old))
+        dump = Dump(dump_folder)
+        optimised = optimise(dump)
+        if options.tune:
+            tuner.tune(optimised.info, optimised.graph, tuner.local_target(targets), options.tune_seconds)
         with staged(destination) as staging:
-            _write(staging, optimised, planned, max_num_batched_tokens or 0, additions, dumper)
-    if any(each.capability for each in target):  # cubins were cached
+            _write(staging, optimised, targets, options.max_num_batched_tokens or 0, additions, dump)
+    if any(each.capability for each in targets):  # cubins were cached
         prune(bound)
     return Path(output)
 
 
 class _Additions(NamedTuple):
+    """The user's own passes and kernels."""
+
     passes: list[dict[str, str]]  # as the manifest records them
     kernels: KernelFiles
 
 
 def _optimise(
-    model: StrPath | nn.Module,
-    tokenizer: StrPath | None,
-    dtype: str,
-    changes: pipeline.Changes,
-    random_weights: bool,
-    revision: str | None,
-    download_dir: StrPath | None,
-    dump: Dump,
+    model: StrPath | nn.Module, options: CompileOptions, changes: pipeline.Changes, dump: Dump
 ) -> model_sources.Optimised:
+    """Runs the graph passes on whichever kind of model was given."""
     if isinstance(model, nn.Module):
-        text = None if tokenizer is None else Path(tokenizer).expanduser()
-        return model_sources.from_module(model, text, dtype, random_weights, changes, dump)
+        text = None if options.tokenizer is None else Path(options.tokenizer).expanduser()
+        return model_sources.from_module(model, text, options.dtype, options.random_weights, changes, dump)
     if is_artifact(model):
-        if changes.weight_format != "auto":
+        if options.weight_format != "auto":
             raise SoarError(f"A rebuild keeps the weights of {model}. To choose their format, compile from the model.")
-        Artifact(model).check_kv_cache(changes.kv_cache_dtype)
-        return model_sources.from_artifact(Artifact(model), dtype, random_weights, changes.disabled, dump)
-    cache_dir = None if download_dir is None else os.fspath(download_dir)
-    folder = open_model(model, weights=not random_weights, revision=revision, download_dir=cache_dir)
-    return model_sources.from_model(folder, dtype, changes, dump)
+        old = Artifact(model)
+        old.check_kv_cache(options.kv_cache_dtype)
+        return model_sources.from_artifact(old, options.dtype, options.random_weights, changes.disabled, dump)
+    folder = open_model(
+        model, weights=not options.random_weights, revision=options.revision, download_dir=options.download_dir
+    )
+    return model_sources.from_model(folder, options.dtype, changes, dump)
 
 
 def _write(
@@ -127,8 +106,10 @@ def _write(
     additions: _Additions,
     dump: Dump,
 ) -> None:
+    """Plans and builds the kernels of each target, and writes the artifact."""
     random = {} if model.has_weights else weights.random_weights(model.graph)
-    dtypes, plans = {weight.dtype for weight in random.values()}, []
+    dtypes = {weight.dtype for weight in random.values()}
+    plans = []
     for target in targets:
         with progress(f"Emitting {target.name} kernels"):
             plans.append(
@@ -144,18 +125,22 @@ def _write(
     write_artifact(folder, model.info, model.graph, executables, random, options | added)
 
 
-def _is_deterministic(asked: bool | None, old: Artifact | None) -> bool:
-    if not isinstance(asked, bool | None):
-        raise SoarError(f"deterministic must be True or False, not {asked!r}.")
-    return old.deterministic if old and asked is None else bool(asked)
+def _inherit(options: CompileOptions, old: Artifact) -> CompileOptions:
+    """Returns the options of a rebuild, which takes from its artifact those that were left out."""
+    old.check_ranks(options.tensor_parallel_size)
+    deterministic = old.deterministic if options.deterministic is None else options.deterministic
+    return replace(options, deterministic=deterministic, tensor_parallel_size=old.model.ranks)
 
 
-def _check_split(changes: pipeline.Changes, deterministic: bool, tune: bool) -> None:
+def _check_split(options: CompileOptions) -> None:
+    """Refuses the options that tensor parallelism does not support."""
+    if (options.tensor_parallel_size or 1) == 1:
+        return
     conflicts = {
-        "exact12": changes.weight_format == "exact12",
-        "A kv_cache_dtype of fp8": changes.kv_cache_dtype == "fp8",
-        "deterministic": deterministic,
-        "tune": tune,
+        "exact12": options.weight_format == "exact12",
+        "A kv_cache_dtype of fp8": options.kv_cache_dtype == "fp8",
+        "deterministic": options.deterministic,
+        "tune": options.tune,
     }
     for conflict, applies in conflicts.items():
         if applies:
@@ -170,16 +155,15 @@ def _added_passes(changes: pipeline.Changes, old: Artifact | None) -> list[dict[
     return old.manifest["options"].get("added_passes", [])  # their work is in the stored graph
 
 
-def _check_model(model: object, tokenizer: StrPath | None) -> None:
+def _check_model(model: object, options: CompileOptions) -> None:
     if not isinstance(model, str | os.PathLike | nn.Module):
         raise SoarError(f"model must be a folder, a hub id or a torch module, not {model!r}.")
-    if tokenizer is not None and not isinstance(model, nn.Module):
+    if options.tokenizer is not None and not isinstance(model, nn.Module):
         raise SoarError("tokenizer is only for a torch module. Put a model's tokenizer in its folder.")
-    if not isinstance(tokenizer, str | os.PathLike | None):
-        raise SoarError(f"tokenizer must be a folder, not a {type(tokenizer).__name__}. Save it with save_pretrained.")
 
 
 def _check_apart(destination: Path, dump: Path | None, kernels: StrPath | None) -> None:
+    """Refuses folders that this compile would write over each other."""
     if dump is not None and dump.resolve().is_relative_to(destination):
         raise SoarError(f"The dump folder {dump} lies inside the artifact. Put it beside it.")
     if kernels is not None:
@@ -196,13 +180,10 @@ def _explain_disk_errors(output: StrPath) -> Iterator[None]:
         raise SoarError(f"Cannot compile into {output}: {error}. What was there is unchanged.") from error
 
 
-def _several(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def resolve_targets(given: str | Target | Iterable[str | Target]) -> list[Target]:
+def resolve_targets(given: Sequence[str | Target]) -> list[Target]:
+    """Returns the targets that some names mean on this machine, each once."""
     targets = {}
-    for each in _several(given) or ["auto"]:
+    for each in given or ["auto"]:
         name = choose_backend("auto")[1] if each == "auto" else each
         if isinstance(name, str) and name not in TARGETS:
             raise SoarError(f"SOAR has no target {name}. Its targets are {', '.join(TARGETS)}.")

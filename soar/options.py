@@ -1,6 +1,7 @@
 """The options of a compile. The command line reads them for its flags, so this module must not load torch."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ def _tokenizer_folder(name: str, folder: object) -> str:
 class CompileOptions(ModelOptions):
     """The keywords of `soar.compile`. The pipeline checks `disable_pass` and loads `add_pass`: it knows the passes."""
 
-    target: list[str | Target] = option(
+    target: Sequence[str | Target] = option(
         "auto",
         "auto (this machine's GPU, or cpu if it has none), cpu, sm80 (A100), sm86 (A10, RTX 30), "
         "sm89 (L4, L40, RTX 40) or sm90 (H100, H200).",
@@ -43,8 +44,8 @@ class CompileOptions(ModelOptions):
         pathname,
         metavar="DIR",
     )
-    disable_pass: list[str] = option((), "An optional pass to skip.", several, metavar="NAME")
-    add_pass: list[Any] = option(
+    disable_pass: Sequence[str] = option((), "An optional pass to skip.", several, metavar="NAME")
+    add_pass: Sequence[Any] = option(
         (),
         "A Python file with passes of your own. Python may also give a function under @runs_after.",
         several,

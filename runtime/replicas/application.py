@@ -22,11 +22,11 @@ MOST_OPEN_REQUESTS = 1 << 16  # Ray's default is 5. Out of reach, so that the en
 
 def bind(settings: Settings) -> serve.Application:
     """The replicas, behind an ingress for Ray's proxy."""
-    takes_gpu = _takes_gpu(settings.engine["backend"])
-    if settings.engine["backend"] == "auto" and not takes_gpu:
+    takes_gpu = _takes_gpu(settings.engine.backend)
+    if settings.engine.backend == "auto" and not takes_gpu:
         logger.warning("No GPU was found, so the replicas run on the CPU. backend=cuda makes each wait for a GPU.")
-        settings = replace(settings, engine=settings.engine | {"backend": "cpu"})  # never on a GPU that is not theirs
-    gpus = takes_gpu * ranks_of(settings.model, settings.engine["tensor_parallel_size"])
+        settings = replace(settings, engine=replace(settings.engine, backend="cpu"))  # never on another's GPU
+    gpus = ranks_of(settings.model, settings.engine.tensor_parallel_size) if takes_gpu else 0
     replicas = replica_deployment(Replica, settings, gpus).bind(settings)
     ingress = serve.deployment(ray_actor_options={"num_cpus": 0}, **_common(settings))(serve.ingress()(Ingress))
     return ingress.bind(replicas, settings.server, settings.num_replicas)

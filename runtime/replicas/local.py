@@ -13,16 +13,16 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from soar.runtime.artifact.reader import Artifact, is_artifact, ranks_of
 from soar.runtime.backends import choose_backend
 from soar.runtime.checks import check_number
 from soar.runtime.disk_cache.find_artifact import find_artifact
 from soar.runtime.errors import SoarError
+from soar.runtime.options import LLMOptions
 from soar.runtime.replicas import require_ray, session
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.http import bind
@@ -43,16 +43,17 @@ class Job:
     folder: Path
 
 
-def serve(model: str, engine: dict[str, Any], options: ServerOptions, replicas: int) -> int:
+def serve(model: str, engine: LLMOptions, options: ServerOptions, replicas: int) -> int:
     """Serves until a signal comes or Ray fails, and returns the exit status."""
     check_number("--data-parallel-size", replicas, 1, whole=True)
     require_ray()
-    settings = Settings(model, replicas, dict(engine), options)
+    settings = Settings(model, replicas, engine, options)
     with bind(options.host, options.port) as listener:
         targets = Artifact(model).targets if is_artifact(model) else None
-        settings.engine["backend"] = choose_backend(engine["backend"], targets)[0]
+        backend, _ = choose_backend(engine.backend, targets)
+        settings = replace(settings, engine=replace(engine, backend=backend))
         gpus_each = _gpus_each(settings)
-        find_artifact(model, **settings.engine)  # so that a bad model is refused before Ray starts
+        find_artifact(model, **vars(settings.engine))  # so that a bad model is refused before Ray starts
         folder = session.make_folder()
         logger.info("Starting %d replicas. Ray's logs are in %s until the server stops.", replicas, folder)
         return _supervise(Job(settings, gpus_each, listener.fileno(), folder), listener)
@@ -60,11 +61,11 @@ def serve(model: str, engine: dict[str, Any], options: ServerOptions, replicas: 
 
 def _gpus_each(settings: Settings) -> int:
     """Refuses too few GPUs, for which Ray would wait without end."""
-    if settings.engine["backend"] != "cuda":
+    if settings.engine.backend != "cuda":
         return 0
     from soar.runtime.backends.cuda import count_gpus
 
-    ranks = ranks_of(settings.model, settings.engine["tensor_parallel_size"])
+    ranks = ranks_of(settings.model, settings.engine.tensor_parallel_size)
     if (needed := settings.num_replicas * ranks) > (visible := count_gpus()):
         raise SoarError(
             f"{settings.num_replicas} replicas need {needed} GPUs, {ranks} for each, and this process sees {visible}. "

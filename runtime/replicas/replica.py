@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from soar.runtime.errors import SoarError
 from soar.runtime.replicas.settings import Settings
 from soar.runtime.server.app import build_app
 from soar.runtime.server.metrics import Metrics
-from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.process import tune_process, warm_up
 from soar.runtime.server.relay import Batch, Call, replay
 from soar.runtime.server.routes import Routes
@@ -36,11 +35,11 @@ class Receipt(NamedTuple):
 class Replica:
     def __init__(self, settings: Settings) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
-        self.engine = AsyncLLM(settings.model, seed=None, **settings.engine)
+        self.engine = AsyncLLM(settings.model, **vars(settings.engine))
         warm_up(self.engine.llm)
         self._metrics = Metrics(self.engine.llm.engine)
         self.engine.thread.observe = self._metrics.observe
-        options = _without_cors(settings.server)
+        options = replace(settings.server, allowed_origin=())  # the ingress adds the CORS headers
         self._app = build_app(Routes(self.engine, options, self._metrics), options)
         self._last_turn = 0.0
         tune_process()
@@ -87,10 +86,3 @@ class LocalReplica(Replica):
             draft.write_text(str(error))
             draft.replace(refusal)
             raise
-
-
-def _without_cors(options: ServerOptions) -> ServerOptions:
-    """The ingress adds those headers. `replace` would also take a key from this machine's environment."""
-    changed = copy(options)
-    object.__setattr__(changed, "allowed_origin", None)
-    return changed

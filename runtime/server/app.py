@@ -3,6 +3,7 @@
 import hmac
 import os
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI
@@ -25,7 +26,7 @@ SCHEMA = "#/components/schemas/{model}"
 class KeyCheck:
     """Refuses a request with none of the keys, and notes which one any other has. No route can be left out of it."""
 
-    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, [os.fsencode(key) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

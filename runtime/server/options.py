@@ -1,11 +1,13 @@
-"""The server's settings and limits. docs/serving.md states each limit."""
+"""The server's options, and the limits that no option changes."""
 
 import os
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from soar.runtime.checks import check_field, choice
+from soar.runtime.checks import choice, integer, real, several
 from soar.runtime.errors import SoarError
+from soar.runtime.options import Options, option
 from soar.runtime.server.tool_parser import STYLES
 
 KEY_VARIABLES = "SOAR_API_KEY", "VLLM_API_KEY"
@@ -35,42 +37,48 @@ REPLIES_IN_FLIGHT = 8  # of the largest size, or their bytes in smaller ones
 LEAST_BYTES_ACCEPTED = 512 << 20
 
 
-@dataclass(frozen=True)
-class ServerOptions:
-    """The flags of `soar serve`, which describe them and give their defaults."""
+@dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the keys
+class ServerOptions(Options):
+    """Where the server listens, whom it lets in, and how much a client may ask for."""
 
-    host: str
-    port: int
-    served_model_name: str
-    api_key: list[str] | None = field(repr=False)
-    allowed_origin: list[str] | None
-    max_body_bytes: int
-    max_choices: int
-    max_queued: int
-    shutdown_timeout: float
-    tool_call_parser: str | None
-    enable_auto_tool_choice: bool  # accepted for vLLM's command lines; tools are always on
-    max_reply_bytes: int
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 opens it to the network. There is no TLS.")
+    port: int = option(8000, "The port to listen on. 0 takes a free one, which the log names.", integer(0, 65535))
+    served_model_name: str = option(
+        "", "The model's name in the API. By default PATH. A request may leave it out; another name gets a 404."
+    )
+    api_key: Sequence[str] = option(
+        (),
+        "A key that every route but /health then needs, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'. Only "
+        f"requests with the same key share the prefix cache. By default {' and '.join(KEY_VARIABLES)}.",
+        lambda name, keys: [_checked_key("--api-key", key) for key in several(name, keys)],
+    )
+    allowed_origin: Sequence[str] = option((), "An origin that CORS lets in. With none, CORS is off.", several)
+    max_body_bytes: int = option(8 << 20, "The largest body of a request. A larger one gets a 413.", integer(1))
+    max_reply_bytes: int = option(
+        64 << 20, "The largest reply with several choices, by estimate. A larger one gets a 400.", integer(1)
+    )
+    max_choices: int = option(256, "The most prompts times n in one request. More get a 400.", integer(1))
+    max_queued: int = option(
+        4096, "The most sequences that wait beyond max_num_seqs, for each replica. More get a 429.", integer(0)
+    )
+    shutdown_timeout: float = option(
+        30.0, "The seconds that running requests get after SIGTERM. Those that outlast it get a 503.", real(0)
+    )
+    tool_call_parser: str | None = option(
+        None,
+        f"The style of tool calls: {' or '.join(STYLES)}. By default, the one that the chat template shows.",
+        lambda _, style: choice("--tool-call-parser", style, tuple(STYLES)),
+    )
+    enable_auto_tool_choice: bool = option(False, "Accepted for vLLM's command lines. Tools are always on.")
 
-    def __post_init__(self) -> None:
-        """Checks each field, and takes the keys from the environment if none is given."""
-        check = partial(check_field, self)
-        check("port", 0, 65535, whole=True)
-        check("max_body_bytes", 1, whole=True)
-        check("max_reply_bytes", 1, whole=True)
-        check("max_choices", 1, whole=True)
-        check("max_queued", 0, whole=True)
-        check("shutdown_timeout", 0)
-        if self.tool_call_parser is not None:
-            choice("--tool-call-parser", self.tool_call_parser, tuple(STYLES))
-        given = [self.api_key] if isinstance(self.api_key, str) else self.api_key or ()
-        named = [("--api-key", key) for key in given]
-        named = named or [(name, os.environ[name]) for name in KEY_VARIABLES if os.environ.get(name)]
-        object.__setattr__(self, "api_key", [_checked_key(*pair) for pair in named])
+    def with_defaults(self, model: str) -> Self:
+        """Fills in the name and the keys that were left out. Call it where the user starts the server, never later."""
+        keys = self.api_key or [_checked_key(name, key) for name in KEY_VARIABLES if (key := os.environ.get(name))]
+        return replace(self, served_model_name=self.served_model_name or model, api_key=keys)
 
     @property
     def max_bytes_in_flight(self) -> int:
-        """The bound on all bodies together."""
+        """The bound on the bytes of all unread bodies together."""
         return max(BODIES_IN_FLIGHT * self.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
 
     @property

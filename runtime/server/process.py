@@ -7,11 +7,11 @@ import os
 import sys
 import time
 from contextlib import suppress
-from typing import Any
 
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
+from soar.runtime.options import LLMOptions
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.server.app import build_app
 from soar.runtime.server.errors import ApiError
@@ -29,10 +29,10 @@ LOG_SECONDS = 5
 TICK_SECONDS = 0.1
 
 
-def serve(model: str, engine_options: dict[str, Any], options: ServerOptions) -> int:
+def serve(model: str, engine_options: LLMOptions, options: ServerOptions) -> int:
     """Serves until a signal comes or the engine fails, and returns the exit status."""
     with bind(options.host, options.port) as listener:
-        engine = AsyncLLM(model, seed=None, **engine_options)
+        engine = AsyncLLM(model, **vars(engine_options))
         warm_up(engine.llm)
         metrics = Metrics(engine.llm.engine)
         engine.thread.observe = metrics.observe

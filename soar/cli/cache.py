@@ -1,7 +1,10 @@
-"""What `soar cache` prints. A runtime-only install has it too, so it imports nothing of the compiler."""
+"""`soar cache`."""
 
 import time
 from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument, Option
 
 from soar.runtime.artifact.summary import _size
 from soar.runtime.checks import choice
@@ -12,7 +15,16 @@ from soar.runtime.errors import SoarError
 KINDS = ("artifacts", "graphs", "cubins", "tiles", "failures")
 
 
-def run(action: str, everything: bool, max_size: str | None) -> Iterator[str]:
+def cache(
+    action: Annotated[str, Argument(metavar="[list|prune]", help="What to do.")] = "list",
+    everything: Annotated[bool, Option("--all", help="Prune all but measured tiles and artifacts in use.")] = False,
+    max_size: Annotated[str | None, Option(help="Prune to this size, such as 20GB, in place of the bound.")] = None,
+) -> None:
+    """List or prune the cache of compiled models, graphs and kernels."""
+    print(*_run(action, everything, max_size), sep="\n")
+
+
+def _run(action: str, everything: bool, max_size: str | None) -> Iterator[str]:
     if choice("action", action, ("list", "prune")) == "list":
         if everything or max_size is not None:
             raise SoarError("--all and --max-size are for soar cache prune.")

@@ -1,7 +1,6 @@
 """The Python interface: its shapes and defaults, its refusals, and calls that are cut short."""
 
 import gc
-import inspect
 import math
 import pickle
 import re
@@ -21,8 +20,6 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 import soar
 from soar import LLM, SamplingParams
-from soar.cli.flags import engine_flags
-from soar.runtime.options import EngineOptions
 from tests.support.families import greedy, random_prompts
 
 TEMPLATE = (
@@ -101,22 +98,6 @@ def test_sampling_defaults_are_vllm_s():
         **{"detokenize": True, "skip_special_tokens": True, "include_stop_str_in_output": False},
         "output_kind": soar.RequestOutputKind.CUMULATIVE,
     }
-
-
-def defaults_of(function):
-    return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
-
-
-def test_engine_defaults_are_the_same_in_python_and_on_the_command_line():
-    defaults = defaults_of(LLM)
-    expected = {
-        **{"backend": "auto", "dtype": "auto", "download_dir": None, "max_model_len": None, "max_num_seqs": 256},
-        **{"max_num_batched_tokens": 8192, "gpu_memory_utilization": 0.9, "kv_cache_tokens": None},
-        **{"enable_prefix_caching": True, "enforce_eager": False, "seed": 0, "tensor_parallel_size": None},
-    }
-    assert defaults.items() >= expected.items()
-    assert defaults.items() >= asdict(EngineOptions()).items()
-    assert defaults.items() >= defaults_of(engine_flags).items()
 
 
 def test_sampling_params_can_be_pickled():

@@ -22,7 +22,15 @@ from tests.support.folders import TEMPLATE
 from tests.support.paths import ROOT
 
 NAME = "tiny"
-OPTIONS = ServerOptions("127.0.0.1", 0, NAME, None, ["http://localhost"], 1000, 4, 4, 1, None, False, 64 << 20)
+OPTIONS = ServerOptions(
+    port=0,
+    served_model_name=NAME,
+    allowed_origin=["http://localhost"],
+    max_body_bytes=1000,
+    max_choices=4,
+    max_queued=4,
+    shutdown_timeout=1,
+)
 
 
 def until(condition, seconds=60):

@@ -268,7 +268,7 @@ def test_arguments_are_the_same_as_text_and_with_types(monkeypatch):
     settings = Settings.read(given | {"allowed_origin": ["http://a", "http://b"]})
     text = {name: str(value) for name, value in given.items()}
     assert settings == Settings.read(text | {"allowed_origin": "http://a,http://b"})
-    assert (settings.num_replicas, settings.engine["enforce_eager"], settings.engine["max_model_len"]) == (2, True, 64)
+    assert (settings.num_replicas, settings.engine.enforce_eager, settings.engine.max_model_len) == (2, True, 64)
     server = settings.server
     assert (server.served_model_name, server.api_key, server.max_queued) == ("7", ["1234"], 4096)
 
@@ -280,12 +280,10 @@ def test_a_key_is_never_split():
 
 
 def test_a_replica_takes_no_key_from_its_own_machine(monkeypatch):
-    from soar.runtime.replicas.replica import _without_cors
-
     sent = pickle.dumps(Settings.read({"model": "m", "allowed_origin": "http://a"}))
     monkeypatch.setenv("VLLM_API_KEY", "another server's")
-    options = _without_cors(pickle.loads(sent).server)
-    assert (options.api_key, options.allowed_origin) == ([], None)
+    options = replace(pickle.loads(sent).server, allowed_origin=())
+    assert (options.api_key, options.allowed_origin) == ([], [])
 
 
 def test_a_private_ray_inherits_no_cluster_and_no_key(monkeypatch, tmp_path):

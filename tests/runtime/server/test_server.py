@@ -18,8 +18,10 @@ import pytest
 
 from soar import AsyncLLM, SoarError
 from soar.runtime import llm
+from soar.runtime.options import LLMOptions
 from soar.runtime.server import process
 from soar.runtime.server.app import build_app
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.replies import CompletionReply
 from soar.runtime.server.routes import Routes
 from soar.tools.bench.load import Load, Measured, benchmark
@@ -230,10 +232,10 @@ def test_vllms_variable_locks_the_server(artifact):
 def test_the_flag_comes_before_the_variables(monkeypatch):
     monkeypatch.setenv("SOAR_API_KEY", "a b")
     monkeypatch.setenv("VLLM_API_KEY", "c")
-    assert [replace(OPTIONS, api_key=given).api_key for given in (None, ["d"])] == [["a b", "c"], ["d"]]
+    assert [ServerOptions(api_key=keys).with_defaults(NAME).api_key for keys in ([], ["d"])] == [["a b", "c"], ["d"]]
     monkeypatch.setenv("VLLM_API_KEY", "c\n")
     with pytest.raises(SoarError, match="VLLM_API_KEY has a line break"):
-        replace(OPTIONS, api_key=None)
+        OPTIONS.with_defaults(NAME)
 
 
 @pytest.mark.parametrize("key", ["", "sesame\n"])
@@ -296,7 +298,7 @@ def test_a_port_taken_while_loading_is_refused(artifact, monkeypatch):
     monkeypatch.setattr(llm, "open_backend", parrot.opener(STEP))
     with process.bind("127.0.0.1", 0) as rival, pytest.raises(SoarError, match="Cannot listen"):
         monkeypatch.setattr(process, "warm_up", lambda _: rival.listen())
-        process.serve(artifact, {}, replace(OPTIONS, port=rival.getsockname()[1]))
+        process.serve(artifact, LLMOptions(), replace(OPTIONS, port=rival.getsockname()[1]))
 
 
 @pytest.mark.parametrize("pace", ["--concurrency=3", "--rate=50"])

@@ -1,0 +1,109 @@
+"""Writes docs/reference/options.md from the option classes and the commands: `python -m scripts.options_reference`."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from soar import cli
+from soar.cli.flags import Command, flag_groups
+from soar.cli.generate import SamplingOptions
+from soar.options import CompileOptions
+from soar.runtime.options import LLMOptions, ModelOptions, Options, OptionSpec
+from soar.runtime.replicas.settings import ReplicaOptions
+from soar.runtime.server.options import ServerOptions
+from soar.tools.bench.options import LoadOptions
+from soar.tools.verify.options import VerifyOptions
+
+PAGE = Path(__file__).parents[1] / "docs/reference/options.md"
+OPENING = """\
+# Options
+
+<!-- Written by `python -m scripts.options_reference`. Edit the option's own field, not this page. -->
+
+An option has one name: `--max-model-len` on the command line is `max_model_len` in Python and for Ray. A switch among
+the options also has a `--no-` form. Where a flag may be repeated, Python takes one value or a list."""
+TABLE_HEAD = "| name | default | meaning |\n|---|---|---|"
+
+GROUPS: dict[type[Options], tuple[str, str]] = {  # the heading of each, and what takes it beside the commands
+    ModelOptions: ("Model options", "These are among both the compile options and the engine options."),
+    CompileOptions: ("Compile options", "`soar.compile` takes these as keywords, with the model options."),
+    LLMOptions: (
+        "Engine options",
+        "`LLM`, `AsyncLLM` and `AsyncEngineArgs` take these as keywords, with the model options.",
+    ),
+    SamplingOptions: ("Sampling options", "In Python, these are fields of `SamplingParams`, which has other defaults."),
+    ServerOptions: ("Server options", ""),
+    ReplicaOptions: (
+        "Ray options",
+        "The builder `soar.runtime.replicas:build` takes these, and each engine and server option that has a flag, but "
+        "for `host` and `port`. A list may be text with commas; `api_key` is never split.",
+    ),
+    VerifyOptions: ("Verify options", ""),
+    LoadOptions: ("Load options", ""),
+}
+
+
+def page() -> str:
+    commands: Any = typer.main.get_command(cli.app)
+    blocks = [OPENING]
+    for group in GROUPS:
+        blocks += _group_section(group)
+    blocks.append("## Commands")
+    for command in cli.COMMANDS:
+        blocks += _command_section(command, commands.commands[command.__name__].params)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _group_section(group: type[Options]) -> Iterator[str]:
+    heading, users = GROUPS[group]
+    shared = ModelOptions.specs() if group is not ModelOptions else []
+    yield f"## {heading}"
+    yield users
+    yield "\n".join([TABLE_HEAD, *(_option_row(spec, group) for spec in group.specs() if spec not in shared)])
+
+
+def _option_row(spec: OptionSpec, group: type[Options]) -> str:
+    if group is ReplicaOptions:
+        return _row([spec.name], spec.default, spec.help)
+    if not spec.has_flag:
+        return _row([spec.name], spec.default, f"Python only. {spec.help}")
+    flag = f"{spec.flag} {spec.metavar}" if spec.metavar else spec.flag
+    return _row([flag, spec.short_flag] if spec.short_flag else [flag], spec.default, spec.flag_help)
+
+
+def _command_section(command: Command, parameters: list[Any]) -> Iterator[str]:
+    groups = flag_groups(command).values()
+    taken = []
+    for group in groups:
+        heading = GROUPS[group.options][0].lower()
+        link = f"the [{heading}](#{heading.replace(' ', '-')})"
+        taken.append(f"{link} {', '.join(f'`{spec.flag}`' for spec in group.specs())}" if group.only else link)
+    yield f"### `soar {command.__name__}`"
+    yield _markdown(inspect.getdoc(command) or "") + (f" It takes {' and '.join(taken)}." if taken else "")
+    grouped = {spec.name for group in groups for spec in group.specs()}
+    own = [each for each in parameters if each.name not in grouped]
+    yield "\n".join([TABLE_HEAD, *(_parameter_row(each) for each in own)])
+
+
+def _parameter_row(parameter: Any) -> str:
+    names = parameter.opts if parameter.param_type_name == "option" else [parameter.metavar]
+    return _row(names, parameter.default, parameter.help)
+
+
+def _row(names: list[str], default: Any, help: str) -> str:
+    shown = "" if default in (None, "", ()) else f"`{default}`"
+    cells = ", ".join(f"`{name}`" for name in names), shown, _markdown(help)
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _markdown(help: str) -> str:
+    """Puts flags, identifiers and JSON in backticks."""
+    return re.sub(r"--[a-z-]+|@?\w+_\w+|\{.*?\}", lambda code: f"`{code[0]}`", help)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
