@@ -17,6 +17,7 @@ from soar.export import weights
 from soar.export.staging import check_replaceable, staged
 from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
+from soar.formats import FORMATS
 from soar.models.folder import open_model
 from soar.options import CompileOptions
 from soar.planning.tuning import tuner
@@ -136,8 +137,9 @@ def _check_split(options: CompileOptions) -> None:
     """Refuses the options that tensor parallelism does not support."""
     if (options.tensor_parallel_size or 1) == 1:
         return
+    quantised = FORMATS.get(options.weight_format)
     conflicts = {
-        "exact12": options.weight_format == "exact12",
+        options.weight_format: quantised and not quantised.splits_across_ranks,
         "A kv_cache_dtype of fp8": options.kv_cache_dtype == "fp8",
         "deterministic": options.deterministic,
         "tune": options.tune,

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from soar.formats import FORMATS
 from soar.runtime.checks import boolean, check_number, integer, one_of, pathname, several
 from soar.runtime.errors import SoarError
 from soar.runtime.options import MOST_BATCHED_TOKENS, EngineOptions, ModelOptions, option
 from soar.targets import Target
+
+FORMAT_SUMMARIES = ", ".join(f"{name} ({each.summary})" for name, each in FORMATS.items())
 
 
 def _tokenizer_folder(name: str, folder: object) -> str:
@@ -29,8 +32,8 @@ class CompileOptions(ModelOptions):
     )
     weight_format: str = option(
         "auto",
-        "auto (as the dtype), exact12 (lossless, for bfloat16), or fp8 (lossy).",
-        one_of("auto", "exact12", "fp8"),
+        f"How matrices are stored: auto (as the dtype), {FORMAT_SUMMARIES}.",
+        one_of("auto", *FORMATS),
     )
     deterministic: bool | None = option(
         None,
