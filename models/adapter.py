@@ -36,11 +36,11 @@ class CausalLM(torch.nn.Module):
         return self.lm(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=logit_rows).logits
 
     def tensors(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor | Tensor]:
-        """What the graph's weights may name: the checkpoint's tensors, and tables that the model computes."""
+        """Returns what the graph's weights may name: the checkpoint's tensors, and tables that the model computes."""
         return {**self.computed_buffers(), **bind_weights(self.lm, stored)}
 
     def computed_buffers(self) -> dict[str, Tensor]:
-        """The values of the buffers that no checkpoint holds, such as rotary frequencies.
+        """Returns the values of the buffers that no checkpoint holds, such as rotary frequencies.
 
         A buffer that transformers does not know how to fill is left out.
         """
@@ -69,9 +69,9 @@ def _initialise_buffer(lm: Any, path: str, name: str) -> Tensor:
 
 
 def _refuse_what_the_graph_hides(config: Any) -> None:
-    """Some settings would capture without an error and give wrong tokens."""
+    """Refuses the settings that would capture without an error and give wrong tokens."""
     if getattr(config, "attention_chunk_size", None):
-        raise SoarError("Chunked attention (attention_chunk_size) is not supported. See docs/models.md.")
+        raise SoarError("Chunked attention (attention_chunk_size) is not supported. Use a model without it.")
     if not getattr(config, "is_causal", True):
         raise SoarError("This model's attention is not causal, so it cannot generate from a KV cache.")
 

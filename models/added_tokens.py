@@ -17,20 +17,20 @@ MAX_TOKEN_ID = 1 << 21  # several times the largest vocabulary
 
 
 class StatedToken(NamedTuple):
+    """An added token, and the file that gives it its id."""
+
     file: Path
     id: int
     fields: dict[str, Any]
 
 
 def stated_tokens(path: Path, settings: Mapping[str, Any], shipped: Mapping[str, Any]) -> list[StatedToken]:
-    """The tokens of added_tokens.json, tokenizer.json and the tokenizer's `settings`. Later ones decide the flags."""
+    """Returns the tokens of added_tokens.json, tokenizer.json and `settings`. Later ones decide the flags."""
     newer = [_stated(path / TOKENIZER_FILE, token.get("id"), token) for token in shipped.get("added_tokens") or ()]
     decoder = settings.get("added_tokens_decoder") or {}
     newer += [_stated(path / TOKENIZER_CONFIG_FILE, index, token) for index, token in decoder.items()]
-    specials, file = (
-        {token["content"]: token | {"special": True} for token in _named(settings)},
-        path / ADDED_TOKENS_FILE,
-    )
+    specials = {token["content"]: token | {"special": True} for token in _named(settings)}
+    file = path / ADDED_TOKENS_FILE
     older = [
         _stated(file, index, specials.get(text, {"content": text})) for text, index in read_optional_json(file).items()
     ]
@@ -39,7 +39,7 @@ def stated_tokens(path: Path, settings: Mapping[str, Any], shipped: Mapping[str,
 
 
 def numbered(tokens: list[StatedToken], vocabulary_size: int) -> dict[int, dict[str, Any]]:
-    """The tokens in the order of their ids, with a placeholder for each id that they skip past the vocabulary."""
+    """Returns the tokens in the order of their ids, with a placeholder for each id skipped past the vocabulary."""
     by_id = {token.id: token.fields for token in tokens}
     for index in range(vocabulary_size, max(by_id, default=0)):
         if index not in by_id:
@@ -48,6 +48,7 @@ def numbered(tokens: list[StatedToken], vocabulary_size: int) -> dict[int, dict[
 
 
 def check_ids(tokens: list[StatedToken], tokenizer: Tokenizer) -> None:
+    """Refuses a tokenizer in which a token has another id than its file states."""
     for file, index, fields in tokens:
         if tokenizer.token_to_id(content := fields["content"]) != index:
             rivals = (other for other in tokens if (other.id == index) != (other.fields["content"] == content))
@@ -71,7 +72,7 @@ def _stated(file: Path, index: Any, token: Any) -> StatedToken:
 
 
 def _named(settings: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The tokens that the settings call special, by a role such as eos_token or in a list."""
+    """Yields the tokens that the settings call special, by a role such as eos_token or in a list."""
     values = [value for key, value in settings.items() if key.endswith("_token")]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         listed = settings.get(key) or []

@@ -27,7 +27,7 @@ STALE_BUFFER = r"\.(masked_bias|causal_mask|attn\.(attention\.)?bias|rotary_emb\
 
 
 def read_index(folder: Path) -> dict[str, str] | None:
-    """Each tensor's file, or None for a checkpoint of one file, which transformers prefers to an index."""
+    """Returns each tensor's file, or None for a checkpoint of one file, which transformers prefers to an index."""
     path = folder / INDEX_FILE
     if (folder / WEIGHTS_FILE).exists() or not path.exists():
         return None
@@ -42,7 +42,7 @@ def read_index(folder: Path) -> dict[str, str] | None:
 
 
 def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
-    """The folder's tensors by checkpoint key. Only headers are read."""
+    """Returns the folder's tensors by checkpoint key. Only headers are read."""
     index = read_index(folder)
     if index is None:
         if not (folder / WEIGHTS_FILE).exists():
@@ -60,7 +60,7 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
 
 
 def bind_weights(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """A stored tensor for every name in `lm.state_dict()`. Tied names share one."""
+    """Returns a stored tensor for every name in `lm.state_dict()`. Tied names share one."""
     wanted, stored = lm.state_dict(), _rename(lm, tensors)
     if unused := _not_ignored(lm, stored.keys() - wanted.keys()):
         raise SoarError(
@@ -88,7 +88,7 @@ def bind_weights(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> di
 
 
 def tied_copies_differ(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> bool:
-    """Whether the checkpoint stores different values under names that `lm` ties."""
+    """Returns whether the checkpoint stores different values under names that `lm` ties."""
     stored = _rename(lm, tensors)
     groups = ([stored[name] for name in names if name in stored] for names in _tied_groups(lm))
     return any(not _equal(copies[0], other) for copies in groups for other in copies[1:])
@@ -114,7 +114,7 @@ def _remedy_for_no_weights(folder: Path) -> str:
 
 
 def _rename(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """The tensors under the model's names, by transformers' own rules."""
+    """Returns the tensors under the model's names, by transformers' own rules."""
     rules, wanted, prefix = get_model_conversion_mapping(lm), lm.state_dict(), lm.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -134,14 +134,14 @@ def _rename(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[st
 
 
 def _not_ignored(lm: PreTrainedModel, unused: set[str]) -> list[str]:
-    """Those of the unused names that are not known to be harmless."""
+    """Returns those of the unused names that are not known to be harmless."""
     report = SimpleNamespace(missing_keys=set(), unexpected_keys=unused)
     lm._adjust_missing_and_unexpected_keys(report)
     return [name for name in report.unexpected_keys if not re.search(STALE_BUFFER, name)]
 
 
 def _tied_groups(lm: PreTrainedModel) -> list[list[str]]:
-    """The names that share a parameter, with its owner first."""
+    """Returns each group of names that share a parameter, with its owner first."""
     groups: dict[str, list[str]] = {}
     for name, owner in lm.all_tied_weights_keys.items():
         groups.setdefault(owner, [owner]).append(name)

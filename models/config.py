@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedConfig
 
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE
 from soar.models.files import read_json
-from soar.models.kinds import SEE_MODELS, check_kind
+from soar.models.kinds import WHAT_RUNS, check_kind
 from soar.models.quantised import is_fp8
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
@@ -47,7 +47,7 @@ Statement = tuple[str, str, Any]  # a setting, the key that states it, and its v
 
 
 def read_config(file: Path, name: str) -> PreTrainedConfig:
-    """The config of the model that the user calls `name`."""
+    """Returns the checked config of the model that the user calls `name`."""
     settings = read_json(file)
     if is_fp8(settings.get("quantization_config")):
         settings[PUBLISHED_IN_FP8] = bool(settings.pop("quantization_config"))
@@ -77,12 +77,12 @@ def _check_supported(settings: Mapping[str, Any], name: str) -> None:
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         if "auto_map" in settings:
-            raise SoarError(f"{name} ({kind}) exists only as remote code, which SOAR never runs. {SEE_MODELS}")
+            raise SoarError(f"{name} ({kind}) exists only as remote code, which SOAR never runs. {WHAT_RUNS}")
         if not kind:
             raise SoarError(f"The config.json of {name} has no model_type. Use a model saved by transformers.")
         raise SoarError(
             f"transformers {transformers.__version__} does not know the model type '{kind}' of {name}. "
-            f"If it is new, run `pip install -U transformers`. {SEE_MODELS}"
+            f"If it is new, run `pip install -U transformers`. {WHAT_RUNS}"
         )
     for section in (settings, settings.get("text_config")):
         for key in ("quantization_config", "compression_config", "quantization"):
@@ -112,7 +112,7 @@ def _check_rope(settings: Mapping[str, Any], file: Path) -> None:
 
 
 def _check_numbers(settings: Mapping[str, Any], file: Path) -> None:
-    """Transformers builds a model from any value of these, and then fails or gives NaN."""
+    """Refuses bad values from which transformers would build a model that then fails or gives NaN."""
     for _, key, value in _statements(settings):
         name = key.rpartition(".")[2]
         is_number = name in POSITIVE_KEYS or name.endswith(("norm_eps", "norm_epsilon"))
@@ -128,12 +128,12 @@ def _rope_sections(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _layer_sections(section: Any) -> dict[str, Any]:
-    """The parts of a rope section that has one for each type of layer."""
+    """Returns the parts of a rope section that has one for each type of layer."""
     return {key: each for key, each in section.items() if isinstance(each, dict)} if isinstance(section, dict) else {}
 
 
 def _statements(settings: Mapping[str, Any]) -> Iterator[Statement]:
-    """Every value in the config, under a name that all spellings of its setting share."""
+    """Yields every value in the config, under a name that all spellings of its setting share."""
     aliases = transformers.CONFIG_MAPPING[settings["model_type"]].attribute_map | {"torch_dtype": "dtype"}
     for key, value in settings.items():
         yield (f"rope.{OUTER_ROPE_KEYS[key]}" if key in OUTER_ROPE_KEYS else aliases.get(key, key)), key, value

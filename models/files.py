@@ -22,12 +22,13 @@ VOCABULARY_FILES = (*SENTENCEPIECE_FILES, "tiktoken.model", "tekken.json", "voca
 
 
 def find_files(folder: Path, *patterns: str) -> list[Path]:
-    """Unlike `glob`, this finds broken links too. A copy of a hub snapshot has them, and must not pass for whole."""
+    """Returns the matching files, broken links too. A copied hub snapshot has them, and must not pass for whole."""
     candidates = (file for pattern in patterns for file in (folder / pattern, *sorted(folder.glob(pattern))))
     return [file for file in dict.fromkeys(candidates) if os.path.lexists(file)]
 
 
 def check_present(path: Path) -> None:
+    """Refuses a file that cannot be read, or that is only a Git LFS pointer."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -38,7 +39,7 @@ def check_present(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """The file's text, with no byte order mark and with Unix line ends."""
+    """Returns the file's text, with no byte order mark and with Unix line ends."""
     check_present(path)
     try:
         return path.read_text(json.detect_encoding(path.read_bytes()))
@@ -47,6 +48,8 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Returns a file's JSON object, and refuses one that gives a key two values."""
+
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         content = dict(pairs)
         for key, value in pairs if len(content) < len(pairs) else ():

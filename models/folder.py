@@ -20,6 +20,8 @@ from soar.runtime.errors import SoarError
 
 @dataclass(frozen=True)
 class ModelFolder:
+    """A model on disk: its checked config, and where its tensors are."""
+
     path: Path
     config: PreTrainedConfig
     tensors: dict[str, StoredTensor]  # by checkpoint key
@@ -70,7 +72,7 @@ def _read_config(path: Path, name: str) -> PreTrainedConfig:
 
 
 def _refuse_adapter(path: Path, name: str) -> None:
-    """Transformers would apply an adapter to the weights beside it, so those must not be served alone."""
+    """Refuses a folder with a LoRA adapter, which transformers would apply to the weights beside it."""
     if not find_files(path, ADAPTER_FILE):
         return
     base = read_json(path / ADAPTER_FILE).get("base_model_name_or_path") or "a base model that it does not name"
@@ -84,13 +86,13 @@ def _refuse_adapter(path: Path, name: str) -> None:
 
 
 def _check_one_set_of_weights(path: Path, config: PreTrainedConfig) -> None:
-    """In such a folder, transformers would load other weights than those that were found."""
+    """Refuses a folder from which transformers would load other weights than those that were found."""
     if getattr(config, "transformers_weights", None) == INDEX_FILE and (path / WEIGHTS_FILE).exists():
         raise SoarError(f"The config.json of {path} names {INDEX_FILE}, but {WEIGHTS_FILE} is there too. Remove one.")
 
 
 def _has_own_head(config: PreTrainedConfig, tensors: Mapping[str, StoredTensor]) -> bool:
-    """Whether the config ties a head that is stored with other values. from_pretrained then unties it."""
+    """Returns whether the config ties a head that is stored with other values. from_pretrained then unties it."""
     vocab_size = getattr(config.get_text_config(), "vocab_size", None)
     tables = [tensor for tensor in tensors.values() if tensor.shape[:1] == (vocab_size,)]
     if len(tables) < 2 or not getattr(config, "tie_word_embeddings", False):

@@ -25,11 +25,12 @@ BANNING_BIAS = -100
 
 
 def generation_defaults(path: Path, tokenizer: TokenizersBackend | None, vocab_size: int) -> dict[str, Any]:
-    """The content of an artifact's generation.json."""
+    """Returns the content of an artifact's generation.json."""
     # A model with no generation_config.json has its settings in its config, where transformers looks next.
     file = path / (GENERATION_CONFIG_FILE if find_files(path, GENERATION_CONFIG_FILE) else CONFIG_FILE)
     settings = {key: value for key, value in read_optional_json(file).items() if value is not None}
-    sampling, ends = _sampling(settings, file), _stated_end_tokens(path)
+    sampling = _sampling(settings, file)
+    ends = _stated_end_tokens(path)
     with _reading(file, "suppress_tokens"):
         if banned := [token for token in _token_ids(settings.get("suppress_tokens")) if 0 <= token < vocab_size]:
             sampling |= _checked(logit_bias=dict.fromkeys(banned, BANNING_BIAS))
@@ -51,7 +52,7 @@ def generation_defaults(path: Path, tokenizer: TokenizersBackend | None, vocab_s
 
 
 def _stated_end_tokens(path: Path) -> set[int]:
-    """Those of the files, not of the config object: a class's default id is an ordinary token in another vocabulary."""
+    """Returns the end tokens in the files. A config class's default is an ordinary token in another vocabulary."""
     ends: set[int] = set()
     for file in (path / GENERATION_CONFIG_FILE, path / CONFIG_FILE):
         settings = read_optional_json(file)
@@ -79,7 +80,7 @@ def _sampling(settings: dict[str, Any], file: Path) -> dict[str, Any]:
 
 
 def _checked(**fields: Any) -> dict[str, Any]:
-    """The fields, if a request would be accepted with them."""
+    """Returns the fields, if a request would be accepted with them."""
     params = SamplingParams(**fields)
     return {name: getattr(params, name) for name in fields}
 
@@ -93,7 +94,7 @@ def _token_ids(stated: Any) -> list[int]:
 
 
 def _as_meant(value: Any) -> Any:
-    """A value without the quotes or the decimal point that a script gave it: "0.6" is 0.6, and 20.0 is 20."""
+    """Strips the quotes or the decimal point that a script gave a value: "0.6" is 0.6, and 20.0 is 20."""
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value.lower())

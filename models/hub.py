@@ -86,6 +86,7 @@ class Snapshot:
 
 @contextmanager
 def explain_hub_errors(repo: str, revision: str | None) -> Iterator[None]:
+    """Turns the hub client's errors into a cause and a remedy."""
     try:
         yield
     except hub_errors.GatedRepoError:

@@ -15,18 +15,18 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from soar.runtime.errors import SoarError
 
-SEE_MODELS = "See docs/supported-models.md for the models that SOAR runs."
+WHAT_RUNS = "SOAR runs the dense, text-only causal language models of transformers."
 OTHER_MEDIA = "vision|image|video|audio|vq"  # in the names of a config's sections
 RECURRENT_LAYERS = frozenset({"linear_attention", "conv", "hybrid", "hybrid_sliding"})
 
 
 def check_kind(config: PreTrainedConfig, name: str) -> None:
     if kind := _kind_of_config(config) or _kind_of_structure(skeleton(config)):
-        raise SoarError(f"{name} ({config.model_type}) {kind}. {SEE_MODELS}")
+        raise SoarError(f"{name} ({config.model_type}) {kind}. {WHAT_RUNS}")
 
 
 def skeleton(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    """The model on the meta device."""
+    """Builds the model on the meta device."""
     try:
         with torch.device("meta"):
             # Building a model writes to its config.
@@ -34,7 +34,7 @@ def skeleton(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     except Exception as error:  # the model's own code, on the user's config
         has_own_classes = error.args == (options.get("attn_implementation"),)  # it looked the name up among them
         reason = "it does not use transformers' attention interface" if has_own_classes else repr(error)
-        raise SoarError(f"Cannot build this {config.model_type} model: {reason}. See docs/models.md.") from error
+        raise SoarError(f"Cannot build this {config.model_type} model: {reason}. {WHAT_RUNS}") from error
 
 
 def _kind_of_config(config: PreTrainedConfig) -> str | None:
@@ -65,7 +65,7 @@ def _kind_of_structure(lm: PreTrainedModel) -> str | None:
 
 
 def _recurrence(lm: PreTrainedModel) -> str | None:
-    """Where the model carries a state from token to token."""
+    """Returns where the model carries a state from token to token, if it does."""
     if layer_types := RECURRENT_LAYERS.intersection(getattr(lm.config, "layer_types", None) or ()):
         return f"its {min(layer_types)} layers"
     for path, module in lm.named_modules():
@@ -75,7 +75,7 @@ def _recurrence(lm: PreTrainedModel) -> str | None:
 
 
 def _first(lm: PreTrainedModel, pattern: str) -> str | None:
-    """The path of the first module whose own name or class matches."""
+    """Returns the path of the first module whose own name or class matches."""
     for path, module in lm.named_modules():
         if any(re.search(pattern, name) for name in (path, type(module).__name__)):
             return path

@@ -1,4 +1,4 @@
-"""Llama in plain PyTorch, as an example of a module of your own. docs/own-modules.md gives the contract.
+"""Llama in plain PyTorch, as an example of a module of your own.
 
 SOAR itself never uses it. Its parameters are named as in Hugging Face checkpoints, so those load into it.
 """
@@ -44,7 +44,7 @@ class RMSNorm(nn.Module):
         return self.weight * (x * scale).to(x.dtype)
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.head = sizes.head
@@ -73,7 +73,7 @@ class Layer(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(sizes)
-        self.self_attn = Attention(sizes)
+        self.self_attn = SelfAttention(sizes)
         self.post_attention_layernorm = RMSNorm(sizes)
         self.mlp = MLP(sizes)
 
@@ -110,5 +110,5 @@ class Llama(nn.Module):
         self.lm_head = nn.Linear(sizes.hidden, sizes.vocab, bias=False)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """From two integer tensors [tokens] to logits [tokens, vocabulary]."""
+        """Maps two integer tensors [tokens] to logits [tokens, vocabulary]."""
         return self.lm_head(self.model(tokens, positions))

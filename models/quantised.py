@@ -19,7 +19,7 @@ Scales = dict[StoredTensor, StoredTensor]  # by the matrix that they belong to
 
 
 def is_fp8(scheme: Any) -> bool:
-    """Whether a `quantization_config` asks for nothing but FP8."""
+    """Returns whether a `quantization_config` asks for nothing but FP8."""
     match scheme:
         case {"quant_method": "fp8"}:
             return True
@@ -31,11 +31,12 @@ def is_fp8(scheme: Any) -> bool:
 
 
 def split_scales(tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredTensor], Scales]:
-    """The model's own tensors, and the scales of those that are in FP8."""
+    """Returns the model's own tensors, and the scales of those that are in FP8."""
     matrices = {key: each for key, each in tensors.items() if each.dtype == FP8}
     if not matrices:
         return dict(tensors), {}
-    rest, scales = {key: each for key, each in tensors.items() if not re.search(ACTIVATION_SCALE, key)}, {}
+    rest = {key: each for key, each in tensors.items() if not re.search(ACTIVATION_SCALE, key)}
+    scales = {}
     for key, matrix in matrices.items():
         found = next((key + suffix for suffix in SCALE_KEYS if key + suffix in rest), None)
         if found is None:
@@ -48,12 +49,13 @@ def split_scales(tensors: Mapping[str, StoredTensor]) -> tuple[dict[str, StoredT
 
 
 def grid(scales: StoredTensor) -> tuple[int, int]:
+    """Returns the rows and columns of a matrix's scales."""
     rows, columns = (*scales.shape, 1, 1)[:2]
     return rows, columns
 
 
 def _fits(shape: tuple[int, ...], scales: StoredTensor) -> bool:
-    """Blocks that are not powers of two mean that the last is cut short, and the grid alone cannot say where."""
+    """Returns whether the scales tile the matrix in powers of two. Any other block may be cut short at the edge."""
     if scales.dtype not in ("float32", "float16", "bfloat16") or len(shape) != 2 or len(scales.shape) > 2:
         return False
     return all(

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Cap(NamedTuple):
+class ContextCap(NamedTuple):
+    """The longest context at which a rotary scaling is exact."""
+
     length: int
     scaling: str
 
 
-def fix_frequencies(model: torch.nn.Module) -> Cap | None:
+def fix_frequencies(model: torch.nn.Module) -> ContextCap | None:
     """Makes the model keep the frequencies of short sequences. Returns the length up to which that changes nothing."""
     caps = []
     for module in model.modules():
@@ -27,14 +29,14 @@ def fix_frequencies(model: torch.nn.Module) -> Cap | None:
     return min(caps, default=None)
 
 
-def _caps(module: Any) -> list[Cap]:
-    """The conditions are those of transformers' `dynamic_rope_update`."""
+def _caps(module: Any) -> list[ContextCap]:
+    """Returns a rotary module's caps, by the conditions of transformers' `dynamic_rope_update`."""
     scalings = getattr(module, "rope_type", {})
     caps = []
     for layer_type, scaling in (scalings if isinstance(scalings, dict) else {None: scalings}).items():
         if scaling == "dynamic":
-            caps.append(Cap(module.config.max_position_embeddings, scaling))
+            caps.append(ContextCap(module.config.max_position_embeddings, scaling))
         elif scaling == "longrope":
             parameters = module.config.rope_parameters
-            caps.append(Cap(parameters.get(layer_type, parameters)["original_max_position_embeddings"], scaling))
+            caps.append(ContextCap(parameters.get(layer_type, parameters)["original_max_position_embeddings"], scaling))
     return caps

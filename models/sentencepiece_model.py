@@ -15,6 +15,8 @@ PROBE = "the cat is on the mat, and it has 12 hats"
 
 @dataclass(frozen=True)
 class SentencePieceModel:
+    """What a folder's SentencePiece model does to a probe text."""
+
     name: str
     pieces: list[str]  # of PROBE
 
@@ -38,7 +40,7 @@ class SentencePieceModel:
         return self.pieces[0].startswith("▁")
 
     def defaults(self) -> dict[str, Any]:
-        """The tokenizer settings under which transformers follows this model."""
+        """Returns the tokenizer settings under which transformers follows this model."""
         return {"add_prefix_space": self.adds_prefix_space, "legacy": True}
 
     def align(self, tokenizer: Tokenizer, add_prefix_space: bool) -> None:

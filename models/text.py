@@ -19,7 +19,7 @@ def export_text(folder: ModelFolder, out: Path) -> None:
 
 
 def export_tokenizer(path: Path | None, vocab_size: int, out: Path) -> None:
-    """The same for a model that has no folder, with the tokenizer that is saved in `path`."""
+    """Writes TEXT_FILES for a model that has no folder, from the tokenizer that is saved in `path`."""
     if path is None:
         _write_json(out / GENERATION_FILE, {"eos_token_ids": [], "sampling": {}})
     elif (tokenizer := load_tokenizer(path)) is None:

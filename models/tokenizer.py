@@ -33,7 +33,7 @@ TEKKEN_MODEL_TYPES = ("mistral", "mistral3", "ministral", "pixtral", "voxtral") 
 
 
 def load_tokenizer(path: Path) -> TokenizersBackend | None:
-    """None if the folder has no vocabulary."""
+    """Returns the folder's tokenizer, or None if it has no vocabulary."""
     is_shipped = bool(files.find_files(path, files.TOKENIZER_FILE))
     if not is_shipped and not files.find_files(path, *files.VOCABULARY_FILES):
         return None
@@ -54,6 +54,7 @@ def load_tokenizer(path: Path) -> TokenizersBackend | None:
 
 
 def _load_shipped(path: Path, copy: Path, settings: dict[str, Any], config: dict[str, Any]) -> TokenizersBackend:
+    """Loads a folder's tokenizer.json through a mended copy of it."""
     shipped = files.read_json(path / files.TOKENIZER_FILE)
     stated = stated_tokens(path, settings, shipped)
     vocabulary = shipped["model"]["vocab"]  # a list, for Unigram
@@ -76,7 +77,7 @@ def _load_shipped(path: Path, copy: Path, settings: dict[str, Any], config: dict
 
 
 def _convert(path: Path, copy: Path, settings: dict[str, Any], config: dict[str, Any]) -> TokenizersBackend:
-    """With only a vocabulary to go by, the class that the folder names says how text is split."""
+    """Makes a tokenizer from a bare vocabulary. The class that the folder names says how text is split."""
     named = _named_class(settings, config)
     if not issubclass(named, TokenizersBackend):
         raise SoarError(f"{named.__name__} runs only inside transformers. {REMEDY}")
@@ -120,14 +121,14 @@ def _copy(path: Path, copy: Path, *patterns: str) -> None:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    """The settings of tokenizer_config.json and special_tokens_map.json, with transformers' order of precedence."""
+    """Merges tokenizer_config.json and special_tokens_map.json, in transformers' order of precedence."""
     settings = files.read_optional_json(path / files.TOKENIZER_CONFIG_FILE)
     older = {key: _typed(value) for key, value in files.read_optional_json(path / files.SPECIAL_TOKENS_FILE).items()}
     return older | settings if "added_tokens_decoder" in settings else settings | older
 
 
 def _typed(value: Any) -> Any:
-    """A value of special_tokens_map.json, as tokenizer_config.json spells it."""
+    """Returns a value of special_tokens_map.json as tokenizer_config.json spells it."""
     if isinstance(value, list):
         return [_typed(each) for each in value]
     is_token = isinstance(value, dict) and "content" in value
@@ -146,7 +147,7 @@ def _correct_pattern(shipped: dict[str, Any]) -> None:
 
 
 def _name_default_tokens(tokenizer: TokenizersBackend, named: Any, settings: dict[str, Any]) -> None:
-    """Older folders leave roles such as eos_token to their class. Its default counts if the vocabulary has it."""
+    """Fills roles such as eos_token, which older folders leave to their class, if the vocabulary has its default."""
     parameters = inspect.signature(named.__init__).parameters
     for role in tokenizer.SPECIAL_TOKENS_ATTRIBUTES:
         if role in settings or role not in parameters or not parameters[role].default:

@@ -40,7 +40,7 @@ class EngineDeadError(RuntimeError):
 
 @dataclass(eq=False, slots=True)
 class Choice:
-    """A sequence, between the engine's thread and its reader."""
+    """One sequence of a stream, as the engine's thread and the reader share it."""
 
     stream: "Stream"
     request: Request
@@ -56,7 +56,7 @@ class Choice:
         self.cursor = Cursor(self.sequence)
 
 
-News = list[tuple[Choice, CompletionOutput]]
+Updates = list[tuple[Choice, CompletionOutput]]
 
 
 class Stream:
@@ -70,21 +70,21 @@ class Stream:
         self.error: EngineDeadError | None = None
         self.changed = asyncio.Event()
 
-    async def read(self, take: Callable[[Cursor, Mark], CompletionOutput] = Cursor.delta) -> News:
-        """Waits for news, and returns each choice that has any, with what it has gained."""
+    async def read(self, take: Callable[[Cursor, Mark], CompletionOutput] = Cursor.delta) -> Updates:
+        """Waits until some choices have grown, and returns each of those with what it has gained."""
         while not (changed := [each for each in self.choices if each.written is not each.cursor.read]):
             if self.error:
                 raise self.error
             await self.changed.wait()
             self.changed.clear()
-        news = [(each, take(each.cursor, each.written)) for each in changed]
-        for _, delta in news:
+        updates = [(each, take(each.cursor, each.written)) for each in changed]
+        for _, delta in updates:
             self.unfinished -= delta.finish_reason is not None
-        return news
+        return updates
 
 
 class EngineThread:
-    """Only this thread touches the engine. Its public methods are called from one event loop at a time."""
+    """The only thread that touches the engine. Its public methods are called from one event loop at a time."""
 
     def __init__(self, engine: Engine) -> None:
         self.observe: Callable[[list[Choice]], None] = lambda advanced: None  # called on this thread, each step
@@ -143,7 +143,7 @@ class EngineThread:
             self._fail(f"The engine has failed with {type(error).__name__}. The log has the cause.")
 
     def _read_inbox(self) -> bool:
-        """Waits until there is work. False if it is time to stop."""
+        """Runs queued actions until the engine has work. Returns False if it is time to stop."""
         while not self._inbox.empty() or not self._engine.has_work:
             action = self._rest(self._inbox.get) if self._inbox.empty() else self._inbox.get()
             if action is None:
@@ -152,6 +152,7 @@ class EngineThread:
         return True
 
     def _rest(self, wait: Callable[[], T]) -> T:
+        """Runs a wait during which the event loop need not give way."""
         self._resting.set()
         result = wait()
         self._resting.clear()
@@ -168,7 +169,9 @@ class EngineThread:
         self._publish(unfinished)
 
     def _publish(self, advanced: list[Sequence]) -> None:
-        choices, changed = [self._choices[sequence] for sequence in advanced], []
+        """Marks how far each sequence has come, and wakes its reader."""
+        choices = [self._choices[sequence] for sequence in advanced]
+        changed = []
         self.observe(choices)
         for choice in choices:
             sequence = choice.sequence
@@ -243,7 +246,8 @@ class AsyncLLM:
             raise SoarError("sampling_params must be a SamplingParams.")
         if request_id in self._streams:
             raise SoarError(f"A request with the id {request_id!r} is already running.")
-        kind, self._streams[request_id] = sampling_params.output_kind, None
+        kind = sampling_params.output_kind
+        self._streams[request_id] = None
         try:
             request = replace(await asyncio.to_thread(self.llm.make_request, prompt, sampling_params), id=request_id)
             stream = self._streams[request_id] = Stream([request], kind is RequestOutputKind.FINAL_ONLY)

@@ -1,4 +1,4 @@
-"""The errors for mistakes that a user can mend, the one that a runtime-only install gives, and a lost rank's."""
+"""The errors that users see."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ COMPILER_PACKAGES = ("torch", "triton", "transformers", "sympy", "networkx", "sa
 
 
 class SoarError(ValueError):
-    """Its message gives the cause and the remedy. The command line prints it and exits with status 2."""
+    """A user's mistake. Its message gives the cause and the remedy; the command line prints it and exits with 2."""
 
 
 class TooManyTokensError(SoarError):
@@ -29,6 +29,7 @@ class LostRankError(RuntimeError):
 
 
 def not_installed(package: str, task: str) -> SoarError:
+    """Returns the error for a task that needs a package which a runtime-only install lacks."""
     return SoarError(
         f"{task} needs {package}, which is not installed. A runtime-only install runs only artifacts, and only on an "
         "NVIDIA GPU that it can see (docker run --gpus). For the rest, use the full image, or pip install . in SOAR's "
@@ -38,6 +39,7 @@ def not_installed(package: str, task: str) -> SoarError:
 
 @contextmanager
 def explain_missing_packages(task: str) -> Iterator[None]:
+    """Turns a failed import of one of the compiler's packages into `not_installed`."""
     try:
         yield
     except ModuleNotFoundError as error:

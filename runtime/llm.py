@@ -94,7 +94,7 @@ class LLM:
         logger.info("Ready in %s, on the %s, with a KV pool of %d tokens.", self.phases, device, pool_tokens)
 
     def close(self) -> None:
-        """Frees the device's memory now, rather than when the last reference goes."""
+        """Frees the device's memory at once, rather than when the last reference goes."""
         self._calls.close()
         for artifact in filter(None, (self.artifact, self._draft_artifact)):
             artifact.release()
@@ -105,11 +105,11 @@ class LLM:
         return self.engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation config asks for. It applies when a call gives no parameters."""
+        """Returns what the model's generation config asks for, which applies when a call gives no parameters."""
         return SamplingParams(**self.generation_defaults)
 
     def get_draft_counts(self) -> DraftCounts:
-        """What speculation has drafted so far, and how much of it was right."""
+        """Returns how much speculation has drafted so far, and how much of that was accepted."""
         return self.engine.speculator.counts if self.engine.speculator else DraftCounts()
 
     def reset_prefix_cache(self) -> None:
@@ -141,18 +141,18 @@ class LLM:
     def conversation(
         self, *, tools: list[dict[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> Conversation:
-        """An empty conversation, which keeps its KV between turns. See docs/conversations.md."""
+        """Returns an empty conversation, which keeps its KV between turns."""
         render = partial(self.render_chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
         return Conversation(self, lambda messages: render(messages).quoted)
 
     def chat_prompt(
         self, messages: Many[Message], *, cache_salt: str | None = None, **template_options: Any
     ) -> dict[str, Any]:
-        """A conversation as a prompt, through the model's chat template."""
+        """Returns the prompt that the model's chat template makes of some messages."""
         return self.encode_chat(self.render_chat(messages, **template_options), self.engine.max_length, cache_salt)
 
     def encode_chat(self, chat: "RenderedChat", most: int, cache_salt: str | None = None) -> dict[str, Any]:
-        """The prompt for a rendered chat, if it has at most `most` tokens."""
+        """Returns the prompt for a rendered chat, and refuses one of more than `most` tokens."""
         ids = self._chat_encoder.encode(chat.quoted, most, check_salt(cache_salt))
         salted = {} if cache_salt is None else {"cache_salt": cache_salt}
         return {"prompt": unquote(chat.quoted), "prompt_token_ids": ids} | salted
@@ -172,6 +172,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> "RenderedChat":
+        """Runs the chat template on some messages, without tokenising the result."""
         refuse_unknown("LLM.chat", unknown)
         if not isinstance(chat_template_kwargs or {}, Mapping):
             raise SoarError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
@@ -205,6 +206,7 @@ class LLM:
         return [self.make_request(prompt, one) for prompt, one in zip(prompts, each, strict=True)]
 
     def params_for(self, prompts: int, sampling_params: Params) -> Many[SamplingParams]:
+        """Returns one `SamplingParams` for each of a call's prompts."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         each = [params] * prompts if isinstance(params, SamplingParams) else params
         if not isinstance(each, list | tuple) or not all(isinstance(one, SamplingParams) for one in each):

@@ -29,6 +29,8 @@ class ListPrefix(Sequence[T]):
 
 @dataclass
 class Logprob:
+    """The log-probability of one token at one position."""
+
     logprob: float
     rank: int | None = None  # 1 for the likeliest token
     decoded_token: str | None = None
@@ -36,6 +38,8 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
+    """One choice of a request: a reply, or the part of it so far."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -47,6 +51,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its replies."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]

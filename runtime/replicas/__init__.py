@@ -1,4 +1,4 @@
-"""The server's API on many replicas, with Ray Serve. Nothing else imports Ray. See docs/replicas.md.
+"""The server's API on many replicas, with Ray Serve. Nothing else imports Ray.
 
 client ─▶ SOAR's HTTP server, or Ray's proxy ─▶ Ingress ─(ConversationRouter)─▶ Replica, which runs the usual routes
 """
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 
 def build(args: Mapping[str, Any]) -> "Application":
-    """An application builder: `serve run soar.runtime.replicas:build model=PATH num_replicas=2`."""
+    """Builds the application, as in `serve run soar.runtime.replicas:build model=PATH num_replicas=2`."""
     require_ray()
     from soar.runtime.replicas.application import bind
-    from soar.runtime.replicas.settings import Settings
+    from soar.runtime.replicas.settings import DeploymentSettings
 
-    return bind(Settings.read(args))
+    return bind(DeploymentSettings.read(args))
 
 
 def require_ray() -> None:

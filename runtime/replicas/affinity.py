@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import accumulate, islice
 
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.protocol import Chat, Completion
+from soar.runtime.server.protocol import ChatRequest, CompletionRequest
 from soar.runtime.text.chat_messages import SYSTEM_ROLES
 
 PROMPT_BYTES = 1 << 20  # prompts that agree this far count as one
@@ -23,18 +23,18 @@ OVERLOAD_FACTOR, OVERLOAD_SLACK = 1.5, 8
 
 
 def prompt_of(path: str, body: bytes, tenant: int | None = None) -> bytes:
-    """A request's prompt, in a form that its later turns extend. Empty if it has none, or is not valid.
+    """Returns a request's prompt, in a form that its later turns extend; empty if it has none, or is not valid.
 
     It starts with a hash of the key's number and the `cache_salt`, or the replica that answers would confirm a guess
     at another caller's prompt.
     """
-    asked: Chat | Completion
+    asked: ChatRequest | CompletionRequest
     try:
         if path == "/v1/chat/completions":
-            asked = Chat.parse(body)
+            asked = ChatRequest.parse(body)
             text = _chat_text(asked)
         elif path == "/v1/completions":
-            asked = Completion.parse(body)
+            asked = CompletionRequest.parse(body)
             first = asked.prompts[0][:PROMPT_BYTES]
             text = first if isinstance(first, str) else "".join(f"{token}," for token in first)
         else:
@@ -45,13 +45,16 @@ def prompt_of(path: str, body: bytes, tenant: int | None = None) -> bytes:
     return salt + text.encode(errors="surrogatepass")[:PROMPT_BYTES] if text else b""
 
 
-def _chat_text(chat: Chat) -> str:
+def _chat_text(chat: ChatRequest) -> str:
     has_begun = any(message.get("role") not in SYSTEM_ROLES for message in chat.messages)
     return json.dumps(chat.messages, sort_keys=True, ensure_ascii=False).removesuffix("]") if has_begun else ""
 
 
 class Affinity:
-    """Keeps two hashes of each recent prompt: of its whole blocks, to find where it may end, and of all of it."""
+    """Remembers which replica had each recent prompt.
+
+    It keeps two hashes of a prompt: of its whole blocks, to find where it may end, and of all of it.
+    """
 
     def __init__(self, capacity: int = REMEMBERED_PROMPTS) -> None:
         self._capacity = capacity
@@ -60,7 +63,7 @@ class Affinity:
         self._turn = 0
 
     def rank(self, prompt: bytes, loads: dict[str, int]) -> list[str]:
-        """The replicas in `loads`, best first: the prompt's holder unless it is overloaded, then the least loaded."""
+        """Orders the replicas in `loads`: the prompt's holder unless it is overloaded, then the least loaded."""
         holder = next((each for each in self._holders_of(prompt) if each in loads), None)
         if holder and loads[holder] <= OVERLOAD_FACTOR * min(loads.values()) + OVERLOAD_SLACK:
             return sorted(loads, key=lambda name: (name != holder, loads[name]))
@@ -80,7 +83,7 @@ class Affinity:
                 table.popitem(last=False)
 
     def _holders_of(self, prompt: bytes) -> Iterator[str]:
-        """The replicas of the earlier prompts that this one extends or repeats, from the longest."""
+        """Yields the replicas of the earlier prompts that this one extends or repeats, from the longest."""
         known = ((start, head) for start, head in reversed(_heads(prompt)) if head in self._heads)
         for start, head in islice(known, SEARCHED_BLOCKS):
             for end in reversed(range(start, min(start + BLOCK_BYTES, len(prompt) + 1))):
@@ -89,7 +92,7 @@ class Affinity:
 
 
 def _heads(prompt: bytes) -> list[tuple[int, int]]:
-    """Each offset at which a block starts, with a hash of all that comes before it."""
+    """Returns each offset at which a block starts, with a hash of all that comes before it."""
     starts = range(0, len(prompt) + 1, BLOCK_BYTES)
     blocks = (prompt[end - BLOCK_BYTES : end] for end in starts[1:])
     return list(zip(starts, accumulate(blocks, lambda head, block: hash((head, block)), initial=0), strict=True))

@@ -12,7 +12,7 @@ from soar.runtime.backends import choose_backend
 from soar.runtime.replicas.ingress import Ingress
 from soar.runtime.replicas.replica import Replica
 from soar.runtime.replicas.router import ConversationRouter
-from soar.runtime.replicas.settings import Settings
+from soar.runtime.replicas.settings import DeploymentSettings
 
 logger = logging.getLogger("soar")
 
@@ -20,8 +20,8 @@ HEALTH_CHECK_SECONDS = 1  # Ray replaces a replica that fails three in a row
 MOST_OPEN_REQUESTS = 1 << 16  # Ray's default is 5. Out of reach, so that the engine's own limit is what answers: 429.
 
 
-def bind(settings: Settings) -> serve.Application:
-    """The replicas, behind an ingress for Ray's proxy."""
+def bind(settings: DeploymentSettings) -> serve.Application:
+    """Returns the application: the replicas, behind an ingress for Ray's proxy."""
     takes_gpu = _takes_gpu(settings.engine.backend)
     if settings.engine.backend == "auto" and not takes_gpu:
         logger.warning("No GPU was found, so the replicas run on the CPU. backend=cuda makes each wait for a GPU.")
@@ -32,7 +32,7 @@ def bind(settings: Settings) -> serve.Application:
     return ingress.bind(replicas, settings.server, settings.num_replicas)
 
 
-def replica_deployment(kind: type[Replica], settings: Settings, gpus_each: int) -> serve.Deployment:
+def replica_deployment(kind: type[Replica], settings: DeploymentSettings, gpus_each: int) -> serve.Deployment:
     return serve.deployment(
         num_replicas=settings.num_replicas,
         ray_actor_options={"num_cpus": 1, "num_gpus": gpus_each},
@@ -42,7 +42,7 @@ def replica_deployment(kind: type[Replica], settings: Settings, gpus_each: int) 
     )(kind)
 
 
-def _common(settings: Settings) -> dict[str, Any]:
+def _common(settings: DeploymentSettings) -> dict[str, Any]:
     return {
         "max_ongoing_requests": MOST_OPEN_REQUESTS,
         "graceful_shutdown_timeout_s": settings.server.shutdown_timeout,

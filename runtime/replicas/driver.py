@@ -21,7 +21,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.replicas import session
 from soar.runtime.replicas.application import replica_deployment
 from soar.runtime.replicas.ingress import Ingress
-from soar.runtime.replicas.local import Job
+from soar.runtime.replicas.local import DriverJob
 from soar.runtime.replicas.replica import LocalReplica
 from soar.runtime.server.http import HttpServer
 from soar.runtime.server.process import TICK_SECONDS, tune_process
@@ -52,7 +52,9 @@ def start_ray(folder: Path, cpus: int, gpus: int) -> None:
 
 
 class Driver:
-    def __init__(self, job: Job) -> None:
+    """Starts the replicas, serves the API in front of them, and stops on a signal or when Ray is lost."""
+
+    def __init__(self, job: DriverJob) -> None:
         os.set_inheritable(job.listener, False)
         self._job = job
         self._server: HttpServer | None = None

@@ -17,7 +17,7 @@ from soar.runtime.server.errors import ApiError
 from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import ReplicaMetrics
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.relay import Batches, Call, Relay, build_relay
+from soar.runtime.server.relay import Batches, Relay, RelayedRequest, build_relay
 
 logger = logging.getLogger("soar")
 
@@ -27,6 +27,8 @@ NO_REPLICA = "No replica is available. Try again later."
 
 
 class Ingress:
+    """The deployment that takes every request, and relays it to a replica."""
+
     def __init__(self, replicas: DeploymentHandle, options: ServerOptions, num_replicas: int) -> None:
         self._replicas, self._options = replicas, options
         self.relay = Relay(self._respond, options, num_replicas)
@@ -36,15 +38,15 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> Any:
         return build_relay(self.relay, self._measure, self._options)
 
-    async def _respond(self, call: Call) -> Batches:
-        """A request that has begun is never sent again: it may be what brought its replica down."""
-        path = route_path(call.scope)
-        prompt = await self._lanes.for_body(len(call.body)).run(
-            len(call.body), partial(prompt_of, path, call.body, call.tenant)
+    async def _respond(self, request: RelayedRequest) -> Batches:
+        """Yields a replica's response. A request that has begun is never resent: it may have brought that one down."""
+        path = route_path(request.scope)
+        prompt = await self._lanes.for_body(len(request.body)).run(
+            len(request.body), partial(prompt_of, path, request.body, request.tenant)
         )
         refused_by: set[str] = set()
         while True:
-            answer = self._streaming.remote(call, prompt=prompt, avoid=frozenset(refused_by))
+            answer = self._streaming.remote(request, prompt=prompt, avoid=frozenset(refused_by))
             with _following(answer):
                 receipt = await _receipt(answer, PROBE_SECONDS if path == "/health" else WAIT_SECONDS)
                 async for batch in answer:
@@ -65,7 +67,7 @@ class Ingress:
 
 
 async def _receipt(answer: Any, seconds: float) -> Any:
-    """Ray may lose a cancellation that comes while it hands a request over, so one waits a little for the receipt."""
+    """Awaits a replica's receipt, even for a while after a cancellation, which Ray may lose during the handover."""
     first = asyncio.ensure_future(anext(answer))
     try:
         async with asyncio.timeout(seconds):

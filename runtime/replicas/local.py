@@ -24,7 +24,7 @@ from soar.runtime.disk_cache.find_artifact import find_artifact
 from soar.runtime.errors import SoarError
 from soar.runtime.options import LLMOptions
 from soar.runtime.replicas import require_ray, session
-from soar.runtime.replicas.settings import Settings
+from soar.runtime.replicas.settings import DeploymentSettings
 from soar.runtime.server.http import bind
 from soar.runtime.server.options import ServerOptions
 
@@ -34,10 +34,10 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 @dataclass(frozen=True)
-class Job:
+class DriverJob:
     """The driver's input. After it, each byte is a signal that this process has had."""
 
-    settings: Settings
+    settings: DeploymentSettings
     gpus_each: int
     listener: int  # the descriptor of the bound socket
     folder: Path
@@ -47,7 +47,7 @@ def serve(model: str, engine: LLMOptions, options: ServerOptions, replicas: int)
     """Serves until a signal comes or Ray fails, and returns the exit status."""
     check_number("--data-parallel-size", replicas, 1, whole=True)
     require_ray()
-    settings = Settings(model, replicas, engine, options)
+    settings = DeploymentSettings(model, replicas, engine, options)
     with bind(options.host, options.port) as listener:
         targets = Artifact(model).targets if is_artifact(model) else None
         backend, _ = choose_backend(engine.backend, targets)
@@ -56,11 +56,11 @@ def serve(model: str, engine: LLMOptions, options: ServerOptions, replicas: int)
         find_artifact(model, **vars(settings.engine))  # so that a bad model is refused before Ray starts
         folder = session.make_folder()
         logger.info("Starting %d replicas. Ray's logs are in %s until the server stops.", replicas, folder)
-        return _supervise(Job(settings, gpus_each, listener.fileno(), folder), listener)
+        return _supervise(DriverJob(settings, gpus_each, listener.fileno(), folder), listener)
 
 
-def _gpus_each(settings: Settings) -> int:
-    """Refuses too few GPUs, for which Ray would wait without end."""
+def _gpus_each(settings: DeploymentSettings) -> int:
+    """Returns the GPUs of one replica. It refuses too few, for which Ray would wait without end."""
     if settings.engine.backend != "cuda":
         return 0
     from soar.runtime.backends.cuda import count_gpus
@@ -74,7 +74,8 @@ def _gpus_each(settings: Settings) -> int:
     return ranks
 
 
-def _supervise(job: Job, listener: socket.socket) -> int:
+def _supervise(job: DriverJob, listener: socket.socket) -> int:
+    """Runs the driver, passes signals on to it, and ends all of Ray's processes once it has exited."""
     threads = max(1, len(os.sched_getaffinity(0)) // job.settings.num_replicas)  # Ray would give each replica one
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Ray's processes become this one's, to wait for
     driver = subprocess.Popen(

@@ -15,11 +15,11 @@ from ray.serve._private import replica as ray_replica
 
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.errors import SoarError
-from soar.runtime.replicas.settings import Settings
+from soar.runtime.replicas.settings import DeploymentSettings
 from soar.runtime.server.app import build_app
 from soar.runtime.server.metrics import Metrics
 from soar.runtime.server.process import tune_process, warm_up
-from soar.runtime.server.relay import Batch, Call, replay
+from soar.runtime.server.relay import Batch, RelayedRequest, replay
 from soar.runtime.server.routes import Routes
 
 HEADER = b"x-soar-replica"
@@ -28,12 +28,16 @@ BATCHES_PER_SECOND = 500
 
 
 class Receipt(NamedTuple):
+    """A replica's first answer to a request."""
+
     replica: str
     is_accepted: bool  # if not, the request has not begun, so another replica may have it
 
 
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    """The deployment that holds one engine, and runs the usual routes on relayed requests."""
+
+    def __init__(self, settings: DeploymentSettings) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
         self.engine = AsyncLLM(settings.model, **vars(settings.engine))
         warm_up(self.engine.llm)
@@ -44,12 +48,12 @@ class Replica:
         self._last_turn = 0.0
         tune_process()
 
-    async def respond(self, call: Call, **for_the_router: Any) -> AsyncGenerator[Receipt | Batch, None]:
+    async def respond(self, request: RelayedRequest, **for_the_router: Any) -> AsyncGenerator[Receipt | Batch, None]:
         """Yields a receipt, and then the response."""
         receipt = Receipt(self._id, is_accepted=self.engine.thread.error is None)
         yield receipt
         if receipt.is_accepted:
-            async with aclosing(replay(self._app, call, (HEADER, self._id.encode()), self._pause)) as batches:
+            async with aclosing(replay(self._app, request, (HEADER, self._id.encode()), self._pause)) as batches:
                 async for batch in batches:
                     yield batch
 
@@ -57,11 +61,11 @@ class Replica:
         return self._id, await asyncio.to_thread(self._metrics.families)
 
     async def check_health(self) -> None:
-        """Ray calls this, and replaces the replica if it keeps raising."""
+        """Raises if the engine has failed. Ray replaces a replica that keeps raising."""
         await self.engine.check_health()
 
     def _pause(self) -> float:
-        """The seconds until a stream's next turn, within this replica's share of the batches."""
+        """Returns the seconds until a stream's next turn, within this replica's share of the batches."""
         now = time.monotonic()
         self._last_turn = max(self._last_turn, now) + serve.get_replica_context().world_size / BATCHES_PER_SECOND
         return self._last_turn - now
@@ -70,7 +74,7 @@ class Replica:
 class LocalReplica(Replica):
     """A replica of `soar serve --data-parallel-size`, in a process that is SOAR's alone."""
 
-    def __init__(self, settings: Settings, directory: Path, refusal: Path) -> None:
+    def __init__(self, settings: DeploymentSettings, directory: Path, refusal: Path) -> None:
         """Paths are relative to `directory`. A user's mistake is left in `refusal`, since Ray would only try again."""
         # Once this returns, Serve opens a gRPC port on every interface, and no setting changes that.
         add_port = ray_replica.add_port_to_grpc_server

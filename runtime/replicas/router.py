@@ -9,7 +9,7 @@ from soar.runtime.replicas.affinity import Affinity
 
 
 class ConversationRouter(RequestRouter):
-    """Reads two keywords of a call: its `prompt`, and the replicas to `avoid` unless there are no others."""
+    """Routes a call by two of its keywords: its `prompt`, and the replicas to `avoid` unless there are no others."""
 
     def initialize_state(self, **kwargs: Any) -> None:
         self._affinity = Affinity()

@@ -17,7 +17,7 @@ END_SECONDS = 30  # for killed processes to go
 
 
 def make_folder() -> Path:
-    """A folder that only this user can enter. Ray gets it as its home too."""
+    """Makes a folder that only this user can enter. Ray gets it as its home too."""
     parent = tempfile.gettempdir()
     folder = Path(
         tempfile.mkdtemp(prefix="soar-", dir=parent if len(os.fsencode(parent)) <= LONGEST_PARENT else "/tmp")
@@ -28,7 +28,7 @@ def make_folder() -> Path:
 
 
 def environment(folder: Path) -> dict[str, str]:
-    """This process's, without its keys, and without its settings for Ray, which may name another cluster."""
+    """Returns Ray's environment: this process's, without its keys or Ray settings, which may name another cluster."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", *KEY_VARIABLES))}
     return kept | {
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
@@ -64,7 +64,7 @@ def end(session: int, folder: Path) -> None:
 
 
 def members(session: int) -> set[int]:
-    """The processes of a session that have not ended."""
+    """Returns the processes of a session that have not ended."""
     found = set()
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

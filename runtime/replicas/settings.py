@@ -27,7 +27,7 @@ class ReplicaOptions(Options):
 
 
 @dataclass(frozen=True)
-class Settings:
+class DeploymentSettings:
     """All that a deployment starts from. It is checked here, since a replica is slow to report an error."""
 
     model: str

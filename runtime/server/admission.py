@@ -8,19 +8,23 @@ from typing import Any
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.protocol import Generation
+from soar.runtime.server.protocol import GenerationRequest
 
 TOKEN_BYTES = 8  # in a sequence's list, or as an id in a reply
 LOGPROB_BYTES = 32  # in a reply; one that is waiting to be written takes about five times that
 
 
 @dataclass(frozen=True)
-class Sized:
+class SizedRequest:
+    """A request's final parameters, and its estimated size."""
+
     params: SamplingParams  # with a `max_tokens` that fits, if the request gave none
     nbytes: int  # what it holds from the start
 
 
 class Admission:
+    """Refuses a request that is too large with a 400, and one that finds the queue full with a 429."""
+
     def __init__(self, options: ServerOptions, max_seqs: int, context: int) -> None:
         self._options, self._context = options, context
         self._most_sequences = max_seqs + options.max_queued
@@ -35,7 +39,7 @@ class Admission:
         if sequences > self._most_sequences:
             raise ApiError(429, f"The queue is full, at {self._options.max_queued} sequences. Try again later.")
 
-    def size(self, body: Generation, prompts: list[dict[str, Any]], params: SamplingParams) -> Sized:
+    def size(self, body: GenerationRequest, prompts: list[dict[str, Any]], params: SamplingParams) -> SizedRequest:
         """Refuses a request whose choices, prompts, logprobs and length are too much together.
 
         One choice is bounded by the context already, and is never refused.
@@ -54,7 +58,7 @@ class Admission:
         if choices > 1 and (estimate := fixed + steps * each_step) > most:
             remedy = "Lower n, max_tokens or logprobs, leave out echo, or split it."
             raise ApiError(400, f"This request could take {estimate} bytes, and may take {most}. {remedy}", "n")
-        return Sized(params, fixed)
+        return SizedRequest(params, fixed)
 
     @contextmanager
     def holding(self, nbytes: int) -> Iterator[None]:

@@ -11,13 +11,13 @@ from pydantic.json_schema import models_json_schema
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from soar.runtime.server.errors import ApiError, error_response
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Tokenize
+from soar.runtime.server.protocol import ApiRequest, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from soar.runtime.server.routes import TENANT, Routes
 
 SCHEMA = "#/components/schemas/{model}"
@@ -42,6 +42,7 @@ class KeyCheck:
             await refusal(scope, receive, send)
 
     def _tenant(self, scope: Scope) -> int | None:
+        """Returns the number of the key that a request carries, if it is one of the server's."""
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for sent in bearer.lstrip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""):
@@ -52,7 +53,7 @@ class KeyCheck:
 
 
 class ErrorReplies:
-    """Starlette's handler of last resort raises the error again, and uvicorn then drops the client's connection."""
+    """Answers any error. Starlette's own last resort raises it again, and uvicorn then drops the connection."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -66,16 +67,19 @@ class ErrorReplies:
 
 
 def build_app(routes: Routes, options: ServerOptions) -> FastAPI:
+    """Returns the application of one engine, with its guards."""
     app = FastAPI(title="SOAR", version="1", redoc_url=None)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    app.post("/v1/chat/completions", openapi_extra=_takes(Chat))(routes.chat_completions)
-    app.post("/v1/completions", openapi_extra=_takes(Completion))(routes.completions)
-    app.post("/tokenize", openapi_extra=_takes(Tokenize))(routes.tokenize)
-    app.post("/detokenize", openapi_extra=_takes(Detokenize))(routes.detokenize)
-    bodies: list[Any] = [(body, "validation") for body in (Chat, Completion, Tokenize, Detokenize)]
+    app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))(routes.chat_completions)
+    app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))(routes.completions)
+    app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))(routes.tokenize)
+    app.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))(routes.detokenize)
+    bodies: list[Any] = [
+        (body, "validation") for body in (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
+    ]
     schemas = app.openapi().setdefault("components", {}).setdefault("schemas", {})
     schemas |= models_json_schema(bodies, ref_template=SCHEMA)[1]["$defs"]
     return guard(app, options)
@@ -95,22 +99,22 @@ def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
 
 
 def route_path(scope: Scope) -> str:
-    """A request's path, without the prefix that the application is mounted at."""
+    """Returns a request's path, without the prefix that the application is mounted at."""
     return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def _free_frames(error: BaseException | None) -> None:
-    """An error's frames hold the request's body, in a cycle that might wait long for a full collection."""
+    """Frees the request's body, which an error's frames hold in a cycle until the next full collection."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
-def _takes(body: type[Body]) -> dict[str, Any]:
-    """Routes parse their own bodies, within limits and off the event loop, so FastAPI has to be told their schemas."""
+def _takes(body: type[ApiRequest]) -> dict[str, Any]:
+    """Returns a body's schema for FastAPI, which cannot infer it: routes parse their own, off the event loop."""
     schema = {"$ref": SCHEMA.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
+async def _on_error(request: HttpRequest, error: Exception) -> Response:
     return error_response(error)

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
 from starlette.types import Receive
 
 from soar.runtime.server.errors import ApiError
@@ -14,26 +15,29 @@ from soar.runtime.server.options import BODY_SECONDS, ServerOptions
 
 
 @dataclass(eq=False)
-class _Body:
+class _PendingBody:
+    """A body that is arriving, or is waiting to be parsed."""
+
     timeout: asyncio.Timeout
     error: ApiError  # what its request gets if the timeout ends it
     content: bytearray = field(default_factory=bytearray)
     began: float = field(default_factory=time.monotonic)
 
 
-class Bodies:
-    """When they hold too much together, the one that has held most for longest is refused, and not the newest."""
+class BodyReceiver:
+    """Bounds unread bodies. When they hold too much together, it refuses the one that has held most for longest."""
 
     def __init__(self, options: ServerOptions) -> None:
         self._most_each, self._most_together = options.max_body_bytes, options.max_bytes_in_flight
-        self._sizes: dict[_Body, int] = {}
+        self._sizes: dict[_PendingBody, int] = {}
         self._together = 0
 
     @asynccontextmanager
-    async def receive(self, request: Request) -> AsyncIterator[bytearray]:
+    async def receive(self, request: HttpRequest) -> AsyncIterator[bytearray]:
         """Yields the body. The block is cancelled if the client leaves, or to make room."""
         late = ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.")
-        body, watcher = _Body(asyncio.timeout(BODY_SECONDS), late), None
+        body = _PendingBody(asyncio.timeout(BODY_SECONDS), late)
+        watcher = None
         self._sizes[body] = 0
         try:
             async with body.timeout:
@@ -53,7 +57,7 @@ class Bodies:
         for body in list(self._sizes):
             self._drop(body, error)
 
-    async def _fill(self, body: _Body, request: Request) -> None:
+    async def _fill(self, body: _PendingBody, request: HttpRequest) -> None:
         too_large = ApiError(413, f"The body is larger than {self._most_each} bytes.")
         if int(request.headers.get("content-length", 0)) > self._most_each:
             raise too_large
@@ -67,7 +71,7 @@ class Bodies:
         if not body.timeout.expired():
             body.timeout.reschedule(None)
 
-    def _count(self, body: _Body, more: int) -> None:
+    def _count(self, body: _PendingBody, more: int) -> None:
         if body in self._sizes:
             self._sizes[body] += more
             self._together += more
@@ -77,11 +81,11 @@ class Bodies:
             limit = f"The server holds {self._most_together} bytes of bodies that it has yet to read."
             self._drop(heaviest, ApiError(429, f"{limit} Try again later."))
 
-    async def _drop_on_disconnect(self, body: _Body, request: Request) -> None:
+    async def _drop_on_disconnect(self, body: _PendingBody, request: HttpRequest) -> None:
         await disconnect(request.receive)
         self._drop(body, ApiError(408, "The client has left."))
 
-    def _drop(self, body: _Body, error: ApiError) -> None:
+    def _drop(self, body: _PendingBody, error: ApiError) -> None:
         self._together -= self._sizes.pop(body, 0)
         body.error = error
         if not body.timeout.expired():

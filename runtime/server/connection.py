@@ -29,7 +29,7 @@ class Connections:
 
 
 class Connection(H11Protocol):
-    """At a limit, the connection that has waited longest gives way, so silent ones cannot lock a newcomer out."""
+    """One client's socket. At a limit the longest waiting gives way, so silent ones cannot lock a newcomer out."""
 
     def __init__(self, others: Connections, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -77,7 +77,7 @@ class Connection(H11Protocol):
         super().on_response_complete()
 
     def send_400_response(self, msg: str) -> None:
-        """uvicorn calls this while it handles h11's error."""
+        """Refuses a malformed request. uvicorn calls this while it handles h11's error."""
         error = sys.exception()
         if not self._is_idle:  # the application is reading the body, and has its own answer
             self.transport.abort()

@@ -17,13 +17,15 @@ TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_e
 
 
 class ApiError(Exception):
+    """An error with its HTTP status, and the `param` and `code` of OpenAI's error object."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """Logs an error that nobody expected, so that the cause is there before the client is sent to look."""
+        """Converts any error. It logs an unexpected one, so that the cause is there before the client looks."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
@@ -50,7 +52,7 @@ class ApiError(Exception):
 
 
 def to_json(value: Any) -> str:
-    """In ASCII: a client may split lines at U+2028, and an error may quote a lone surrogate."""
+    """Returns JSON in ASCII: a client may split lines at U+2028, and an error may quote a lone surrogate."""
     return json.dumps(value, separators=(",", ":"))
 
 
@@ -59,7 +61,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 def error_events(error: Exception) -> str:
-    """The end of a stream that has failed."""
+    """Returns the last events of a stream that has failed."""
     return f"data: {to_json(ApiError.of(error).body())}\n\ndata: [DONE]\n\n"
 
 

@@ -38,9 +38,8 @@ def bind(host: str, port: int) -> socket.socket:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is named
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(
-            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS
-        )  # connections inherit it
+        # Connections inherit the timeout.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
         listener.bind(address)
     return listener
 
@@ -80,7 +79,7 @@ class HttpServer(uvicorn.Server):
         return serving
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, this does not raise the signal again, so a drained server exits with status 0."""
+        """Starts the drain. Unlike uvicorn's, it does not raise the signal again, so the exit status is 0."""
         self.force_exit = self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
@@ -93,7 +92,7 @@ class HttpServer(uvicorn.Server):
 
 
 def _raise_file_limit() -> int:
-    """Each connection takes a file descriptor. Returns how many the process may have."""
+    """Raises the limit on open files, since each connection takes one, and returns it."""
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

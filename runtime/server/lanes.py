@@ -9,29 +9,30 @@ from queue import PriorityQueue
 from typing import Any, TypeVar
 
 LARGE_BODY_BYTES = 128 << 10
-SECONDS_A_BYTE = (
-    1e-4  # a job takes its turn as if it had come so much later: small ones pass, and large ones get theirs
-)
+# Work takes its turn as if it had come this much later, so small bodies pass and large ones still get theirs.
+SECONDS_A_BYTE = 1e-4
 
 T = TypeVar("T")
 
 
 @dataclass(order=True)
-class _Job:
+class _QueuedWork:
     turn: float
     work: Callable[[], Any] | None = field(compare=False)
     result: Future[Any] = field(compare=False, default_factory=Future)
 
 
 class Lane:
+    """A pool of threads that takes work by its time of arrival and its size."""
+
     def __init__(self, threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(threads, f"soar-{name}")
-        self._queue: PriorityQueue[_Job] = PriorityQueue()
+        self._queue: PriorityQueue[_QueuedWork] = PriorityQueue()
         self.jobs: set[Future[Any]] = set()  # that wait or run
 
     async def run(self, nbytes: int, work: Callable[[], T]) -> T:
         """Runs the work for a body of some size. Cancelling it drops work that has not begun."""
-        job = _Job(time.monotonic() + nbytes * SECONDS_A_BYTE, work)
+        job = _QueuedWork(time.monotonic() + nbytes * SECONDS_A_BYTE, work)
         self.jobs.add(job.result)
         job.result.add_done_callback(self.jobs.discard)
         self._queue.put(job)
@@ -51,6 +52,8 @@ class Lane:
 
 
 class Lanes:
+    """The lanes of one server: for small bodies, large ones, constraints, and whatever has proved slow."""
+
     def __init__(self) -> None:
         self._small, self._large = Lane(2, "small"), Lane(1, "large")
         self.constraints, self.slow = Lane(2, "constraint"), Lane(1, "slow")

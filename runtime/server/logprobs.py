@@ -14,13 +14,15 @@ Entries = dict[int, Logprob]  # of one position; its own token comes first
 
 
 class LogprobWriter:
+    """Formats one reply's logprobs, and names their tokens."""
+
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool, skip_special_tokens: bool) -> None:
         self._tokenizer, self._as_ids, self._skip_special = tokenizer, as_ids, skip_special_tokens
 
     def for_completion(
         self, tokens: list[int], positions: Sequence[Entries | None], offset: int, echo: str = ""
     ) -> tuple[dict[str, list[Any]], int]:
-        """Also returns the offset in the text that follows these tokens. `echo` is their text, if they are a prompt."""
+        """Returns the logprobs, and the text's offset after them. `echo` is the tokens' text, for a prompt."""
         *offsets, end = accumulate(tokens, partial(self._offset_after, echo), initial=offset)
         pairs = zip(tokens, positions, strict=True)
         return {
@@ -48,7 +50,7 @@ class LogprobWriter:
         return {"token": self._name(token), "logprob": _finite(entry), "bytes": list(self._bytes(token))}
 
     def _by_name(self, entries: Entries) -> dict[str, float]:
-        """Two tokens may be spelled alike, and neither may hide the other."""
+        """Keys the logprobs by token name. Two tokens may be spelled alike, and neither may hide the other."""
         named: dict[str, float] = {}
         for token, entry in entries.items():
             name = self._name(token)
@@ -66,7 +68,7 @@ class LogprobWriter:
         return self._tokenizer.token_bytes(token, skip_special) if self._tokenizer else b""
 
     def _offset_after(self, echo: str, offset: int, token: int) -> int:
-        """A prompt may spell out a special token, and may lack the space that its tokenizer puts first."""
+        """Steps over a token. A prompt may spell out a special one, and may lack its tokenizer's first space."""
         spelling = self._bytes(token)
         if not echo.startswith(spelling.decode(errors="replace"), offset):
             spelling = self._bytes(token, self._skip_special)

@@ -22,7 +22,7 @@ BOUNDS = tuple(round(step * 10.0**power, 4) for power in range(-3, 3) for step i
 
 
 class Histogram:
-    """prometheus-client's own takes a lock and scans its buckets, which is too much for every token."""
+    """A histogram of seconds. prometheus-client's takes a lock and scans its buckets: too much for every token."""
 
     def __init__(self, name: str, about: str) -> None:
         self._name, self._about = name, about
@@ -34,7 +34,7 @@ class Histogram:
         self._sum += seconds
 
     def recent_mean(self) -> str:
-        """Since the last call."""
+        """Returns the mean of the samples since the last call, for the log."""
         (count, total), self._recalled = self._recalled, (sum(self._counts), self._sum)
         new = self._recalled[0] - count
         return f"{1e3 * (self._recalled[1] - total) / new:.1f} ms" if new else "-"
@@ -45,6 +45,8 @@ class Histogram:
 
 
 class Metrics:
+    """The counts of one engine. It is also their Prometheus collector."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._gpu = engine, _nvml_handle(engine)
         self._first_token = Histogram("soar_time_to_first_token_seconds", "From arrival to the first token.")
@@ -58,7 +60,7 @@ class Metrics:
         ProcessCollector(registry=self._registry)
 
     def observe(self, advanced: list[Choice]) -> None:
-        """Runs on the engine's thread. No other writes these counts."""
+        """Counts one step. It runs on the engine's thread, and no other writes these counts."""
         now = time.monotonic()
         for choice in advanced:
             sequence = choice.sequence
@@ -108,7 +110,7 @@ class Metrics:
             yield GaugeMetricFamily("soar_gpu_utilization_ratio", "The share of time that a kernel ran.", gpu[1])
 
     def log(self) -> None:
-        """One line about the time since the last call, unless the engine was idle."""
+        """Logs one line about the time since the last call, unless the engine was idle."""
         before, self._logged = self._logged, (time.monotonic(), self._prompt_tokens, self._generated)
         seconds, prompt, generated = (new - old for new, old in zip(self._logged, before, strict=True))
         scheduler = self._engine.scheduler
@@ -131,7 +133,7 @@ class Metrics:
         return 1 - pool.free_pages / pool.pages
 
     def _read_gpu(self) -> tuple[int, float] | None:
-        """The bytes in use, and the utilisation."""
+        """Returns the GPU's bytes in use and its utilisation, if NVML gives them."""
         if self._gpu is not None:
             with suppress(pynvml.NVMLError):
                 busy = pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu / 100
@@ -159,7 +161,7 @@ class ReplicaMetrics:
 
 
 def _nvml_handle(engine: Engine) -> object:
-    """None without a GPU, or in a container that has no NVML."""
+    """Returns NVML's handle of the engine's GPU, or None without a GPU or without NVML."""
     if bus_id := getattr(getattr(on_this_rank(engine.backend), "device", None), "bus_id", None):
         try:
             pynvml.nvmlInit()

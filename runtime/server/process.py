@@ -59,6 +59,7 @@ def warm_up(llm: LLM) -> None:
 
 
 def tune_process() -> None:
+    """Sets the interpreter up for serving, once start-up is over."""
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection walks all that start-up made, while every stream waits

@@ -18,7 +18,7 @@ Ids = Annotated[list[Annotated[int, Strict()]], Field(fail_fast=True)]  # strict
 Texts = Annotated[list[str], Field(fail_fast=True)]
 Stops = Annotated[list[str | Annotated[int, Strict()] | None], Field(fail_fast=True)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
-Messages = Annotated[
+GivenMessages = Annotated[
     list[dict[str, Any]],
     Field(fail_fast=True, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "What is a compiler?"}]]),
 ]
@@ -67,8 +67,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-class Body(BaseModel):
-    """A null counts as absent, and unknown keys are ignored. 50.0 and "50" are read as 50, as vLLM reads them."""
+class ApiRequest(BaseModel):
+    """The JSON body of a request.
+
+    A null counts as absent, and unknown keys are ignored. 50.0 and "50" are read as 50, as vLLM reads them.
+    """
 
     unsupported: ClassVar = UNSUPPORTED
 
@@ -92,8 +95,8 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Generation(Body):
-    """A sampling setting that is left out comes from the model's generation config."""
+class GenerationRequest(ApiRequest):
+    """A request that generates. A sampling setting that is left out comes from the model's generation config."""
 
     n: int = 1
     max_tokens: int | None = Field(None, description="-1 runs to the end of the context.")
@@ -132,11 +135,11 @@ class Generation(Body):
 
     @property
     def prompt_copies(self) -> int:
-        """How many times the reply may repeat what it says of a prompt."""
+        """The number of times that the reply may repeat what it says of a prompt."""
         return 1
 
     def settings(self) -> Self:
-        """A copy with only the small fields, for a reply to keep while it waits."""
+        """Returns a copy with only the small fields, for a reply to keep while it waits."""
         kept = {name: value for name, value in self if isinstance(value, int | StreamOptions) or name == "request_id"}
         return self.model_construct(**kept)
 
@@ -179,7 +182,9 @@ class Generation(Body):
         raise NotImplementedError
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     unsupported: ClassVar = UNSUPPORTED | {"tools": ([],), "tool_choice": ("none", "auto")}
 
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] = Field(examples=["A compiler is"])
@@ -202,13 +207,15 @@ class Completion(Generation):
 
     def _translate(self, settings: dict[str, Any]) -> dict[str, Any]:
         if self.only_echoes:
-            settings["max_tokens"] = 1  # the engine draws one token, and the reply leaves it out
+            settings["max_tokens"] = 1  # the engine samples one token, and the reply leaves it out
         if self.echo and self.logprobs is not None:
             settings["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)
         return settings
 
 
-class Templated(Body):
+class TemplatedRequest(ApiRequest):
+    """A request whose messages and tools go through the chat template."""
+
     add_generation_prompt: bool | None = Field(None, description="By default, unless continue_final_message is set.")
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -247,7 +254,8 @@ class Templated(Body):
         return {tool["function"]["name"] for tool in self.tools}
 
     def template_options(self) -> dict[str, Any]:
-        variables, opens = dict(self.chat_template_kwargs), self.add_generation_prompt
+        variables = dict(self.chat_template_kwargs)
+        opens = self.add_generation_prompt
         for name in variables.keys() & {"chat_template", "tools"}:
             raise ApiError(400, f"SOAR does not support {name} in chat_template_kwargs.", "chat_template_kwargs")
         if self.reasoning_effort:
@@ -259,10 +267,12 @@ class Templated(Body):
         }
 
 
-class Chat(Templated, Generation):
+class ChatRequest(TemplatedRequest, GenerationRequest):
+    """The body of /v1/chat/completions."""
+
     unsupported: ClassVar = UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
 
-    messages: Messages
+    messages: GivenMessages
     logprobs: bool = False
     top_logprobs: int = 0
     parallel_tool_calls: bool = True
@@ -275,11 +285,11 @@ class Chat(Templated, Generation):
         return settings | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
-class Tokenize(Templated):
-    """Takes a prompt or messages."""
+class TokenizeRequest(TemplatedRequest):
+    """The body of /tokenize, with either a prompt or messages."""
 
     prompt: str | None = None
-    messages: Messages | None = None
+    messages: GivenMessages | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
@@ -289,12 +299,14 @@ class Tokenize(Templated):
             raise ApiError(400, "The chat template adds the special tokens. Leave out add_special_tokens.")
 
 
-class Detokenize(Body):
+class DetokenizeRequest(ApiRequest):
+    """The body of /detokenize."""
+
     tokens: Ids
 
 
 def _read_format(given: dict[str, Any]) -> dict[str, Any]:
-    """A `response_format`, as arguments of `StructuredOutputsParams`."""
+    """Returns a `response_format` as arguments of `StructuredOutputsParams`."""
     match given:
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return {"json": schema}
@@ -309,7 +321,7 @@ def _read_format(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_tool(tool: dict[str, Any], where: str) -> None:
-    """Not by a pydantic model, which would reorder the keys that the template prints."""
+    """Checks a tool's shape by hand, since a pydantic model would reorder the keys that the template prints."""
     function = tool.get("function")
     if tool.get("type", "function") != "function" or not isinstance(function, dict):
         raise ApiError(400, f'{where} must be like {{"type": "function", "function": {{"name": "..."}}}}.', "tools")
@@ -321,7 +333,7 @@ def _check_tool(tool: dict[str, Any], where: str) -> None:
 
 
 def _first_fault(error: ValidationError) -> ApiError:
-    """A field that may have several types has a reason for each."""
+    """Returns the error of the first bad field, with a reason for each type that the field may have."""
     faults = error.errors(include_url=False, include_input=False)
     name = str(next(iter(faults[0]["loc"]), "The body"))
     reasons = dict.fromkeys(fault["msg"] for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1])

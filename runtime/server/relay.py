@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from fastapi import FastAPI
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from soar.runtime.server.app import guard
-from soar.runtime.server.bodies import Bodies, disconnect
+from soar.runtime.server.bodies import BodyReceiver, disconnect
 from soar.runtime.server.errors import ApiError, error_events
 from soar.runtime.server.lanes import LARGE_BODY_BYTES
 from soar.runtime.server.metrics import CONTENT_TYPE, ReplicaMetrics
@@ -31,7 +31,7 @@ Batches = AsyncGenerator[Batch, None]
 
 
 @dataclass
-class Call:
+class RelayedRequest:
     """A whole HTTP request, which can be pickled."""
 
     scope: Scope
@@ -59,8 +59,8 @@ class Relay:
     The far end cannot be made to wait for a client, so each response is fetched as it comes, and counted here.
     """
 
-    def __init__(self, respond: Callable[[Call], Batches], options: ServerOptions, replicas: int) -> None:
-        self._respond, self._bodies = respond, Bodies(options)
+    def __init__(self, respond: Callable[[RelayedRequest], Batches], options: ServerOptions, replicas: int) -> None:
+        self._respond, self._bodies = respond, BodyReceiver(options)
         self._most_held = replicas * options.max_bytes_in_flight
         self._most_unread = options.max_bytes_accepted
         self._held: Counter[bool] = Counter()  # the bytes of large bodies, and apart from them of small ones
@@ -79,7 +79,7 @@ class Relay:
             del self._fetchers[backlog]
 
     def close(self, reason: str) -> None:
-        """Fails the calls whose responses are not whole, and any that come later."""
+        """Fails the requests whose responses are not whole, and any that come later."""
         self._closed = reason
         self._bodies.refuse_all(ApiError(503, reason))
         for backlog, fetcher in self._fetchers.items():
@@ -87,13 +87,14 @@ class Relay:
                 backlog.error = ApiError(503, reason)
                 backlog.changed.set()
 
-    async def _read(self, scope: Scope, receive: Receive) -> Call:
-        async with self._bodies.receive(Request(scope, receive)) as body:
-            return Call({key: scope[key] for key in CARRIED if key in scope}, bytes(body))
+    async def _read(self, scope: Scope, receive: Receive) -> RelayedRequest:
+        async with self._bodies.receive(HttpRequest(scope, receive)) as body:
+            return RelayedRequest({key: scope[key] for key in CARRIED if key in scope}, bytes(body))
 
-    def _start(self, call: Call) -> _Backlog:
-        """The way to the far end keeps a body until its call ends, so it counts until then."""
-        size, backlog = len(call.body), _Backlog()
+    def _start(self, request: RelayedRequest) -> _Backlog:
+        """Starts to fetch a response. Ray keeps the body until the request ends, so it counts until then."""
+        size = len(request.body)
+        backlog = _Backlog()
         is_large = size > LARGE_BODY_BYTES
         if self._closed:
             raise ApiError(503, self._closed)
@@ -103,16 +104,16 @@ class Relay:
 
         def release(fetcher: asyncio.Task[None]) -> None:
             self._held[is_large] -= size
-            call.body = b""  # an error's frames may refer to the call for as long as a slow client stays
+            request.body = b""  # an error's frames may refer to the request for as long as a slow client stays
             backlog.changed.set()
 
-        self._fetchers[backlog] = asyncio.create_task(self._fetch(call, backlog))
+        self._fetchers[backlog] = asyncio.create_task(self._fetch(request, backlog))
         self._fetchers[backlog].add_done_callback(release)
         return backlog
 
-    async def _fetch(self, call: Call, backlog: _Backlog) -> None:
+    async def _fetch(self, request: RelayedRequest, backlog: _Backlog) -> None:
         try:
-            async with aclosing(self._respond(call)) as batches:
+            async with aclosing(self._respond(request)) as batches:
                 async for batch in batches:
                     if backlog.error:
                         return
@@ -121,7 +122,7 @@ class Relay:
             backlog.error = ApiError.of(error)
 
     def _add(self, backlog: _Backlog, batch: Batch) -> None:
-        """When the backlogs hold too much together, the one that has held most for longest is dropped."""
+        """Queues a batch. When the backlogs hold too much, it drops the one that has held most for longest."""
         now = time.monotonic()
         if not backlog.messages:
             backlog.since = now
@@ -134,7 +135,8 @@ class Relay:
             self._drop(slowest, ApiError(429, f"{limit} Read faster."))
 
     async def _deliver(self, backlog: _Backlog, send: Send) -> None:
-        fetcher, start, last = self._fetchers[backlog], None, None
+        fetcher = self._fetchers[backlog]
+        start = last = None
         while backlog.messages or not (backlog.error or fetcher.done()):
             if not backlog.messages:
                 await backlog.changed.wait()
@@ -172,7 +174,7 @@ class Relay:
 
 
 def build_relay(relay: Relay, measure: Callable[[], Awaitable[ReplicaMetrics]], options: ServerOptions) -> FastAPI:
-    """The near end's application. It has the guards too, so that no body is read for a client without the key."""
+    """Returns the near end's application. It has the guards too, so no body is read for a client without a key."""
 
     async def metrics() -> Response:
         return Response(await asyncio.to_thread((await measure()).exposition), media_type=CONTENT_TYPE)
@@ -183,13 +185,15 @@ def build_relay(relay: Relay, measure: Callable[[], Awaitable[ReplicaMetrics]], 
     return guard(app, options)
 
 
-async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: Callable[[], float]) -> Batches:
-    """The far end: runs a call, and adds a header to its response. Closing or cancelling it cancels the request.
+async def replay(
+    app: ASGIApp, request: RelayedRequest, header: tuple[bytes, bytes], pause: Callable[[], float]
+) -> Batches:
+    """Runs a request at the far end, and yields its response with one more header. Closing it cancels the request.
 
     After each batch, more of the response gathers for `pause()` seconds, or until it ends.
     """
     incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": call.body})
+    incoming.put_nowait({"type": "http.request", "body": request.body})
     unsent: Batch = []
     changed = asyncio.Event()
 
@@ -203,7 +207,7 @@ async def replay(app: ASGIApp, call: Call, header: tuple[bytes, bytes], pause: C
         unsent.append({**message, "body": last})
         changed.set()
 
-    running = asyncio.ensure_future(app(dict(call.scope), incoming.get, send))
+    running = asyncio.ensure_future(app(dict(request.scope), incoming.get, send))
     running.add_done_callback(lambda _: changed.set())
     try:
         while unsent or not running.done():

@@ -6,20 +6,22 @@ from copy import deepcopy
 from json.encoder import encode_basestring_ascii
 from typing import Any, ClassVar, Generic, TypeVar
 
-from soar.runtime.async_llm import Choice, News
+from soar.runtime.async_llm import Choice, Updates
 from soar.runtime.engine.request import Request
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
 from soar.runtime.server.errors import ApiError, to_json
 from soar.runtime.server.logprobs import LogprobWriter
-from soar.runtime.server.protocol import Chat, Completion, Generation
-from soar.runtime.server.tool_parser import Call, ToolParser
+from soar.runtime.server.protocol import ChatRequest, CompletionRequest, GenerationRequest
+from soar.runtime.server.tool_parser import ToolCall, ToolParser
 from soar.runtime.text.tokenizer import Tokenizer
 
-Asked = TypeVar("Asked", bound=Generation)
+Asked = TypeVar("Asked", bound=GenerationRequest)
 
 
 class Reply(Generic[Asked]):
+    """Writes the response to one API request. A subclass gives the shape of a choice on its route."""
+
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -46,17 +48,17 @@ class Reply(Generic[Asked]):
     def has_begun(self, choice: Choice) -> bool:
         return choice.index in self._begun
 
-    def whole(self, news: News) -> list[bytes]:
-        """The JSON, in pieces: one dump would hold the GIL throughout, and joining them would double the memory."""
-        news = sorted(news, key=lambda pair: pair[0].index)
-        choices = [f"{',' * bool(pair[0].index)}{to_json(self._checked_choice(*pair))}".encode() for pair in news]
+    def whole(self, updates: Updates) -> list[bytes]:
+        """Returns the JSON in pieces: one dump would hold the GIL throughout, and joining would double the memory."""
+        updates = sorted(updates, key=lambda pair: pair[0].index)
+        choices = [f"{',' if pair[0].index else ''}{to_json(self._checked_choice(*pair))}".encode() for pair in updates]
         rest = to_json(self._head | self._beside_choices() | {"usage": self._usage()})
         return [f'{rest[:-1]},"choices":['.encode(), *choices, b"]}"]
 
-    def events(self, news: News) -> str:
-        """One for each choice that has grown. This runs for every token, so the usual one is a single format."""
+    def events(self, updates: Updates) -> str:
+        """Returns an event for each choice that has grown. It runs for every token, so the usual one is one format."""
         events = ""
-        for choice, delta in news:
+        for choice, delta in updates:
             rest = {} if self._begun else self._beside_choices()
             if self._is_plain and not delta.finish_reason and choice.index in self._begun:
                 self._generated += len(delta.token_ids)
@@ -97,7 +99,7 @@ class Reply(Generic[Asked]):
         }
 
     def _about_prompt(self, request: Request) -> dict[str, Any]:
-        """vLLM puts these in each choice of a completion, and beside the choices of a chat."""
+        """Returns the fields that vLLM puts in each choice of a completion, and beside the choices of a chat."""
         about: dict[str, Any] = {"prompt_token_ids": request.prompt_ids} if self.body.return_token_ids else {}
         if self.body.prompt_logprobs is not None:
             about["prompt_logprobs"] = self._logprobs.for_prompt(request.sequences[0].prompt_logprobs)
@@ -110,11 +112,15 @@ class Reply(Generic[Asked]):
         raise NotImplementedError
 
 
-class CompletionReply(Reply[Completion]):
+class CompletionReply(Reply[CompletionRequest]):
+    """The response of /v1/completions."""
+
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
     PLAIN_CHOICE = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
 
-    def __init__(self, body: Completion, model: str, tokenizer: Tokenizer | None, requests: list[Request]) -> None:
+    def __init__(
+        self, body: CompletionRequest, model: str, tokenizer: Tokenizer | None, requests: list[Request]
+    ) -> None:
         super().__init__(body, model, tokenizer, requests)
         self._echoes = {request.id: self._prompt_text(request) if body.echo else "" for request in requests}
         self._offsets: dict[int, int] = {}  # of each choice's next token in its text
@@ -125,7 +131,8 @@ class CompletionReply(Reply[Completion]):
         return request.prompt or ""
 
     def _choice(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> dict[str, Any]:
-        request, logprobs = choice.request, None
+        request = choice.request
+        logprobs = None
         echo = self._echoes[request.id] if is_first else ""
         if self.body.only_echoes:
             delta.text, delta.token_ids, delta.finish_reason, delta.stop_reason = "", [], "length", None
@@ -139,7 +146,9 @@ class CompletionReply(Reply[Completion]):
         return {"text": echo + delta.text, "logprobs": logprobs} | (self._about_prompt(request) if is_first else {})
 
 
-class ChatReply(Reply[Chat]):
+class ChatReply(Reply[ChatRequest]):
+    """The response of /v1/chat/completions."""
+
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
     PLAIN_CHOICE = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
 
@@ -148,7 +157,7 @@ class ChatReply(Reply[Chat]):
         return self._about_prompt(self.requests[0]) | text
 
     def _choice(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> dict[str, Any]:
-        """The role comes with the first token: benchmarks take the first event for the first token."""
+        """Sends the role with the first token, since benchmarks take the first event for that token."""
         message = ({"role": "assistant"} if is_first else {}) | self._message(choice, delta)
         logprobs = None
         if delta.logprobs is not None:
@@ -163,7 +172,7 @@ class ToolReply(ChatReply):
     """A chat's reply in which the model may call tools."""
 
     def __init__(
-        self, body: Chat, model: str, tokenizer: Tokenizer | None, requests: list[Request], parser: ToolParser
+        self, body: ChatRequest, model: str, tokenizer: Tokenizer | None, requests: list[Request], parser: ToolParser
     ) -> None:
         super().__init__(body, model, tokenizer, requests)
         assert tokenizer
@@ -188,6 +197,6 @@ class ToolReply(ChatReply):
             message["tool_calls"] = [self._call(call, index) for index, call in enumerate(calls, before)]
         return message
 
-    def _call(self, call: Call, index: int) -> dict[str, Any]:
+    def _call(self, call: ToolCall, index: int) -> dict[str, Any]:
         written = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call._asdict()}
         return {"index": index, **written} if self.body.stream else written

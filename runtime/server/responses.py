@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from soar.runtime.async_llm import EngineThread, News, Stream
+from soar.runtime.async_llm import EngineThread, Stream, Updates
 from soar.runtime.server.admission import Admission
 from soar.runtime.server.bodies import disconnect
 from soar.runtime.server.errors import error_events
@@ -26,7 +26,7 @@ QUIET_SECONDS = 3  # after one or two of these, a silent stream sends a comment,
 T = TypeVar("T")
 
 
-class Generating(Response):
+class GenerationResponse(Response):
     """The response to a request that has been checked. Sending it gives the request to the engine."""
 
     def __init__(
@@ -55,10 +55,10 @@ class Generating(Response):
         self._thread.abort(self._stream)
 
     async def _send_whole(self, send: Send) -> None:
-        news: News = []
+        updates: Updates = []
         while self._stream.unfinished:
-            news += await self._stream.read()
-        pieces = await self._write(self._reply.whole, news) or []
+            updates += await self._stream.read()
+        pieces = await self._write(self._reply.whole, updates) or []
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, pieces)))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         unsent = bytearray()
@@ -75,9 +75,11 @@ class Generating(Response):
         commenter = asyncio.create_task(self._comment_when_quiet(send))
         try:
             while True:
-                news = await stream.read()
+                updates = await stream.read()
                 self._thread.give_way()
-                events = (await self._write(reply.events, news) or "") if self._may_be_heavy else reply.events(news)
+                events = (
+                    (await self._write(reply.events, updates) or "") if self._may_be_heavy else reply.events(updates)
+                )
                 if not stream.unfinished:
                     break
                 self._has_spoken = True
@@ -96,11 +98,12 @@ class Generating(Response):
             if not self._has_spoken:
                 await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
-    async def _write(self, write: Callable[[News], T], news: News) -> T | None:
+    async def _write(self, write: Callable[[Updates], T], updates: Updates) -> T | None:
+        """Formats updates, on another thread if they are many. Returns None once the client has left."""
         if self._has_left:  # the prompt of an aborted request may be half scored
             return None
-        prompts = [choice.request.sequences[0] for choice, _ in news if not self._reply.has_begun(choice)]
-        positions = sum(len(delta.logprobs or ()) for _, delta in news)
+        prompts = [choice.request.sequences[0] for choice, _ in updates if not self._reply.has_begun(choice)]
+        positions = sum(len(delta.logprobs or ()) for _, delta in updates)
         positions += sum(len(each.prompt_logprobs) for each in prompts)
         is_light = positions <= FEW_POSITIONS and sum(each.prompt_length for each in prompts) <= FEW_TOKENS
-        return write(news) if is_light else await asyncio.to_thread(write, news)
+        return write(updates) if is_light else await asyncio.to_thread(write, updates)

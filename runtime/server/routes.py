@@ -9,56 +9,66 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from soar.runtime.async_llm import AsyncLLM
-from soar.runtime.engine.request import Request as EngineRequest
+from soar.runtime.engine.request import Request
 from soar.runtime.errors import TooManyTokensError
-from soar.runtime.server.admission import Admission, Sized
-from soar.runtime.server.bodies import Bodies
+from soar.runtime.server.admission import Admission, SizedRequest
+from soar.runtime.server.bodies import BodyReceiver
 from soar.runtime.server.errors import ApiError, json_response
 from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import CONTENT_TYPE, Metrics
 from soar.runtime.server.options import LEAST_TOKENIZED, ServerOptions
-from soar.runtime.server.protocol import Body, Chat, Completion, Detokenize, Generation, Templated, Tokenize
+from soar.runtime.server.protocol import (
+    ApiRequest,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TemplatedRequest,
+    TokenizeRequest,
+)
 from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
-from soar.runtime.server.responses import Generating
+from soar.runtime.server.responses import GenerationResponse
 from soar.runtime.server.tools import ToolSupport
 from soar.runtime.text.chat_template import RENDER_SECONDS, RenderedChat, SlowTemplateError, time_for_templates
 
 QUICK_RENDER_SECONDS = 0.25  # a chat that needs longer starts again in the slow lane
 TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any
 
-Asked = TypeVar("Asked", bound=Body)
-Generated = TypeVar("Generated", bound=Generation)
+Asked = TypeVar("Asked", bound=ApiRequest)
+Generated = TypeVar("Generated", bound=GenerationRequest)
 T = TypeVar("T")
 
 
-class _Prepared(NamedTuple):
+class _PreparedRequest(NamedTuple):
     """A request that has been checked and tokenised. Its constraint has yet to be compiled."""
 
     prompts: list[dict[str, Any]]
-    sized: Sized
-    make_reply: Callable[[list[EngineRequest]], Reply[Any]]
+    sized: SizedRequest
+    make_reply: Callable[[list[Request]], Reply[Any]]
 
 
 class Routes:
+    """The handlers of one engine's routes."""
+
     def __init__(self, engine: AsyncLLM, options: ServerOptions, metrics: Metrics) -> None:
         self._engine, self._llm, self._metrics = engine, engine.llm, metrics
         self._name, self._created = options.served_model_name, int(time.time())
         self._tokenizer, self._context = self._llm.engine.tokenizer, self._llm.engine.max_length
         self._tools = ToolSupport(self._tokenizer, options.tool_call_parser)
         self._admission = Admission(options, self._llm.engine.backend.layout.max_seqs, self._context)
-        self.bodies, self.lanes = Bodies(options), Lanes()
+        self.bodies, self.lanes = BodyReceiver(options), Lanes()
 
     async def health(self) -> Response:
-        """200 while the engine runs, and 503 if it has failed."""
+        """Answers 200 while the engine runs, and 503 if it has failed."""
         await self._engine.check_health()
         return Response()
 
     async def metrics(self) -> Response:
-        """Prometheus metrics."""
+        """Gives the metrics in Prometheus' format."""
         return Response(await asyncio.to_thread(self._metrics.exposition), media_type=CONTENT_TYPE)
 
     async def models(self) -> Response:
@@ -70,32 +80,32 @@ class Routes:
         self._check_name(name)
         return json_response(self._card())
 
-    async def chat_completions(self, request: Request) -> Response:
+    async def chat_completions(self, request: HttpRequest) -> Response:
         """Replies to a conversation, through the model's chat template."""
-        return await self._generate(request, Chat, self._prepare_chat)
+        return await self._generate(request, ChatRequest, self._prepare_chat)
 
-    async def completions(self, request: Request) -> Response:
+    async def completions(self, request: HttpRequest) -> Response:
         """Continues one prompt or several, each a text or a list of token ids."""
-        return await self._generate(request, Completion, self._prepare_completion)
+        return await self._generate(request, CompletionRequest, self._prepare_completion)
 
-    async def tokenize(self, request: Request) -> Response:
-        """The token ids of a prompt or a conversation."""
+    async def tokenize(self, request: HttpRequest) -> Response:
+        """Gives the token ids of a prompt or a conversation."""
         async with self._receive(request) as raw:
-            return await self._read(request, raw, Tokenize, self._tokenize)
+            return await self._read(request, raw, TokenizeRequest, self._tokenize)
 
-    async def detokenize(self, request: Request) -> Response:
-        """The text of some token ids."""
+    async def detokenize(self, request: HttpRequest) -> Response:
+        """Gives the text of some token ids."""
         async with self._receive(request) as raw:
-            return await self._read(request, raw, Detokenize, self._detokenize)
+            return await self._read(request, raw, DetokenizeRequest, self._detokenize)
 
-    def _receive(self, request: Request) -> AbstractAsyncContextManager[bytearray]:
+    def _receive(self, request: HttpRequest) -> AbstractAsyncContextManager[bytearray]:
         # A web page may post the other types to a local server without asking it first.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "Send the header Content-Type: application/json.")
         return self.bodies.receive(request)
 
     async def _read(
-        self, request: Request, raw: bytearray, kind: type[Asked], handle: Callable[[Asked, str | None], T]
+        self, request: HttpRequest, raw: bytearray, kind: type[Asked], handle: Callable[[Asked, str | None], T]
     ) -> T:
         """Parses and handles a body on another thread. `handle` also takes the request's cache salt."""
 
@@ -112,9 +122,9 @@ class Routes:
         return await self.lanes.slow.run(len(raw), partial(work, RENDER_SECONDS))
 
     async def _generate(
-        self, request: Request, kind: type[Generated], prepare: Callable[[Generated, str | None], _Prepared]
+        self, request: HttpRequest, kind: type[Generated], prepare: Callable[[Generated, str | None], _PreparedRequest]
     ) -> Response:
-        def finish_unless_constrained(body: Generated, salt: str | None) -> tuple[_Prepared, Reply[Any] | None]:
+        def finish_unless_constrained(body: Generated, salt: str | None) -> tuple[_PreparedRequest, Reply[Any] | None]:
             prepared = prepare(body, salt)
             return prepared, None if prepared.sized.params.structured_outputs else self._make_reply(prepared)
 
@@ -125,38 +135,38 @@ class Routes:
             reply = reply or await self.lanes.slow.run(len(raw), partial(self._make_reply, prepared))
         matchers = (each.sequences[0].matcher for each in reply.requests)
         nbytes = prepared.sized.nbytes + sum(matcher.nbytes for matcher in matchers if matcher)
-        return Generating(self._engine.thread, self._admission, reply, nbytes, arrived)
+        return GenerationResponse(self._engine.thread, self._admission, reply, nbytes, arrived)
 
-    def _make_reply_if_quick(self, prepared: _Prepared) -> Reply[Any] | None:
+    def _make_reply_if_quick(self, prepared: _PreparedRequest) -> Reply[Any] | None:
         constraint = prepared.sized.params.structured_outputs
         assert constraint
         return self._make_reply(prepared) if self._llm.engine.grammars().is_quick(constraint) else None
 
-    def _make_reply(self, prepared: _Prepared) -> Reply[Any]:
+    def _make_reply(self, prepared: _PreparedRequest) -> Reply[Any]:
         return prepared.make_reply([self._llm.make_request(each, prepared.sized.params) for each in prepared.prompts])
 
-    def _prepare_chat(self, body: Chat, salt: str | None) -> _Prepared:
+    def _prepare_chat(self, body: ChatRequest, salt: str | None) -> _PreparedRequest:
         params = body.sampling_params(self._llm.generation_defaults)
         self._admission.check_choices(params.n)
         chat = self._render(body, body.messages)
         prompts = [self._llm.encode_chat(chat, self._context, salt)]
         params = replace(params, structured_outputs=self._tools.constraint(body, params.structured_outputs))
         about = body.settings(), self._name, self._tokenizer
-        make_reply: Callable[[list[EngineRequest]], ChatReply] = partial(ChatReply, *about)
+        make_reply: Callable[[list[Request]], ChatReply] = partial(ChatReply, *about)
         if body.callable_tools:
             parser = self._tools.parser(body, chat, is_constrained=params.structured_outputs is not None)
             make_reply = partial(ToolReply, *about, parser=parser)
-        return _Prepared(prompts, self._admission.size(body, prompts, params), make_reply)
+        return _PreparedRequest(prompts, self._admission.size(body, prompts, params), make_reply)
 
-    def _prepare_completion(self, body: Completion, salt: str | None) -> _Prepared:
+    def _prepare_completion(self, body: CompletionRequest, salt: str | None) -> _PreparedRequest:
         params = body.sampling_params(self._llm.generation_defaults)
         self._admission.check_choices(len(body.prompts) * params.n)
         prompts = [self._encode(each, body.add_special_tokens, self._context) for each in body.prompts]
         prompts = [prompt | {"cache_salt": salt} for prompt in prompts]
         make_reply = partial(CompletionReply, body.settings(), self._name, self._tokenizer)
-        return _Prepared(prompts, self._admission.size(body, prompts, params), make_reply)
+        return _PreparedRequest(prompts, self._admission.size(body, prompts, params), make_reply)
 
-    def _render(self, body: Templated, messages: list[dict[str, Any]]) -> RenderedChat:
+    def _render(self, body: TemplatedRequest, messages: list[dict[str, Any]]) -> RenderedChat:
         messages = self._tools.with_calls_shown(messages)
         tools = self._tools.for_template(body, messages)
         return self._llm.render_chat(messages, tools=tools, **body.template_options())
@@ -170,7 +180,7 @@ class Routes:
             raise TooManyTokensError(len(ids), most)
         return {"prompt": text, "prompt_token_ids": ids}
 
-    def _tokenize(self, body: Tokenize, salt: str | None) -> Response:
+    def _tokenize(self, body: TokenizeRequest, salt: str | None) -> Response:
         most = max(2 * self._context, LEAST_TOKENIZED)
         try:
             if body.prompt is not None and body.messages is None and not body.tools:
@@ -184,7 +194,7 @@ class Routes:
         names = list(map(self._llm.get_tokenizer().backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": self._context, "tokens": ids, "token_strs": names})
 
-    def _detokenize(self, body: Detokenize, salt: str | None) -> Response:
+    def _detokenize(self, body: DetokenizeRequest, salt: str | None) -> Response:
         vocab_size = self._llm.engine.vocab_size
         if len(body.tokens) > self._context:  # decoding holds the GIL
             raise ApiError(400, f"tokens holds more than the context of {self._context}.", "tokens")

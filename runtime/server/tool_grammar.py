@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from soar.runtime.sampling.lark import ONE_LINE, json_term
-from soar.runtime.server.tool_parser import Style
+from soar.runtime.server.tool_parser import ToolCallStyle
 from soar.runtime.text.tokenizer import Tokenizer
 
 NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -14,13 +14,13 @@ SLOT = "\0"  # json.dumps escapes it, so no tool's name holds one
 
 
 def call_grammar(
-    style: Style,
+    style: ToolCallStyle,
     tokenizer: Tokenizer,
     functions: list[dict[str, Any]],
     several: bool,
     answer: dict[str, Any] | str | None,
 ) -> str:
-    """The reply calls one of the functions, or several, or else follows the schema `answer` if there is one."""
+    """Returns the grammar of one call to the functions, or of several, or else of the schema `answer` if given."""
     added = {token.content: token_id for token_id, token in tokenizer.backend.get_added_tokens_decoder().items()}
     calls = []
     for function in functions:
@@ -32,7 +32,7 @@ def call_grammar(
     return f"start: {start}{'' if answer is None else f' | {json_term(answer, ONE_LINE)}'}\ncall: {' | '.join(calls)}"
 
 
-def _literal(text: str, style: Style, added: dict[str, int]) -> str:
-    """A marker that is an added token goes by its id, since llguidance never takes such a token for text."""
+def _literal(text: str, style: ToolCallStyle, added: dict[str, int]) -> str:
+    """Returns fixed text as terms. An added token goes by its id, since llguidance never takes one for text."""
     pieces = re.split(f"({re.escape(style.opening)}|{re.escape(style.closing)})", text)
     return " ".join(f"<[{added[piece]}]>" if piece in added else json.dumps(piece) for piece in pieces if piece)

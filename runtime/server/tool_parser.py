@@ -17,7 +17,7 @@ THINK, END_THINK = "<think>", "</think>"  # around the reasoning that opens a re
 
 
 @dataclass(frozen=True)
-class Style:
+class ToolCallStyle:
     """How a family of models writes a call: a JSON object between two markers."""
 
     opening: str
@@ -28,14 +28,14 @@ class Style:
 
 
 STYLES = {  # by vLLM's names
-    "hermes": Style(
+    "hermes": ToolCallStyle(
         "<tool_call>",
         "</tool_call>",
         True,
         r'<tool_call>\s*\{\s*"(name|arguments)"',
         '<tool_call>\n{{"name": {}, "arguments": {}}}\n</tool_call>',
     ),
-    "llama3_json": Style(
+    "llama3_json": ToolCallStyle(
         "<|python_tag|>",
         ";",
         False,
@@ -45,26 +45,28 @@ STYLES = {  # by vLLM's names
 }
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
+    """A call that the model has made."""
+
     name: str
     arguments: str  # a JSON object
 
 
 class ToolParser:
-    """A state machine over lexemes. Each state is a method that takes one."""
+    """Finds the calls in one reply. It is a state machine, and each state is a method that takes a lexeme."""
 
-    def __init__(self, style: Style, names: Container[str]) -> None:
+    def __init__(self, style: ToolCallStyle, names: Container[str]) -> None:
         self._style, self._names = style, names
         self._lexer, self._content = _Lexer(style.opening, style.closing, THINK, END_THINK), _Content()
         self._state: Callable[[str], None] = self._in_text
         self._held: list[str] = []  # since the start of what may be a call
         self._object_start = self._depth = 0  # in `_held`; of braces
-        self._unclosed: Call | None = None
-        self._calls: list[Call] = []
+        self._unclosed: ToolCall | None = None
+        self._calls: list[ToolCall] = []
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """What it has to see in the text, though a model may have them as special tokens."""
+        """The tokens that must show in the text, though a model may have them as special tokens."""
         return THINK, END_THINK, *((self._style.opening, self._style.closing) if self._style.needs_markers else ())
 
     def resume(self, opening: str, prefill: str) -> None:
@@ -75,8 +77,8 @@ class ToolParser:
         self.feed(prefill, is_last=False)
         self._content.forget(unsettled=sum(map(len, self._held)) + len(self._lexer.tail))
 
-    def feed(self, text: str, is_last: bool) -> tuple[str, list[Call]]:
-        """The content and the calls that this text settles."""
+    def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
+        """Returns the content and the calls that this text settles."""
         for lexeme in self._lexer.split(text, is_last):
             self._state(lexeme)
         if is_last:
@@ -162,13 +164,13 @@ class ToolParser:
         self._held.append(lexeme)
         self._state = state
 
-    def _accept(self, call: Call, state: Callable[[str], None]) -> None:
+    def _accept(self, call: ToolCall, state: Callable[[str], None]) -> None:
         self._calls.append(call)
         self._content.skip_call()
         self._held, self._unclosed, self._state = [], None, state
 
     def _give_up(self, lexeme: str = "") -> None:
-        """What is held is content after all. The lexeme that shows it may open the next call."""
+        """Releases what is held as content. The lexeme that shows it to be no call may open the next one."""
         self._content.add("".join(self._held))
         self._held, self._unclosed = [], None
         self._in_text(lexeme)
@@ -201,7 +203,7 @@ class _Content:
         self._prompted = 0  # characters yet to be added that are the prompt's
 
     def forget(self, unsettled: int) -> None:
-        """The text so far is the prompt's, and so are some characters that may yet turn out to be content."""
+        """Drops the text so far as the prompt's, with `unsettled` characters that may yet be added."""
         self._spaces, self._prompted, self._follows_call = [], unsettled, False
 
     def add(self, text: str) -> None:
@@ -222,8 +224,8 @@ class _Content:
         return "".join(settled)
 
 
-def _read_call(text: str, names: Container[str]) -> Call | None:
-    """Models mix up the two words for arguments, and write line breaks in strings as they are."""
+def _read_call(text: str, names: Container[str]) -> ToolCall | None:
+    """Returns the call in a JSON object, if any. Models mix up the words for arguments, and leave line breaks raw."""
     try:
         fields = json.loads(text, strict=False)
         name = fields.pop("name")
@@ -235,4 +237,4 @@ def _read_call(text: str, names: Container[str]) -> Call | None:
     has_stray_arguments = given is None and fields.keys() - {"type", "arguments", "parameters"}
     if has_stray_arguments or "description" in fields:  # the second is a tool's definition, repeated
         return None
-    return Call(name, arguments) if isinstance(name, str) and name in names else None
+    return ToolCall(name, arguments) if isinstance(name, str) and name in names else None

@@ -7,11 +7,10 @@ from typing import Any
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.protocol import Chat, Templated
+from soar.runtime.server.protocol import ChatRequest, TemplatedRequest
 from soar.runtime.server.tool_grammar import call_grammar
-from soar.runtime.server.tool_parser import STYLES, Style, ToolParser
-from soar.runtime.text.chat_messages import Chat as Messages
-from soar.runtime.text.chat_messages import read_messages, text_of
+from soar.runtime.server.tool_parser import STYLES, ToolCallStyle, ToolParser
+from soar.runtime.text.chat_messages import Messages, read_messages, text_of
 from soar.runtime.text.chat_template import RenderedChat
 from soar.runtime.text.control_tokens import REPLY_MARKER
 from soar.runtime.text.tokenizer import Tokenizer
@@ -30,6 +29,8 @@ PROBE_CHAT: list[dict[str, Any]] = [
 
 
 class ToolSupport:
+    """How a model's chat template shows tools and their calls, and what follows for a request."""
+
     def __init__(self, tokenizer: Tokenizer | None, parser_name: str | None) -> None:
         self._tokenizer = tokenizer
         offer = _render(tokenizer, PROBE_CHAT[:1], PROBE_TOOLS)
@@ -40,7 +41,7 @@ class ToolSupport:
         self._style = STYLES[parser_name] if parser_name else _style_of(shown)
 
     def with_calls_shown(self, messages: list[dict[str, Any]]) -> Messages:
-        """Some templates offer tools and ignore `tool_calls`: they expect a call as the model wrote it."""
+        """Reads messages, and writes their calls into the content if the template would ignore `tool_calls`."""
         chat = read_messages(messages)
         return [self._calls_as_content(each) if self._drops_calls and "tool_calls" in each else each for each in chat]
 
@@ -50,10 +51,11 @@ class ToolSupport:
         calls = (written.format(_inert(each["name"]), _inert(each["arguments"])) for each in functions)
         return message | {"tool_calls": None, "content": "\n".join(filter(None, [content, *calls]))}
 
-    def for_template(self, body: Templated, messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        """Nothing stops a model from calling a tool that it sees, so with tool_choice none it sees none.
+    def for_template(self, body: TemplatedRequest, messages: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+        """Returns the tools that the template gets.
 
-        But some models have a second template for tools, and only that one shows the calls made so far.
+        Nothing stops a model from calling a tool that it sees, so with tool_choice none it sees none. But some models
+        have a second template for tools, and only that one shows the calls made so far.
         """
         would_lose_calls = not self._shows_calls_alone and any(message.get("tool_calls") for message in messages)
         if not body.callable_tools and not would_lose_calls:
@@ -65,14 +67,14 @@ class ToolSupport:
             raise ApiError(400, "This model's chat template shows tool_calls only beside tools. Send both.", "tools")
         return body.tools
 
-    def style(self) -> Style:
+    def style(self) -> ToolCallStyle:
         if self._style is None:
             remedy = f"If it is one of {', '.join(STYLES)}, start the server with --tool-call-parser."
             raise ApiError(400, f"SOAR does not know the style of this model's tool calls. {remedy}", "tools")
         return self._style
 
-    def constraint(self, body: Chat, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
-        """What `tool_choice` makes of the constraint that a request has asked for."""
+    def constraint(self, body: ChatRequest, asked: StructuredOutputsParams | None) -> StructuredOutputsParams | None:
+        """Returns the reply's constraint: the one that was asked for, as `tool_choice` changes it."""
         if not body.callable_tools or not (asked or body.must_call_tools):
             return asked
         if body.must_call_tools and body.structured_outputs:
@@ -85,7 +87,7 @@ class ToolSupport:
         grammar = call_grammar(self.style(), self._tokenizer, body.callable_tools, several, answer)
         return StructuredOutputsParams(grammar=grammar)
 
-    def parser(self, body: Chat, chat: RenderedChat, is_constrained: bool) -> ToolParser:
+    def parser(self, body: ChatRequest, chat: RenderedChat, is_constrained: bool) -> ToolParser:
         parser = ToolParser(self.style(), body.tool_names)
         if not is_constrained:  # a constraint starts afresh, whatever the prompt has opened
             parser.resume(chat.opening, chat.prefill)
@@ -93,11 +95,11 @@ class ToolSupport:
 
 
 def _inert(value: Any) -> str:
-    """A value as JSON that spells none of the markers which an assistant's content may hold."""
+    """Returns a value as JSON that spells none of the markers which an assistant's content may hold."""
     return REPLY_MARKER.sub(lambda marker: rf"\u003c{marker[0][1:]}", json.dumps(value, ensure_ascii=False))
 
 
-def _style_of(prompt: str) -> Style | None:
+def _style_of(prompt: str) -> ToolCallStyle | None:
     return next((style for style in STYLES.values() if re.search(style.sign, prompt)), None)
 
 

@@ -17,7 +17,7 @@ ENTRY_BYTES = 200
 
 
 class ChatEncoder:
-    """Any thread may use it."""
+    """Tokenises rendered chats, with a cache of their turns. Any thread may use it."""
 
     def __init__(self, tokenizer: Tokenizer, turn_ends: Iterable[int]) -> None:
         self._tokenizer = tokenizer
@@ -27,11 +27,12 @@ class ChatEncoder:
         self._bytes = 0
 
     def encode(self, text: str, most: int = sys.maxsize, salt: str | None = None) -> list[int]:
-        """The ids of a rendered chat, if at most `most`. Salts share no turns, since the time would show a hit."""
+        """Returns a chat's ids, if at most `most`. Salts share no turns, since the time would show a hit."""
         check_text(text)
         if self._bytes > MEMORY_BYTES:
             self._known, self._bytes = {}, 0
-        turns, known = self._cut.split(text) if self._cut else [text], self._known
+        turns = self._cut.split(text) if self._cut else [text]
+        known = self._known  # another thread may replace it
         new = [turn for turn in dict.fromkeys(turns) if (salt, turn) not in known]
         self._tokenizer.check_length(unquote("".join(new)), most)
         for turn, ids in self._encode_each(new):
@@ -49,7 +50,7 @@ class ChatEncoder:
 
 
 def _safe_marks(tokenizer: Tokenizer, ids: Iterable[int]) -> list[str]:
-    """The text of those tokens that are found as themselves, whatever comes before them."""
+    """Returns the text of those tokens that are found as themselves, whatever comes before them."""
     added = tokenizer.backend.get_added_tokens_decoder()
     texts = [token.content for token in added.values()]
     return [

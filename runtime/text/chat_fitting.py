@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from soar.runtime.errors import SoarError
-from soar.runtime.text.chat_messages import SYSTEM_ROLES, Chat, arguments_of, text_of, with_arguments
+from soar.runtime.text.chat_messages import SYSTEM_ROLES, Messages, arguments_of, text_of, with_arguments
 from soar.runtime.text.control_tokens import unquote
 
 Tools = list[dict[str, Any]] | None
-Render = Callable[[Chat, Tools], str]
-Recast = Callable[[Chat], Chat]
+Render = Callable[[Messages, Tools], str]
+Recast = Callable[[Messages], Messages]
 
 FAILED = float("inf"), 0
 TAG = f"{secrets.randbelow(10**18):018}"  # digits, which no filter or escape changes
@@ -26,20 +26,24 @@ TAG = f"{secrets.randbelow(10**18):018}"  # digits, which no filter or escape ch
 TAGS = re.compile(rf"{TAG}(?:0|\n1)(\d{{9}})")
 
 
-class Fitted(NamedTuple):
-    chat: Chat
+class FittedChat(NamedTuple):
+    """A chat in a form that the template shows whole."""
+
+    chat: Messages
     opening: str  # the end of the prompt, after the text of the last finished message
 
 
-class _Trial(NamedTuple):
-    chat: Chat
+class _TrialRender(NamedTuple):
+    """What the template lost of one form of a chat."""
+
+    chat: Messages
     losses: tuple[float, int]  # the texts that are lost, infinite if the template failed; and the replies left out
     fault: str = ""  # the template's error, or what it lost first
     opening: str = ""
 
 
-def fit(render: Render, chat: Chat, tools: Tools, continues: bool) -> Fitted:
-    """The chat in the first form that the template shows whole. `continues` is whether its last message is open."""
+def fit(render: Render, chat: Messages, tools: Tools, continues: bool) -> FittedChat:
+    """Returns the first form of a chat that the template shows whole. `continues` leaves its last message open."""
     attempt = partial(_try, render, tools, continues)
     trial = attempt(chat)
     unused: list[Recast] = [*RECASTS, *LAST_RESORTS]
@@ -47,10 +51,12 @@ def fit(render: Render, chat: Chat, tools: Tools, continues: bool) -> Fitted:
         trial = better
     if trial.fault:
         raise SoarError(trial.fault)
-    return Fitted(trial.chat, trial.opening)
+    return FittedChat(trial.chat, trial.opening)
 
 
-def _improve(trial: _Trial, unused: list[Recast], attempt: Callable[[Chat], _Trial]) -> _Trial | None:
+def _improve(
+    trial: _TrialRender, unused: list[Recast], attempt: Callable[[Messages], _TrialRender]
+) -> _TrialRender | None:
     """Uses up the first recast that loses less, or that gets the template past its error to another."""
     for recast in unused:
         if (changed := recast(trial.chat)) != trial.chat:
@@ -62,7 +68,8 @@ def _improve(trial: _Trial, unused: list[Recast], attempt: Callable[[Chat], _Tri
     return None
 
 
-def _try(render: Render, tools: Tools, continues: bool, chat: Chat) -> _Trial:
+def _try(render: Render, tools: Tools, continues: bool, chat: Messages) -> _TrialRender:
+    """Renders a tagged copy of the chat, and counts the tags that are lost."""
     tagger = _Tagger()
     tagged_tools = [tagger.tool(tools[0]), *tools[1:]] if tools else tools
     finished = [tagger.message(message) for message in chat[: len(chat) - continues]]
@@ -70,14 +77,14 @@ def _try(render: Render, tools: Tools, continues: bool, chat: Chat) -> _Trial:
     try:
         text = render(finished + [tagger.message(message) for message in chat[len(finished) :]], tagged_tools)
     except SoarError as error:
-        return _Trial(chat, FAILED, TAGS.sub("", str(error)))
+        return _TrialRender(chat, FAILED, TAGS.sub("", str(error)))
     found = {int(match[1]): match for match in TAGS.finditer(text)}
     missing = [fault for number, fault in enumerate(tagger.faults) if number not in found]
     faults = [f"The model's chat template would drop {fault}" for fault in missing if fault]
     start = max((match.end() for number, match in found.items() if number < first_open), default=0)
     stop = max((match.start() for number, match in found.items() if number >= first_open), default=len(text))
     losses = len(faults), len(missing) - len(faults)
-    return _Trial(chat, losses, next(iter(faults), ""), TAGS.sub("", text[start:stop]))
+    return _TrialRender(chat, losses, next(iter(faults), ""), TAGS.sub("", text[start:stop]))
 
 
 class _Tagger:
@@ -118,12 +125,12 @@ class _Tagger:
         return f"{text}{TAG}{kind}{len(self.faults) - 1:09}"
 
 
-def _join_parts(chat: Chat) -> Chat:
+def _join_parts(chat: Messages) -> Messages:
     return [message | {"content": text_of(message["content"])} for message in chat]
 
 
-def _merge_system_messages(chat: Chat) -> Chat:
-    runs: list[Chat] = []
+def _merge_system_messages(chat: Messages) -> Messages:
+    runs: list[Messages] = []
     for message in chat:
         if runs and message["role"] in SYSTEM_ROLES and runs[-1][0]["role"] in SYSTEM_ROLES:
             runs[-1].append(message)
@@ -135,8 +142,8 @@ def _merge_system_messages(chat: Chat) -> Chat:
     ]
 
 
-def _one_call_a_message(chat: Chat) -> Chat:
-    turns: list[Chat] = []  # a message, and the results that follow it
+def _one_call_a_message(chat: Messages) -> Messages:
+    turns: list[Messages] = []  # a message, and the results that follow it
     for message in chat:
         if turns and message["role"] == "tool":
             turns[-1].append(message)
@@ -145,8 +152,8 @@ def _one_call_a_message(chat: Chat) -> Chat:
     return [each for first, *results in turns for each in _calls_with_their_results(first, results)]
 
 
-def _calls_with_their_results(message: dict[str, Any], results: Chat) -> Chat:
-    """Each call is followed by its own result: the one with its id, or else the next that is nobody's."""
+def _calls_with_their_results(message: dict[str, Any], results: Messages) -> Messages:
+    """Gives each call a message, followed by its result: the one with its id, or else the next that is nobody's."""
     if len(calls := message.get("tool_calls", [])) < 2:
         return [message, *results]
     numbers = {str(call["id"]): number for number, call in reversed(list(enumerate(calls))) if "id" in call}
@@ -157,7 +164,7 @@ def _calls_with_their_results(message: dict[str, Any], results: Chat) -> Chat:
             others.append(result)
         else:
             answers[number] = result
-    recast: Chat = []
+    recast: Messages = []
     for number, call in enumerate(calls):
         recast.append(({"role": message["role"], "content": ""} if number else message) | {"tool_calls": [call]})
         if number in answers or others:
@@ -165,8 +172,8 @@ def _calls_with_their_results(message: dict[str, Any], results: Chat) -> Chat:
     return [*recast, *others]
 
 
-def _text_apart_from_calls(chat: Chat) -> Chat:
-    recast: Chat = []
+def _text_apart_from_calls(chat: Messages) -> Messages:
+    recast: Messages = []
     for message in chat:
         if "tool_calls" in message and message["content"]:
             recast += {"role": message["role"], "content": message["content"]}, message | {"content": ""}
@@ -175,7 +182,7 @@ def _text_apart_from_calls(chat: Chat) -> Chat:
     return recast
 
 
-def _arguments_as_json(chat: Chat) -> Chat:
+def _arguments_as_json(chat: Messages) -> Messages:
     def written(call: dict[str, Any]) -> dict[str, Any]:
         return with_arguments(call, json.dumps(arguments_of(call), ensure_ascii=False, default=str))
 
@@ -184,7 +191,7 @@ def _arguments_as_json(chat: Chat) -> Chat:
     ]
 
 
-def _content_as_parts(chat: Chat) -> Chat:
+def _content_as_parts(chat: Messages) -> Messages:
     return [message | {"content": [{"type": "text", "text": text_of(message["content"])}]} for message in chat]
 
 

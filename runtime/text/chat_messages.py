@@ -7,7 +7,7 @@ from typing import Any
 
 from soar.runtime.errors import SoarError
 
-Chat = list[dict[str, Any]]  # messages that have been read; content is a string, or a list of text parts
+Messages = list[dict[str, Any]]  # messages that have been read; content is a string, or a list of text parts
 
 SYSTEM_ROLES = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -17,14 +17,14 @@ MEDIA_TYPES = {"image", "image_url", "input_image", "input_audio", "audio_url", 
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
 
 
-def read_messages(messages: Any) -> Chat:
+def read_messages(messages: Any) -> Messages:
     if not isinstance(messages, list | tuple) or not messages:
         raise SoarError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].')
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
 def _read_message(message: Any, where: str) -> dict[str, Any]:
-    """A checked copy, without null fields, and with the reasoning under the names that templates use for it."""
+    """Returns a checked copy, without null fields, and with the reasoning under the names that templates use."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise SoarError(f'{where} must be an object with a role, such as {{"role": "user", "content": "Hello"}}.')
     fields = {key: value for key, value in message.items() if value is not None}
@@ -88,7 +88,7 @@ def read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
 
 
 def _read_call(call: Any, where: str) -> dict[str, Any]:
-    """The API gives the arguments as a string of JSON, and templates expect the object."""
+    """Returns a checked tool call. The API gives its arguments as a string of JSON, and templates expect the object."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise SoarError(f'{where} must be like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')
@@ -102,7 +102,7 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
 
 
 def read_arguments(given: Any) -> dict[str, Any]:
-    """A tool call's arguments, from an object, its JSON, or nothing."""
+    """Returns a tool call's arguments, from an object, its JSON, or nothing."""
     arguments = json.loads(given.strip() or "null", strict=False) if isinstance(given, str) else given
     if not isinstance(arguments, Mapping | None):
         raise ValueError("The arguments are not an object.")

@@ -18,7 +18,7 @@ from jinja2.utils import Namespace
 
 from soar.runtime.errors import SoarError
 from soar.runtime.text.chat_fitting import Tools, fit
-from soar.runtime.text.chat_messages import Chat, text_of
+from soar.runtime.text.chat_messages import Messages, text_of
 from soar.runtime.text.control_tokens import unquote
 
 END_MARK = "SOAR_END_OF_FINAL_MESSAGE"
@@ -44,6 +44,8 @@ def time_for_templates(seconds: float) -> Iterator[None]:
 
 
 class RenderedChat(NamedTuple):
+    """What a chat template has made of some messages."""
+
     quoted: str  # the prompt, with the quotes of `ControlTokens`
     opening: str  # its end, after the text of the last finished message
     prefill: str  # the part of that which the client wrote, for the reply to continue
@@ -71,11 +73,13 @@ class ChatTemplates:
 
 
 class ChatTemplate:
+    """One Jinja template, which runs in a sandbox within limits of time and size."""
+
     def __init__(self, source: str) -> None:
         self._source = source
 
-    def render(self, chat: Chat, tools: Tools, variables: Mapping[str, Any], continues: bool) -> RenderedChat:
-        """The prompt, with all of the chat's text in it. `continues` leaves the last message open."""
+    def render(self, chat: Messages, tools: Tools, variables: Mapping[str, Any], continues: bool) -> RenderedChat:
+        """Returns the prompt, with all of the chat's text in it. `continues` leaves the last message open."""
         if not re.search("[\"']developer[\"']", self._source):
             chat = [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
         run = partial(self.run, variables=variables)
@@ -91,8 +95,8 @@ class ChatTemplate:
         finally:
             _deadline.reset(token)
 
-    def run(self, chat: Chat, tools: Tools, variables: Mapping[str, Any]) -> str:
-        """What the template makes of a chat, with no check of it."""
+    def run(self, chat: Messages, tools: Tools, variables: Mapping[str, Any]) -> str:
+        """Returns what the template makes of a chat, with no check that its text is all there."""
         pieces, length = [], 0
         try:
             for piece in self._compiled.generate({**variables, "messages": chat, "tools": tools}):
@@ -113,7 +117,7 @@ class ChatTemplate:
         return environment.from_string(self._source)
 
 
-def _continue(run: Callable[[Chat], str], chat: Chat) -> str:
+def _continue(run: Callable[[Messages], str], chat: Messages) -> str:
     """Renders up to the end of the last message's text, leaving out whatever would close its turn."""
     content = chat[-1]["content"]
     final = content if isinstance(content, str) else content[-1]["text"]
@@ -142,7 +146,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's tokens for training. Here it just renders its body."""
+    """The tag {% generation %}, which marks the assistant's tokens for training. Here it just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -152,7 +156,7 @@ class _GenerationTag(Extension):
 
 
 class _Namespace(Namespace):
-    """Python looks up its own hooks on a namespace, outside the sandbox's checks, so a template may not set them."""
+    """A namespace with no private names, since Python looks up its hooks there, outside the sandbox's checks."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -168,7 +172,7 @@ class _Namespace(Namespace):
 def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    """Replaces Jinja's `tojson`, which sorts keys and escapes HTML. Models were not trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 

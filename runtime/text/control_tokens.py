@@ -14,7 +14,7 @@ from typing import Any
 import tokenizers
 
 from soar.runtime.errors import SoarError
-from soar.runtime.text.chat_messages import SYSTEM_ROLES, Chat
+from soar.runtime.text.chat_messages import SYSTEM_ROLES, Messages
 
 # What models write within a reply. It comes back in the assistant's messages, and system prompts teach it.
 REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>")
@@ -28,11 +28,12 @@ REPLY_MARKER = re.compile(f"({'|'.join(map(re.escape, REPLY_MARKERS))})")
 
 
 def unquote(text: str) -> str:
+    """Returns the plain form of a text with quotes."""
     return QUOTED.sub(lambda match: chr(int(match[1])), text)
 
 
 def skip(text: str, characters: int) -> str:
-    """The rest of a text with quotes, after so many characters of its plain form."""
+    """Returns the rest of a text with quotes, after so many characters of its plain form."""
     for match in QUOTED.finditer(text):
         if match.start() >= characters:
             break
@@ -61,7 +62,7 @@ class ControlTokens:
         return Quoter(self._start, self._whole)
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a rendered text with quotes, which are those of its plain form but for the quoted tokens."""
+        """Returns the ids of a rendered text with quotes: those of its plain form, but for the quoted tokens."""
         plain = unquote(self._whole.sub(lambda match: _alias(match[0]), text))
         tokenizer, real_ids = self._aliasing
         ids = tokenizer.encode_batch_fast([plain], add_special_tokens=False)[0].ids
@@ -78,7 +79,7 @@ class ControlTokens:
 
     @cached_property
     def _aliasing(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """The same pipeline, in which control tokens go by secret names; and the real id for each added token's."""
+        """A copy of the tokenizer whose control tokens have secret names, and a map from its added ids to real ones."""
         tokenizer = tokenizers.Tokenizer(self._backend.model)
         tokenizer.normalizer, tokenizer.pre_tokenizer = self._backend.normalizer, self._backend.pre_tokenizer
         added = {number: _renamed(each) if each.content in self._ids else each for number, each in self._added.items()}
@@ -93,11 +94,11 @@ class Quoter:
     def __init__(self, start: re.Pattern[str], whole: re.Pattern[str]) -> None:
         self._start, self._whole, self._quotes = start, whole, 0
 
-    def chat(self, chat: Chat) -> Chat:
+    def chat(self, chat: Messages) -> Messages:
         return [{key: self._field(message, key) for key in message} for message in chat]
 
     def value(self, value: Any) -> Any:
-        """Any JSON value, with every string quoted."""
+        """Returns a copy of any JSON value, with every string quoted."""
         if isinstance(value, str):
             return self._start.sub(lambda start: self._quote(start[0]), value)
         if isinstance(value, Mapping):
@@ -105,7 +106,7 @@ class Quoter:
         return [self.value(each) for each in value] if isinstance(value, list | tuple) else value
 
     def _key(self, key: Any) -> Any:
-        """Templates that write XML put a key between angle brackets."""
+        """Quotes a key, also where it would be a control token between angle brackets, as in a template's XML."""
         if isinstance(key, str) and key and self._whole.match(f"<{key}>"):
             return self._quote(key[0]) + self.value(key[1:])
         return self.value(key)
@@ -132,7 +133,7 @@ class Quoter:
 
 
 def _is_control(token: tokenizers.AddedToken, templates: str) -> bool:
-    """Other added tokens are plain words, runs of spaces and the like."""
+    """Returns whether an added token steers the model. The others are plain words, runs of spaces and the like."""
     name = token.content
     is_markup = re.fullmatch(r"[<\[].+[>\]]", name) and (name in templates or name[1] in "|\uff5c")
     return bool(token.special or is_markup or name in REPLY_MARKERS) and not name.isspace()
@@ -148,7 +149,7 @@ def _renamed(token: tokenizers.AddedToken) -> tokenizers.AddedToken:
 
 
 def _any_of(names: Iterable[str], unless_ended: bool = False) -> str:
-    """A pattern for the longest of the names. It is a trie, since a plain list of a thousand would be slow to fail."""
+    """Returns a pattern for the longest of the names. It is a trie, since a list of a thousand is slow to fail."""
     branches = []
     for first, group in groupby(sorted(names, reverse=True), lambda name: name[:1]):
         branches.append(first and re.escape(first) + _any_of([name[1:] for name in group], unless_ended))

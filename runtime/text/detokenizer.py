@@ -15,6 +15,8 @@ SURROGATES = range(0xD800, 0xE000)  # which no decoded text holds
 
 
 class Detokenizer:
+    """The text of one reply. It holds back what could still grow into a stop string."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -55,7 +57,7 @@ class Detokenizer:
 
     @property
     def text(self) -> str:
-        """After a stop or `finish`, this is the whole reply."""
+        """The text that is safe to show. After a stop or `finish`, it is the whole reply."""
         return "".join(self.pieces)
 
     def keep(self, token_ids: Container[int]) -> None:
@@ -106,7 +108,7 @@ class Detokenizer:
         return self._utf8.decode(piece)
 
     def _find_stop(self, window: str) -> tuple[int, str] | None:
-        """The earliest stop string that ends in the new text; of two that start together, the shorter."""
+        """Returns the earliest stop string that ends in the new text; of two that start together, the shorter."""
         matches = [(window.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops]
         return min((match for match in matches if match[0] >= 0), default=None)
 
@@ -118,7 +120,7 @@ class Detokenizer:
 
 
 def _stand_ins(tokenizer: Tokenizer, stops: Sequence[str]) -> dict[int, str]:
-    """A character for each special token that a stop string spells. Skipped, it would have no text to match."""
+    """Returns a character for each special token that a stop string spells. Skipped, it has no text to match."""
     text = "\0".join(stops)
     spelled = (token_id for name, token_id in tokenizer.special_ids.items() if name in text)
     return dict(zip(spelled, map(chr, SURROGATES), strict=False))

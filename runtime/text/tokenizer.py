@@ -28,6 +28,8 @@ BYTES_A_TOKEN = 4  # as in English; a text that would fit at this rate is not wo
 
 
 class Tokenizer:
+    """An artifact's tokenizer, with its chat templates."""
+
     def __init__(
         self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any], allow_control_tokens: bool = False
     ) -> None:
@@ -42,7 +44,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, allow_control_tokens: bool = False) -> "Tokenizer | None":
-        """Reads what `export_text` wrote. None if the model came with no tokenizer."""
+        """Reads what `export_text` wrote. Returns None if the model came with no tokenizer."""
         if not (folder / TOKENIZER_FILE).exists():
             return None
         try:
@@ -70,16 +72,16 @@ class Tokenizer:
         return self._control_tokens.encode(text) if SECRET in text else self.encode(text, add_special_tokens=False)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Text that follows other tokens. On its own, SentencePiece would put a space before it."""
+        """Encodes text that follows other tokens. On its own, SentencePiece would put a space before it."""
         line, both = map(self.encode_quoted, ("\n", "\n" + text))
         return both[len(line) :] if both[: len(line)] == line else self.encode_quoted(text)
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
-        """Ids that the tokenizer lacks give no text: a model's head is often wider than its vocabulary."""
+        """Returns the text of some ids. Unknown ones give none: a model's head is often wider than its vocabulary."""
         return self.backend.decode([token for token in ids if 0 <= token < 2**32], skip_special_tokens)
 
     def token_bytes(self, token_id: int, skip_special_tokens: bool = True) -> bytes:
-        """What a token adds in the middle of a text: with its leading space, and perhaps only part of a character."""
+        """Returns what a token adds in mid-text: with its leading space, and perhaps only part of a character."""
         key = (token_id, skip_special_tokens)
         if key not in self._token_bytes:
             text = self.decode([*self._word, token_id], skip_special_tokens)[len(self.decode(self._word)) :]
@@ -90,7 +92,7 @@ class Tokenizer:
     def apply_chat_template(
         self, messages: Sequence[Mapping[str, Any]], *, tokenize: bool = True, **options: Any
     ) -> Any:
-        """The conversation as a list of ids, or as a string if `tokenize` is false."""
+        """Returns the conversation as a list of ids, or as a string if `tokenize` is false."""
         quoted = self.render_chat(messages, **options).quoted
         return self.encode_quoted(quoted) if tokenize else unquote(quoted)
 
@@ -106,7 +108,8 @@ class Tokenizer:
     ) -> "RenderedChat":
         if add_generation_prompt and continue_final_message:
             raise SoarError("add_generation_prompt opens a new message, continue_final_message does not. Set one.")
-        template, chat = self.chat_templates.choose(chat_template, tools), read_messages(messages)
+        template = self.chat_templates.choose(chat_template, tools)
+        chat = read_messages(messages)
         if self._settings.get("sanitize_control_tokens"):
             self._refuse_control_tokens(str([chat, tools, template_kwargs]))
         if not self._allows_control_tokens:
@@ -164,7 +167,7 @@ def check_text(text: object) -> int:
 
 
 def _spelled_bytes(token: str) -> bytes | None:
-    """The bytes behind a SentencePiece byte token or a byte-level BPE token; None for any other."""
+    """Returns the bytes behind a SentencePiece byte token or a byte-level BPE token, and None for any other."""
     if match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", token):
         return bytes.fromhex(match[1])
     # Byte-level BPE spells a visible byte as its Latin-1 letter, and the rest in order from U+0100.

@@ -1,6 +1,6 @@
 """What a conversation has said so far, as text, as messages and as token ids.
 
-Generated tokens are kept as they were drawn, since encoding their text might give others, whose KV is not there.
+Generated tokens are kept as they were sampled, since encoding their text might give others, whose KV is not there.
 Text that has been added since is encoded as one piece, so that it does not matter how it was divided.
 """
 
@@ -21,6 +21,8 @@ Message = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Transcript:
+    """A conversation at one moment. Each `with_` method returns a longer one."""
+
     tokenizer: Tokenizer | None
     render: Callable[[list[Message]], str]  # through the chat template, up to the start of the next reply
     fixed_ids: tuple[int, ...] = ()
@@ -58,24 +60,27 @@ class Transcript:
         if not self.chat and (self.text or self.fixed_ids):
             raise SoarError("This conversation began as plain text, so it cannot take messages. Start a new one.")
         chat = [*self.messages(), *deepcopy(messages)]
-        text, changed = self.render(chat), replace(self, chat=tuple(chat), reply_start=None)
+        text = self.render(chat)
+        changed = replace(self, chat=tuple(chat), reply_start=None)
         if unquote(text).startswith(self.fixed_text):
             return replace(changed, loose_text=skip(text, len(self.fixed_text)))
         return replace(changed, fixed_ids=(), fixed_text="", loose_text=text)  # the template rewrote an earlier turn
 
     def with_reply(self, prompt: list[int], reply: CompletionOutput, skip_special_tokens: bool) -> Self:
-        """Adds the tokens that were drawn, but for the token or the string that stopped them."""
+        """Adds the tokens that were sampled, but for the token or the string that stopped them."""
         if reply.finish_reason in ("abort", "error"):
             return self
-        drawn = list(reply.token_ids)
+        sampled = list(reply.token_ids)
         if not isinstance(reply.stop_reason, str):
-            return self._extended(prompt, drawn[:-1] if reply.finish_reason == "stop" else drawn, skip_special_tokens)
-        if self.tokenizer and not self.tokenizer.token_bytes(drawn[-1], skip_special_tokens):
-            drawn.pop()  # a special token that the stop string spells
-        while drawn and not reply.text.startswith(self._text_after(prompt, drawn, skip_special_tokens)):
-            drawn.pop()
-        rest = reply.text.removeprefix(self._text_after(prompt, drawn, skip_special_tokens))  # part of a token
-        return self._extended(prompt, drawn, skip_special_tokens).with_text(rest)
+            return self._extended(
+                prompt, sampled[:-1] if reply.finish_reason == "stop" else sampled, skip_special_tokens
+            )
+        if self.tokenizer and not self.tokenizer.token_bytes(sampled[-1], skip_special_tokens):
+            sampled.pop()  # a special token that the stop string spells
+        while sampled and not reply.text.startswith(self._text_after(prompt, sampled, skip_special_tokens)):
+            sampled.pop()
+        rest = reply.text.removeprefix(self._text_after(prompt, sampled, skip_special_tokens))  # part of a token
+        return self._extended(prompt, sampled, skip_special_tokens).with_text(rest)
 
     def _extended(self, before: list[int], ids: list[int], skip_special_tokens: bool) -> Self:
         # A character that is unfinished so far shows as U+FFFD, and comes whole at the start of the new text.

@@ -226,7 +226,7 @@ def test_other_formats(tmp_path, files, message):
         ("[]", "JSON object"),
         ({}, "no model_type"),
         ({"model_type": "unheard_of"}, "pip install -U transformers"),
-        ({"model_type": "qwen", "auto_map": {"AutoConfig": "code.Config"}}, "remote code.*docs/supported-models.md"),
+        ({"model_type": "qwen", "auto_map": {"AutoConfig": "code.Config"}}, "remote code.*SOAR runs the"),
         ({"model_type": "llama", "hidden_size": "wide"}, "not a valid config"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, "not a causal"),

@@ -16,8 +16,8 @@ from prometheus_client.core import CounterMetricFamily
 from soar.runtime.errors import SoarError
 from soar.runtime.replicas import build, local, session
 from soar.runtime.replicas.affinity import BLOCK_BYTES, PROMPT_BYTES, Affinity, prompt_of
-from soar.runtime.replicas.settings import Settings
-from soar.runtime.server.relay import Call, replay
+from soar.runtime.replicas.settings import DeploymentSettings
+from soar.runtime.server.relay import RelayedRequest, replay
 from tests.support.package import imports, modules
 from tests.support.servers import events
 
@@ -153,7 +153,7 @@ def receipt(replica, is_accepted=True):
 def ask(replicas, path="/v1/completions", content=b"{}", method="POST", root_path="", headers=None, **options):
     from soar.runtime.replicas.ingress import Ingress
 
-    app = Ingress(replicas, Settings.read({"model": "m", **options}).server, 1).__serve_build_asgi_app__()
+    app = Ingress(replicas, DeploymentSettings.read({"model": "m", **options}).server, 1).__serve_build_asgi_app__()
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app, root_path=root_path), base_url="http://localhost")
     return asyncio.run(client.request(method, path, content=content, headers=headers))
 
@@ -250,7 +250,7 @@ def test_a_pause_gathers_events_but_delays_neither_the_first_nor_the_end():
         raise LookupError
 
     async def run():
-        batches = replay(app, Call({}, b"echo"), (b"name", b"value"), pause=lambda: 3600)
+        batches = replay(app, RelayedRequest({}, b"echo"), (b"name", b"value"), pause=lambda: 3600)
         start, first = await anext(batches)
         has_begun.set()
         (rest,) = await anext(batches)
@@ -265,22 +265,22 @@ def test_a_pause_gathers_events_but_delays_neither_the_first_nor_the_end():
 def test_arguments_are_the_same_as_text_and_with_types(monkeypatch):
     monkeypatch.setenv("SOAR_API_KEY", "1234")
     given = {"model": "7", "num_replicas": 2, "enforce_eager": True, "max_model_len": 64, "shutdown_timeout": 0.5}
-    settings = Settings.read(given | {"allowed_origin": ["http://a", "http://b"]})
+    settings = DeploymentSettings.read(given | {"allowed_origin": ["http://a", "http://b"]})
     text = {name: str(value) for name, value in given.items()}
-    assert settings == Settings.read(text | {"allowed_origin": "http://a,http://b"})
+    assert settings == DeploymentSettings.read(text | {"allowed_origin": "http://a,http://b"})
     assert (settings.num_replicas, settings.engine.enforce_eager, settings.engine.max_model_len) == (2, True, 64)
     server = settings.server
     assert (server.served_model_name, server.api_key, server.max_queued) == ("7", ["1234"], 4096)
 
 
 def test_a_key_is_never_split():
-    assert Settings.read({"model": "m", "api_key": "a,b"}).server.api_key == ["a,b"]
-    assert Settings.read({"model": "m", "api_key": ["a,b", "c"]}).server.api_key == ["a,b", "c"]
+    assert DeploymentSettings.read({"model": "m", "api_key": "a,b"}).server.api_key == ["a,b"]
+    assert DeploymentSettings.read({"model": "m", "api_key": ["a,b", "c"]}).server.api_key == ["a,b", "c"]
     assert ask(Replicas(), headers={"x-api-key": "a"}, api_key="a,b").status_code == 401
 
 
 def test_a_replica_takes_no_key_from_its_own_machine(monkeypatch):
-    sent = pickle.dumps(Settings.read({"model": "m", "allowed_origin": "http://a"}))
+    sent = pickle.dumps(DeploymentSettings.read({"model": "m", "allowed_origin": "http://a"}))
     monkeypatch.setenv("VLLM_API_KEY", "another server's")
     options = replace(pickle.loads(sent).server, allowed_origin=())
     assert (options.api_key, options.allowed_origin) == ([], [])
@@ -295,7 +295,7 @@ def test_a_private_ray_inherits_no_cluster_and_no_key(monkeypatch, tmp_path):
 
 
 def serve_locally(model, replicas=2, **engine):
-    settings = Settings.read({"model": model, **engine})
+    settings = DeploymentSettings.read({"model": model, **engine})
     return local.serve(settings.model, settings.engine, replace(settings.server, port=0), replicas)
 
 

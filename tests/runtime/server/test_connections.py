@@ -39,7 +39,7 @@ class Client:
 @asynccontextmanager
 async def serving():
     """Yields a function that connects and sends some bytes. Its `events` are what the application has seen."""
-    app, intake, events, clients = FastAPI(), bodies.Bodies(OPTIONS), asyncio.Queue(), []
+    app, intake, events, clients = FastAPI(), bodies.BodyReceiver(OPTIONS), asyncio.Queue(), []
 
     async def length(request: Request, wait: bool = False):
         async with intake.receive(request) as body:

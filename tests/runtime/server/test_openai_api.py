@@ -12,7 +12,7 @@ import openai
 import pytest
 
 import soar
-from soar.runtime.server.protocol import Chat, Completion
+from soar.runtime.server.protocol import ChatRequest, CompletionRequest
 from tests.support.families import greedy, logits, random_prompts
 from tests.support.folders import WORDS, copy_with_tokenizer, edit_json
 from tests.support.servers import NAME, ROOT, events, serving
@@ -64,7 +64,7 @@ def test_models_and_docs(client, server):
     (card,) = client.models.list()
     assert (card.id, card.max_model_len) == (NAME, 1024) and client.models.retrieve(NAME) == card
     assert server.http.get("/health").status_code == 200 and "swagger" in server.http.get("/docs").text
-    assert "top_k" in server.http.get("/openapi.json").json()["components"]["schemas"]["Chat"]["properties"]
+    assert "top_k" in server.http.get("/openapi.json").json()["components"]["schemas"]["ChatRequest"]["properties"]
 
 
 def test_chat_takes_its_defaults_from_the_generation_config(client, reply):
@@ -276,7 +276,9 @@ def test_a_stop_string_may_spell_a_special_token(server):
 
 def test_the_models_own_bans_stay_and_its_stop_strings_give_way_to_a_constraint():
     def params(**fields):
-        return Chat(messages=HELLO, **fields).sampling_params({"stop": ["\n"], "logit_bias": {"5": -100, "6": -100}})
+        return ChatRequest(messages=HELLO, **fields).sampling_params(
+            {"stop": ["\n"], "logit_bias": {"5": -100, "6": -100}}
+        )
 
     assert (params().stop, params(logit_bias={"6": 1}).logit_bias) == (["\n"], {5: -100, 6: 1})
     forced = params(tools=[{"function": {"name": "f"}}], tool_choice="required")
@@ -292,7 +294,7 @@ def test_vllms_request_id_and_prompt_text(client):
 def test_every_field_of_openais_is_honoured_or_refused_or_changes_no_reply():
     harmless = {"user", "metadata", "store", "service_tier", "safety_identifier"}
     harmless |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-    for ours, theirs in (Chat, openai.types.chat), (Completion, openai.types):
+    for ours, theirs in (ChatRequest, openai.types.chat), (CompletionRequest, openai.types):
         fields = theirs.completion_create_params.CompletionCreateParamsStreaming.__annotations__
         assert fields.keys() <= ours.model_fields.keys() | ours.unsupported.keys() | harmless
 

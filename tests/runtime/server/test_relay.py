@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from soar.runtime.replicas.settings import Settings
+from soar.runtime.replicas.settings import DeploymentSettings
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.lanes import LARGE_BODY_BYTES
 from soar.runtime.server.relay import PIECE_BYTES, Relay, replay
@@ -66,7 +66,7 @@ def run(monkeypatch):
     """Runs a test with room for 4 MiB of bodies and 4 MiB of replies, and checks that all of it is given back."""
     for name in "LEAST_BYTES_IN_FLIGHT", "LEAST_BYTES_ACCEPTED":
         monkeypatch.setattr(f"soar.runtime.server.options.{name}", 4 * MIB)
-    options = Settings.read({"model": "m", "max_body_bytes": MIB // 4, "max_reply_bytes": 1}).server
+    options = DeploymentSettings.read({"model": "m", "max_body_bytes": MIB // 4, "max_reply_bytes": 1}).server
     far = Far()
     near = Relay(lambda call: replay(far, call, (b"name", b"value"), lambda: 0), options, 1)
 

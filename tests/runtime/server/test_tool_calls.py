@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import soar
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.protocol import Tokenize
+from soar.runtime.server.protocol import TokenizeRequest
 from soar.runtime.server.tool_parser import STYLES
 from soar.runtime.server.tools import ToolSupport
 from soar.runtime.text.chat_messages import read_messages
@@ -216,16 +216,16 @@ def test_an_unknown_style_is_refused(template):
 @pytest.mark.parametrize("tokenizer", [None, with_templates(TEMPLATE), with_templates("{% if %}")])
 def test_no_flag_makes_up_for_a_template_that_ignores_tools(tokenizer):
     support = ToolSupport(tokenizer, "hermes")
-    assert support.for_template(Tokenize(tools=TOOLS, tool_choice="none"), saying()) is None
+    assert support.for_template(TokenizeRequest(tools=TOOLS, tool_choice="none"), saying()) is None
     with pytest.raises(ApiError, match="no chat template that shows tools"):
-        support.for_template(Tokenize(tools=TOOLS), saying())
+        support.for_template(TokenizeRequest(tools=TOOLS), saying())
 
 
 def test_earlier_calls_are_not_lost_to_a_second_template():
     support, messages = ToolSupport(with_templates(TEMPLATE, tool_use=HERMES), None), history("{}", None)
-    assert support.for_template(Tokenize(tools=TOOLS, tool_choice="none"), messages) == TOOLS
+    assert support.for_template(TokenizeRequest(tools=TOOLS, tool_choice="none"), messages) == TOOLS
     with pytest.raises(ApiError, match="only beside tools"):
-        support.for_template(Tokenize(), messages)
+        support.for_template(TokenizeRequest(), messages)
 
 
 @pytest.mark.parametrize(("content", "before"), [(None, ""), ("So:", "So:\n")])
