@@ -14,7 +14,7 @@ Keywords = dict[str, Any]
 
 
 class FlagGroup(NamedTuple):
-    """Marks a command's parameter as `Annotated[Keywords, FlagGroup(...)]`. It then receives those options by name."""
+    """Marks a parameter as `Annotated[Keywords, FlagGroup(...)]`. It receives the options that have a value."""
 
     options: type[Options]
     only: tuple[str, ...] = ()  # by default, all that have a flag
@@ -42,7 +42,8 @@ def with_flag_groups(command: Command) -> Command:
     @wraps(command)
     def run(**given: Any) -> None:
         for name, group in groups.items():
-            given[name] = {spec.name: _or_default(given.pop(spec.name), spec) for spec in group.specs()}
+            values = {spec.name: given.pop(spec.name) for spec in group.specs()}
+            given[name] = {key: value for key, value in values.items() if value is not None}
         command(**given)
 
     parameters = [each for name, each in inspect.signature(command).parameters.items() if name not in groups]
@@ -50,10 +51,6 @@ def with_flag_groups(command: Command) -> Command:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     return run
-
-
-def _or_default(value: Any, spec: OptionSpec) -> Any:
-    return spec.default if value is None else value
 
 
 def _parameter(spec: OptionSpec) -> inspect.Parameter:

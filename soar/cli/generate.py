@@ -70,10 +70,9 @@ def chat(
 def _start(model: str, engine: Keywords, sampling: Keywords) -> "tuple[LLM, SamplingParams]":
     from soar.runtime.llm import LLM
 
-    given = {name: value for name, value in sampling.items() if value is not None}
-    SamplingParams(**given)  # a bad flag is refused before the slow part
+    SamplingParams(**sampling)  # a bad flag is refused before the slow part
     llm = LLM(model, seed=None, **engine)
-    return llm, replace(SamplingParams(temperature=0), **llm.generation_defaults | given)
+    return llm, replace(SamplingParams(temperature=0), **llm.generation_defaults | sampling)
 
 
 def _read_line() -> str | None:

@@ -347,7 +347,7 @@ def test_each_replica_takes_a_gpu_if_there_are_any(backend, cluster, expected, m
     monkeypatch.setattr("ray.is_initialized", lambda: True)
     monkeypatch.setattr("ray.cluster_resources", lambda: cluster)
     replicas = build({"model": "m", "backend": backend})._bound_deployment.init_args[0]._bound_deployment
-    assert (replicas.ray_actor_options["num_gpus"], replicas.init_args[0].engine["backend"]) == expected
+    assert (replicas.ray_actor_options["num_gpus"], replicas.init_args[0].engine.backend) == expected
 
 
 def test_a_replica_takes_a_gpu_for_each_rank():
