@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from soar.runtime.backends import device_name, open_backend
 from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.checks import refuse_unknown
 from soar.runtime.conversation import Conversation
 from soar.runtime.disk_cache.compiled import remaking_damaged_entries
 from soar.runtime.disk_cache.find_artifact import find_artifact
@@ -22,7 +23,7 @@ from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.launch import Launch
 from soar.runtime.engine.speculation.speculator import DraftCounts
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions
+from soar.runtime.options import LLMOptions, takes_options
 from soar.runtime.outputs import RequestOutput
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
@@ -41,70 +42,29 @@ Params = SamplingParams | Many[SamplingParams] | None
 
 
 class LLM:
-    """Serves an artifact, or a model folder or hub id that it compiles on first use. See docs/python.md."""
+    """Generates text offline, with vLLM's interface. Several threads may call one, and their requests share steps."""
 
+    @takes_options(LLMOptions)
     @remaking_damaged_entries
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        backend: str = "auto",
-        dtype: Any = "auto",
-        download_dir: str | os.PathLike[str] | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = 256,
-        max_num_batched_tokens: int = 8192,
-        gpu_memory_utilization: float = 0.9,
-        kv_cache_tokens: int | None = None,
-        enable_prefix_caching: bool = True,
-        enforce_eager: bool = False,
-        resident: bool = False,
-        seed: int | None = 0,
-        revision: str | None = None,
-        tensor_parallel_size: int | None = None,
-        kv_cache_dtype: str = "auto",
-        load_format: str = "auto",
-        skip_tokenizer_init: bool = False,
-        allow_control_tokens: bool = False,
-        speculative_config: Mapping[str, Any] | str | None = None,
-        trust_remote_code: bool = False,  # accepted for vLLM's scripts; remote code never runs
-        **unknown: Any,
-    ) -> None:
-        _refuse("LLM", unknown)
-        if not isinstance(allow_control_tokens, bool):  # "false" would pass for true
-            raise SoarError(f"allow_control_tokens must be True or False, not {allow_control_tokens!r}.")
-        options = EngineOptions(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_tokens=kv_cache_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            enforce_eager=enforce_eager,
-            resident=resident,
-            seed=seed,
-        )
-        config = None if speculative_config is None else SpeculativeConfig.read(speculative_config)
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        """Loads an artifact, or a model folder or hub id that it compiles on first use."""
+        given = LLMOptions.from_keywords("LLM", keywords)
+        options, backend = given.for_engine(), given.backend
+        config = None if given.speculative_config is None else SpeculativeConfig.read(given.speculative_config)
         self.phases = Phases()
         find = partial(
             find_artifact,
             backend=backend,
-            load_format=load_format,
+            load_format=given.load_format,
             max_num_batched_tokens=options.max_num_batched_tokens,
-            download_dir=download_dir,
+            download_dir=given.download_dir,
         )
-        self.artifact = find(
-            model,
-            revision=revision,
-            dtype=dtype,
-            kv_cache_dtype=kv_cache_dtype,
-            tensor_parallel_size=tensor_parallel_size,
-        )
+        self.artifact = find_artifact(model, **vars(given))
         draft = find(config.model, revision=config.revision) if config and config.model else None
         self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
         make_engine: Callable[..., Engine] = Engine
-        if resident:
+        if options.resident:
             from soar.runtime.engine.resident.launch import resident_engine
 
             make_engine = resident_engine(backend, self.artifact, options, config is not None)
@@ -112,7 +72,9 @@ class LLM:
         self.phases.end("artifact")
         generation = json.loads((self.artifact.path / "generation.json").read_bytes())
         self.generation_defaults: dict[str, Any] = generation["sampling"]
-        tokenizer = None if skip_tokenizer_init else Tokenizer.load(self.artifact.path, allow_control_tokens)
+        tokenizer = None
+        if not given.skip_tokenizer_init:
+            tokenizer = Tokenizer.load(self.artifact.path, given.allow_control_tokens)
         if tokenizer is None:  # there is no text to find them in
             self.generation_defaults.pop("stop", None)
         self.phases.end("tokenizer")
@@ -132,7 +94,7 @@ class LLM:
         logger.info("Ready in %s, on the %s, with a KV pool of %d tokens.", self.phases, device, pool_tokens)
 
     def close(self) -> None:
-        """Frees the device's memory now, rather than when the last reference goes."""
+        """Frees the device's memory at once, rather than when the last reference goes."""
         self._calls.close()
         for artifact in filter(None, (self.artifact, self._draft_artifact)):
             artifact.release()
@@ -143,11 +105,11 @@ class LLM:
         return self.engine.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation config asks for. It applies when a call gives no parameters."""
+        """Returns what the model's generation config asks for, which applies when a call gives no parameters."""
         return SamplingParams(**self.generation_defaults)
 
     def get_draft_counts(self) -> DraftCounts:
-        """What speculation has drafted so far, and how much of it was right."""
+        """Returns how much speculation has drafted so far, and how much of that was accepted."""
         return self.engine.speculator.counts if self.engine.speculator else DraftCounts()
 
     def reset_prefix_cache(self) -> None:
@@ -158,7 +120,7 @@ class LLM:
         self, prompts: Prompt | Many[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True, **unknown: Any
     ) -> list[RequestOutput]:
         """Completes the prompts as one batch, and returns the results in their order."""
-        _refuse("generate", unknown)
+        refuse_unknown("LLM.generate", unknown)
         requests = self._requests(as_batch(prompts), sampling_params)
         self.run(requests, bool(use_tqdm))
         return [request.output() for request in requests]
@@ -179,18 +141,18 @@ class LLM:
     def conversation(
         self, *, tools: list[dict[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> Conversation:
-        """An empty conversation, which keeps its KV between turns. See docs/conversations.md."""
+        """Returns an empty conversation, which keeps its KV between turns."""
         render = partial(self.render_chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
         return Conversation(self, lambda messages: render(messages).quoted)
 
     def chat_prompt(
         self, messages: Many[Message], *, cache_salt: str | None = None, **template_options: Any
     ) -> dict[str, Any]:
-        """A conversation as a prompt, through the model's chat template."""
+        """Returns the prompt that the model's chat template makes of some messages."""
         return self.encode_chat(self.render_chat(messages, **template_options), self.engine.max_length, cache_salt)
 
     def encode_chat(self, chat: "RenderedChat", most: int, cache_salt: str | None = None) -> dict[str, Any]:
-        """The prompt for a rendered chat, if it has at most `most` tokens."""
+        """Returns the prompt for a rendered chat, and refuses one of more than `most` tokens."""
         ids = self._chat_encoder.encode(chat.quoted, most, check_salt(cache_salt))
         salted = {} if cache_salt is None else {"cache_salt": cache_salt}
         return {"prompt": unquote(chat.quoted), "prompt_token_ids": ids} | salted
@@ -210,7 +172,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **unknown: Any,
     ) -> "RenderedChat":
-        _refuse("chat", unknown)
+        """Runs the chat template on some messages, without tokenising the result."""
+        refuse_unknown("LLM.chat", unknown)
         if not isinstance(chat_template_kwargs or {}, Mapping):
             raise SoarError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
         options: dict[str, Any] = {
@@ -243,6 +206,7 @@ class LLM:
         return [self.make_request(prompt, one) for prompt, one in zip(prompts, each, strict=True)]
 
     def params_for(self, prompts: int, sampling_params: Params) -> Many[SamplingParams]:
+        """Returns one `SamplingParams` for each of a call's prompts."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         each = [params] * prompts if isinstance(params, SamplingParams) else params
         if not isinstance(each, list | tuple) or not all(isinstance(one, SamplingParams) for one in each):
@@ -266,8 +230,3 @@ class LLM:
         with progress("Generating", len(sequences), show_progress) as advance, closing(steps):
             for finished in steps:
                 advance(finished)
-
-
-def _refuse(function: str, unknown: Mapping[str, Any]) -> None:
-    if unknown:
-        raise SoarError(f"{function} does not take {', '.join(unknown)}. docs/python.md lists its arguments.")
