@@ -1,15 +1,13 @@
 """The compiler's passes, in order."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from soar.added_passes import AddedPass, GraphPass, load_passes
 from soar.codegen import engine_kernels
-from soar.codegen.build.cubins import build_cubins
-from soar.codegen.replaced_kernels import KernelFiles, Replacement, cannot_build, with_replacements
-from soar.codegen.source import Source
+from soar.codegen.replaced_kernels import KernelFiles, with_replacements
 from soar.dump import Dump
 from soar.formats import FORMATS
 from soar.passes.canonicalise import canonicalise
@@ -26,10 +24,10 @@ from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
 from soar.passes.split_across_ranks import split_across_ranks
 from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.executable import Executable
 from soar.planning.plan_memory import plan_memory, sources_of
 from soar.planning.select_kernels import select_kernels
 from soar.planning.tuning.table import with_known_tiles
-from soar.runtime.artifact.plan import Plan
 from soar.runtime.checks import choice
 from soar.runtime.graph import Graph
 from soar.runtime.options import kv_cache_name
@@ -99,15 +97,6 @@ class Watcher(Dump):
         self._watch(name, graph)
 
 
-@dataclass(frozen=True)
-class Executable:
-    """What an artifact holds for one target."""
-
-    plan: Plan
-    sources: list[Source]
-    cubins: dict[str, bytes]
-
-
 def optimise(
     graph: Graph,
     disabled: Collection[str] = (),
@@ -167,19 +156,3 @@ def switched(target: Target, disabled: Collection[str]) -> Target:
     """The target that kernels are selected for."""
     target = target if "use_tuned_tiles" in disabled else with_known_tiles(target)
     return replace(target, pdl=target.pdl and "overlap_launches" not in disabled)
-
-
-def build(executable: Executable, target: Target) -> Executable:
-    """Adds the cubins, and what the plan needs to know of them."""
-    if target.capability is None:
-        return executable
-    cubins, kernels = build_cubins(executable.sources, target), {}
-    for source in executable.sources:
-        facts = cubins[source.key].facts
-        if "error" in facts and isinstance(source, Replacement):
-            raise cannot_build(source.path, target, facts["error"])
-        if "error" in facts:
-            raise RuntimeError(f"Triton cannot build {source.key} for {target.name}: {facts['error']}")
-        kernels[source.key] = replace(executable.plan.kernels[source.key], **facts)
-    binaries = {key: cubin.binary for key, cubin in cubins.items()}
-    return Executable(replace(executable.plan, kernels=kernels), executable.sources, binaries)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import soar
-from soar.pipeline import Executable
+from soar.planning.executable import Executable
 from soar.runtime.artifact import minimum_driver, state
 from soar.runtime.artifact.reader import (
     FORMAT,
