@@ -1,4 +1,4 @@
-"""Passes of a user's own. docs/write-a-pass.md shows how to write one."""
+"""Loads a user's own passes, and checks what each does to the graph."""
 
 import os
 import runpy
@@ -13,11 +13,12 @@ from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 
 GraphPass = Callable[[Graph, Report], Graph]
-SEE_DOCS = "See docs/write-a-pass.md."
 
 
 @dataclass(frozen=True)
 class AddedPass:
+    """A user's function, and the name of the pass that it follows."""
+
     function: GraphPass
     after: str
 
@@ -26,23 +27,24 @@ class AddedPass:
         return getattr(self.function, "__name__", repr(self.function))
 
     def __call__(self, graph: Graph, report: Report) -> Graph:
-        logits = graph.output.shape, graph.output.dtype
+        outputs = _output_types(graph)
         result = self.function(graph, report)
-        if problem := _problem(result, type(graph), logits):
-            raise SoarError(f"The pass {self.name} {problem}. {SEE_DOCS}")
+        if problem := _problem(result, type(graph), outputs):
+            raise SoarError(f"The pass {self.name} {problem}.")
         return result
 
 
 def runs_after(name: str) -> Callable[[GraphPass], AddedPass]:
     """Makes a function a pass, whose place is after the pass `name`, or after "capture"."""
     if not isinstance(name, str):
-        raise SoarError(f'runs_after takes the name of a pass, as in @runs_after("canonicalise"). {SEE_DOCS}')
+        raise SoarError(f'runs_after takes the name of a pass, as in @runs_after("canonicalise").')
     return lambda function: AddedPass(function, name)
 
 
 def load_passes(given: Iterable[Any], places: Sequence[str], taken: Iterable[str]) -> tuple[AddedPass, ...]:
-    """The passes among some functions and files, in order."""
-    passes, names = tuple(each for entry in given for each in _passes_of(entry)), {*places, *taken}
+    """Returns the passes among some functions and files, in order."""
+    passes = tuple(each for entry in given for each in _passes_of(entry))
+    names = {*places, *taken}
     for each in passes:
         if each.after not in places:
             raise SoarError(f"The pass {each.name} cannot run after {each.after!r}. Choose from {', '.join(places)}.")
@@ -56,24 +58,28 @@ def _passes_of(entry: Any) -> list[AddedPass]:
     if isinstance(entry, AddedPass):
         return [entry]
     if not isinstance(entry, str | os.PathLike):
-        raise SoarError(f"A pass to add is a Python file, or a function under @runs_after, not {entry!r}. {SEE_DOCS}")
+        raise SoarError(f"A pass to add is a Python file, or a function under @runs_after, not {entry!r}.")
     if not (path := Path(entry).expanduser()).is_file():
-        raise SoarError(f"{entry} is not a file. Give --add-pass a Python file. {SEE_DOCS}")
+        raise SoarError(f"{entry} is not a file. Give --add-pass a Python file.")
     try:
         defined = runpy.run_path(str(path))
     except Exception as error:  # the user's own code
         raise SoarError(f"{entry} cannot be loaded ({type(error).__name__}: {error}). Mend it.") from error
     if not (passes := [value for value in defined.values() if isinstance(value, AddedPass)]):
-        raise SoarError(f"{entry} has no function under @runs_after, so it adds no pass. {SEE_DOCS}")
+        raise SoarError(f"{entry} has no function under @runs_after, so it adds no pass.")
     return passes
 
 
-def _problem(graph: Any, kind: type[Graph], logits: tuple[Any, str]) -> str | None:
-    """What the pass did that later ones would not notice, or could not explain."""
+def _output_types(graph: Graph) -> dict[str, Any]:
+    return {name: (node.shape, node.dtype) for name, node in graph.outputs.items()}
+
+
+def _problem(graph: Any, kind: type[Graph], outputs: dict[str, Any]) -> str | None:
+    """Returns what the pass did that later ones would not notice, or could not explain."""
     if not isinstance(graph, kind):
         return f"returned {type(graph).__name__}, and must return the graph that it was given"
-    if (graph.output.shape, graph.output.dtype) != logits:
-        return "changed the shape or the dtype of the logits"
+    if _output_types(graph) != outputs:
+        return f"changed the shape or the dtype of the {' or '.join(outputs)}"
     if not isinstance(graph, PackedGraph):
         return None
     nodes = graph.nodes()

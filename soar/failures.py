@@ -25,7 +25,10 @@ from soar.targets import TARGETS, Target
 
 @contextmanager
 def saved_on_failure(arguments: Mapping[str, Any], optimise: Callable[[Dump], object]) -> Iterator[None]:
-    """`arguments` are those of `soar.compile`. Passes edit the graph in place, so `optimise` runs them again."""
+    """Saves the last sound graph and a command if the block fails by a fault of the compiler's.
+
+    `arguments` are those of `soar.compile`. Passes edit the graph in place, so `optimise` runs them again.
+    """
     try:
         yield
     except SoarError:
@@ -51,14 +54,14 @@ def _fill(folder: Path, error: Exception, arguments: Mapping[str, Any], optimise
     tools = [f"soar {soar.__version__}", *(f"{name} {version(name)}" for name in ("torch", "transformers", "triton"))]
     (folder / "error.txt").write_text(", ".join(tools) + "\n" + "".join(traceback.format_exception(error)), "utf-8")
     (folder / "command.sh").write_text(_script(arguments), "utf-8")
-    graphs: dict[str, list[dict[str, Any]]] = {}
+    graphs: dict[str, dict[str, Any]] = {}
     with suppress(Exception):  # the same failure
         optimise(Watcher(lambda name, graph: graphs.update({name: graph.to_json()})))
     if not graphs:
         return f"The compiler failed before it had a graph. The command that reproduces this is in {folder}"
-    name, nodes = graphs.popitem()
-    (folder / "graph.json").write_text(json.dumps(nodes, default=repr))
-    Dump(folder).graph(name, Graph.from_json(nodes), Report())
+    name, stored = graphs.popitem()
+    (folder / "graph.json").write_text(json.dumps(stored, default=repr))
+    Dump(folder).graph(name, Graph.from_json(stored), Report())
     return f"The compiler failed after {name}. That graph, and the command that reproduces this, are in {folder}"
 
 

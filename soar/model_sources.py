@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
@@ -26,20 +26,18 @@ from soar.models.adapter import CausalLM
 from soar.models.folder import ModelFolder
 from soar.models.quantised import grid
 from soar.models.text import export_text, export_tokenizer
+from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.published_weights import Grids, scales_name
-from soar.passes.quantise_cache import quantise_cache
-from soar.passes.quantise_weights import quantise_weights
 from soar.passes.recipes import Checkpoint
 from soar.passes.rewrite import Report
-from soar.pipeline import Changes
 from soar.runtime.artifact.reader import Artifact, ModelInfo
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
 from soar.runtime.disk_cache.pruning import prune
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import Graph, in_order
+from soar.runtime.graph import LOGITS, Graph, in_order
 from soar.runtime.options import DTYPES
 from soar.runtime.progress import progress
 from soar.runtime.text.tokenizer import TEXT_FILES
@@ -60,23 +58,24 @@ class Optimised:
     write_files: Callable[[Path], None]  # its weights and its text files
 
 
-def from_model(folder: ModelFolder, dtype: str, changes: Changes, dump: Dump) -> Optimised:
-    config, dtype = folder.config, _stored_dtype(folder) if dtype == "auto" else dtype
+def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Optimised:
+    """Captures and optimises a transformers model."""
+    config = folder.config
+    dtype = _stored_dtype(folder) if options.dtype == "auto" else options.dtype
     model = CausalLM(config, dtype)
     checkpoint, grids = read_weights(model, folder) if folder.tensors else ({}, {})
-    formats = _format_passes(changes, dtype, checkpoint, grids if folder.is_fp8 else None)
-    graph = captured_graph(model, dtype)
-    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, formats, changes.ranks)
-    info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None), changes.ranks)
+    weights = pipeline.Weights(checkpoint, grids, weight_format(options.weight_format, dtype, folder.is_fp8))
+    graph = pipeline.optimise(captured_graph(model, dtype), options, dump, weights)
+    info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None), options)
     if model.cap and model.cap.length <= info.max_length:
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
         info = replace(info, max_length=model.cap.length)
     write_files = partial(_write_files, info, graph, checkpoint, partial(export_text, folder))
-    return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
+    return Optimised(info, graph, bool(checkpoint), sorted(set(options.disable_pass)), write_files)
 
 
 def read_weights(model: CausalLM, folder: ModelFolder) -> tuple[Checkpoint, Grids]:
-    """What the graph's weights may name, with the scales of those that are in FP8."""
+    """Returns what the graph's weights may name, with the scales of those that are in FP8."""
     tensors = model.tensors(folder.tensors)
     stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
     scales = {name: folder.scales[tensor] for name, tensor in stored.items() if tensor in folder.scales}
@@ -84,41 +83,43 @@ def read_weights(model: CausalLM, folder: ModelFolder) -> tuple[Checkpoint, Grid
     return tensors | named, {name: grid(each) for name, each in scales.items()}
 
 
-def from_module(
-    module: nn.Module, tokenizer: Path | None, dtype: str, random_weights: bool, changes: Changes, dump: Dump
-) -> Optimised:
-    model = OwnModule(module, dtype)
-    checkpoint = {} if random_weights else model.tensors()
+def from_module(module: nn.Module, options: CompileOptions, dump: Dump) -> Optimised:
+    """Captures and optimises a user's own module."""
+    model = OwnModule(module, options.dtype)
+    checkpoint = {} if options.random_weights else model.tensors()
     with progress("Capturing the model"):
         graph = model.graph()
-    formats = _format_passes(changes, model.dtype, checkpoint, None)
-    graph = pipeline.optimise(graph, changes.disabled, dump, changes.added, formats, changes.ranks)
-    info = _describe(graph, type(module).__name__, model.dtype, model.max_length, changes.ranks)
+    weights = pipeline.Weights(checkpoint, {}, weight_format(options.weight_format, model.dtype, False))
+    graph = pipeline.optimise(graph, options, dump, weights)
+    info = _describe(graph, type(module).__name__, model.dtype, model.max_length, options)
+    tokenizer = None if options.tokenizer is None else Path(options.tokenizer).expanduser()
     write_files = partial(_write_files, info, graph, checkpoint, partial(export_tokenizer, tokenizer, info.vocab_size))
-    return Optimised(info, graph, bool(checkpoint), sorted(changes.disabled), write_files)
+    return Optimised(info, graph, bool(checkpoint), sorted(set(options.disable_pass)), write_files)
 
 
-def from_artifact(old: Artifact, dtype: str, random_weights: bool, disabled: Collection[str], dump: Dump) -> Optimised:
+def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimised:
+    """Takes the graph that an artifact stores, on which the passes have already run."""
+    disabled = set(options.disable_pass)
     before = set(old.manifest["options"]["disabled_passes"]) - set(pipeline.PLAN_SWITCHES)
-    if dtype not in ("auto", old.model.dtype) or set(disabled) - before - set(pipeline.PLAN_SWITCHES):
+    if options.dtype not in ("auto", old.model.dtype) or disabled - before - set(pipeline.PLAN_SWITCHES):
         raise SoarError(
             f"{old.path} holds a graph that is already fused, in {old.model.dtype}. "
             "To change the dtype or to disable that pass, compile from the model."
         )
     graph = old.graph()
     dump.graph("stored", graph, Report())
-    weights = old.files.keys() & (() if random_weights else old.model.weight_files())
+    weights = old.files.keys() & (() if options.random_weights else old.model.weight_files())
     names = weights | (old.files.keys() & TEXT_FILES)
 
     def write_files(artifact: Path) -> None:
         for name in names:
             shutil.copyfile(old.checked(name), artifact / name)
 
-    return Optimised(old.model, graph, bool(weights), sorted(before | set(disabled)), write_files)
+    return Optimised(old.model, graph, bool(weights), sorted(before | disabled), write_files)
 
 
 def captured_graph(model: CausalLM, dtype: str) -> Graph:
-    """Capture takes seconds and needs only the config, so models that share a config share the result."""
+    """Returns a model's graph as lowered. Capture takes seconds and needs only the config, so the result is cached."""
     config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
     key = digest(
         json.loads(json.dumps(config, default=str)), dtype, soar_digest(), version("torch"), version("transformers")
@@ -126,30 +127,16 @@ def captured_graph(model: CausalLM, dtype: str) -> Graph:
     place = cache_folder("graphs") / f"{key}.json"
     if entry := read_entry(place):
         mark_used(place)
-        return Graph.from_json(entry["nodes"])
+        return Graph.from_json(entry["graph"])
     with progress("Capturing the model"):
         graph = lower(capture(model), model.computed_buffers(), prefix="lm.")
-    graph.output.dtype = "float32"  # the sampler reads logits unrounded
-    write_entry(place, {"nodes": graph.to_json()})
+    write_entry(place, {"graph": graph.to_json()})
     prune()
     return graph
 
 
-def _format_passes(
-    changes: Changes, dtype: str, checkpoint: Checkpoint, published: Grids | None
-) -> list[partial[Graph]]:
-    """Returns the passes that store something in another format than `dtype`."""
-    passes = []
-    if weight_format := _weight_format(changes.weight_format, dtype, published is not None):
-        passes.append(
-            partial(quantise_weights, weight_format=weight_format, checkpoint=checkpoint, published=published or {})
-        )
-    if changes.kv_cache_dtype == "fp8":
-        passes.append(partial(quantise_cache, checkpoint=checkpoint))
-    return passes
-
-
-def _weight_format(asked: str, dtype: str, is_published_in_fp8: bool) -> QuantisedFormat | None:
+def weight_format(asked: str, dtype: str, is_published_in_fp8: bool) -> QuantisedFormat | None:
+    """Returns the format in which matrices are stored, or None if they stay in `dtype`."""
     if is_published_in_fp8 and asked not in ("auto", Fp8.name):
         raise SoarError(f"This checkpoint is in FP8, and is not converted to {asked}. Leave out --weight-format.")
     if asked == "auto":
@@ -162,14 +149,15 @@ def _weight_format(asked: str, dtype: str, is_published_in_fp8: bool) -> Quantis
 
 
 def _stored_dtype(folder: ModelFolder) -> str:
-    """As transformers chooses: what the config says, else what the checkpoint holds."""
+    """Returns the dtype that transformers would choose: what the config says, else what the checkpoint holds."""
     stated = [str(folder.config.dtype).removeprefix("torch."), *(tensor.dtype for tensor in folder.tensors.values())]
     return next((dtype for dtype in stated if dtype in DTYPES), "float32")
 
 
-def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, ranks: int) -> ModelInfo:
+def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, options: CompileOptions) -> ModelInfo:
     assert isinstance(graph, PackedGraph)
-    vocab_size, rows = graph.output.width, defaultdict(list)  # of the tables that each input is looked up in
+    vocab_size = graph.outputs[LOGITS].width
+    rows = defaultdict(list)  # of the tables that each input is looked up in
     for table, index in (node.inputs for node in graph.nodes() if node.op == "lookup"):
         rows[in_order([index])[0].attrs["name"]].append(table.width)
     if (fewest := min(rows["tokens"], default=vocab_size)) < vocab_size:
@@ -180,7 +168,9 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, ra
     parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
     written = {node.attrs["layer"]: node.dtype for node in graph.nodes() if node.op == "write_kv"}
     cache_dtypes = [written[layer] for layer in sorted(written)]
-    return ModelInfo(name, dtype, vocab_size, length, parameters, graph.caches(), ranks, cache_dtypes)
+    return ModelInfo(
+        name, dtype, vocab_size, length, parameters, graph.caches(), options.tensor_parallel_size or 1, cache_dtypes
+    )
 
 
 def _write_files(

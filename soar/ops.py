@@ -1,4 +1,4 @@
-"""The graph's ops. Each function builds a node and derives its shape."""
+"""Builds the graph's nodes. A function that is named after an op makes one, and derives its shape."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +14,14 @@ from soar.runtime.graph.columns import Columns
 KEYS, VALUES = 0, 1
 
 
+def graph_input(name: str, width: int, dtype: str, rows: str = TOKENS) -> Node:
+    """An activation that the graph's caller supplies."""
+    return Node("input", [], (rows, width), dtype, {"name": name})
+
+
 def step_input(name: str) -> Node:
-    """An integer for each row: `tokens`, `positions`, `slots` (places in the KV pool) or `logit_rows`."""
-    return Node("input", [], (LOGIT_ROWS if name == "logit_rows" else TOKENS, 1), "int32", {"name": name})
+    """An integer for each row, which the engine supplies: `tokens`, `positions`, `slots` or `logit_rows`."""
+    return graph_input(name, 1, "int32", LOGIT_ROWS if name == "logit_rows" else TOKENS)
 
 
 def weight(name: str, shape: tuple[int, ...], dtype: str) -> Node:
@@ -25,7 +30,7 @@ def weight(name: str, shape: tuple[int, ...], dtype: str) -> Node:
 
 
 def weight_names(node: Node) -> list[str]:
-    """Of the weights that it is made from."""
+    """Returns the names of the weights that a node is made from."""
     return [step.attrs["name"] for step in in_order([node]) if step.op == "weight"]
 
 
@@ -45,7 +50,7 @@ def scalar_value(node: Node) -> float | None:
 
 
 def pointwise(function: str, operands: Sequence[Node], dtype: str) -> Node:
-    """A row of `POINTWISE`. An operand of width 1 applies to every column, and a static one to every row."""
+    """A function from `POINTWISE`. An operand of width 1 applies to every column, and a static one to every row."""
     width = max(operand.width for operand in operands)
     assert all(operand.width in (1, width) for operand in operands)
     assert all(operand.rows or len(operand.shape) == 1 for operand in operands), "a weight matrix takes no arithmetic"
@@ -64,7 +69,7 @@ def take(x: Node, index: ArrayLike) -> Node:
 
 
 def untake(node: Node) -> tuple[Node, np.ndarray]:
-    """The node as a source and some of its columns."""
+    """Returns a source and the columns of it that make up the node."""
     return (node.inputs[0], node.attrs["columns"].index) if node.op == "take" else (node, np.arange(node.width))
 
 
@@ -91,7 +96,7 @@ def linear(x: Node, matrix: Node) -> Node:
 
 
 def operand_dtype(core: Node) -> str:
-    """The dtype in which a matmul or attention multiplies."""
+    """Returns the dtype in which a matmul or attention multiplies."""
     return core.attrs.get("operands", core.inputs[1].dtype)
 
 
@@ -115,7 +120,7 @@ def dequantises_rows(node: Node) -> bool:
 
 
 def reduce(function: str, x: Node, group: int, dtype: str) -> Node:
-    """The `mean` or `sum` of each `group` neighbouring columns."""
+    """The `mean`, `sum` or `amax` of each `group` neighbouring columns."""
     return Node(function, [x], (x.rows, x.width // group), dtype, {"group": group})
 
 
@@ -178,8 +183,8 @@ def all_reduce(x: Node) -> Node:
 
 
 def stored_as(node: Node) -> Node:
-    """The node whose memory holds this one. A broadcast and an all-reduce work in place."""
-    return node.inputs[0] if node.op in ("broadcast", "all_reduce") else node
+    """Returns the node whose memory holds this one."""
+    return node.inputs[0] if node.traits.in_place else node
 
 
 def all_gather(x: Node, ranks: int) -> Node:

@@ -1,93 +1,178 @@
 """The compiler's passes, in order."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-from soar.added_passes import AddedPass, GraphPass, load_passes
-from soar.codegen import engine_kernels
+from soar.added_passes import GraphPass, load_passes
 from soar.codegen.replaced_kernels import KernelFiles, with_replacements
 from soar.dump import Dump
-from soar.formats import FORMATS
+from soar.formats.base import QuantisedFormat
+from soar.options import CompileOptions
 from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
 from soar.passes.fuse_norms import fuse_norms
 from soar.passes.fuse_pointwise import fuse_pointwise
+from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
 from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
+from soar.passes.published_weights import Grids
+from soar.passes.quantise_cache import quantise_cache
+from soar.passes.quantise_weights import quantise_weights
+from soar.passes.recipes import Checkpoint
 from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
 from soar.passes.split_across_ranks import split_across_ranks
-from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.bucket_shapes import Harness, bucket_shapes
 from soar.planning.executable import Executable
+from soar.planning.language_model import engine_harness
 from soar.planning.plan_memory import plan_memory, sources_of
 from soar.planning.select_kernels import select_kernels
 from soar.planning.tuning.table import with_known_tiles
 from soar.runtime.checks import choice
 from soar.runtime.graph import Graph
-from soar.runtime.options import kv_cache_name
 from soar.targets import Target
 
 
 class Pass(NamedTuple):
-    run: GraphPass
-    optional: bool = True
+    """A step of the compiler. `run` is None for a switch, which changes how the step after it works."""
 
-    @property
-    def name(self) -> str:
-        return self.run.__name__
-
-
-GRAPH_PASSES = (
-    Pass(canonicalise),
-    Pass(recognise_norms),
-    Pass(recognise_rotary),
-    Pass(pick_rows_early),
-    Pass(merge_projections),
-    Pass(interleave_weights),
-    Pass(page_attention, optional=False),
-    Pass(pack_weights, optional=False),
-    Pass(fuse_norms),
-    Pass(fuse_epilogues),
-    Pass(fuse_pointwise),
-)
-SPLIT_AFTER = "pick_rows_early"  # where tensor parallelism comes in, so that each rank's shares are merged and laid out
-WEIGHT_FORMATS = ("auto", *FORMATS)
-PLAN_SWITCHES = ("use_tuned_tiles", "overlap_launches", "reuse_buffers")  # the parts of planning that can be skipped
-OPTIONAL_PASSES = (*(each.name for each in GRAPH_PASSES if each.optional), *PLAN_SWITCHES)
-PLACES = ("capture", *(each.name for each in GRAPH_PASSES))  # after which a user's pass can run
-PLAN_STAGES = ("bucket_shapes", "select_kernels", "plan_memory", *PLAN_SWITCHES)
-FORMAT_PASSES = ("quantise_weights", "quantise_cache")
-OTHER_STAGES = ("stored", "split_across_ranks", *FORMAT_PASSES, *PLAN_STAGES)
+    name: str
+    run: Callable[..., Any] | None
+    is_optional: bool  # whether --disable-pass may name it
+    applies: bool = True
 
 
-class Changes(NamedTuple):
-    """What a user has changed in the list of passes."""
+class Weights(NamedTuple):
+    """What passes know of the tensors that a graph's weights name."""
 
-    disabled: Collection[str] = ()
-    added: Sequence[AddedPass] = ()
-    weight_format: str = "auto"
-    ranks: int = 1
-    kv_cache_dtype: str = "auto"
+    checkpoint: Checkpoint = {}  # empty if they will be random
+    published: Grids = {}
+    weight_format: QuantisedFormat | None = None
+    can_repack: bool = True  # False if kernels read them where their owner keeps them, and may change them
 
-    @classmethod
-    def of(
-        cls, disable: Iterable[Any], add: Iterable[Any], weight_format: str, kv_cache_dtype: str, ranks: int = 1
-    ) -> "Changes":
-        disabled = {choice("A pass to disable", name, OPTIONAL_PASSES) for name in disable}
-        choice("weight_format", weight_format, WEIGHT_FORMATS)
-        return cls(
-            disabled, load_passes(add, PLACES, OTHER_STAGES), weight_format, ranks, kv_cache_name(kv_cache_dtype)
-        )
+
+def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
+    """Returns every pass in order, with whether it applies to this compile."""
+    ranks = options.tensor_parallel_size or 1
+    checkpoint, published, weight_format, can_repack = weights
+    quantising = {"weight_format": weight_format, "checkpoint": checkpoint, "published": published}
+    return [
+        _optional(canonicalise),
+        _optional(recognise_norms),
+        _optional(recognise_rotary),
+        _optional(pick_rows_early),
+        _required(split_across_ranks, when=ranks > 1, ranks=ranks),  # here, so that each rank's shares are merged
+        _optional(merge_projections, when=can_repack),
+        _optional(interleave_weights, when=can_repack),
+        _required(page_attention),
+        _required(inline_weight_arithmetic, when=not can_repack),
+        _required(pack_weights),
+        _optional(fuse_norms),
+        _optional(fuse_epilogues),
+        _optional(fuse_pointwise),
+        _required(quantise_weights, when=weight_format is not None, **quantising),
+        _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
+        # `optimise` runs those above, and an artifact stores their graph. `plan` runs the rest for each target.
+        _required(bucket_shapes),
+        _switch("use_tuned_tiles"),
+        _switch("overlap_launches"),
+        _required(select_kernels),
+        _switch("reuse_buffers"),
+        _required(plan_memory),
+    ]
+
+
+def _optional(run: Callable[..., Any], when: bool = True) -> Pass:
+    return Pass(run.__name__, run, True, when)
+
+
+def _required(run: Callable[..., Any], when: bool = True, **settings: Any) -> Pass:
+    return Pass(run.__name__, partial(run, **settings), False, when)
+
+
+def _switch(name: str) -> Pass:
+    return Pass(name, None, True)
+
+
+def graph_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
+    """Returns the passes that come before planning."""
+    return list(takewhile(lambda each: each.name != bucket_shapes.__name__, all_passes(options, weights)))
+
+
+DEFAULTS = CompileOptions(), Weights()
+OPTIONAL_PASSES = tuple(each.name for each in all_passes(*DEFAULTS) if each.is_optional)
+PLAN_SWITCHES = tuple(each.name for each in all_passes(*DEFAULTS) if each.run is None)
+PLACES = ("capture", *(each.name for each in graph_passes(*DEFAULTS) if each.applies))  # which a user's pass may follow
+
+
+def checked(options: CompileOptions) -> CompileOptions:
+    """Refuses a pass that cannot be disabled or added. Returns the options with the files of `add_pass` loaded."""
+    for name in options.disable_pass:
+        choice("A pass to disable", name, OPTIONAL_PASSES)
+    taken = ["stored", *(each.name for each in all_passes(*DEFAULTS))]
+    return replace(options, add_pass=load_passes(options.add_pass, PLACES, taken))
+
+
+def optimise(
+    graph: Graph, options: CompileOptions = DEFAULTS[0], dump: Dump | None = None, weights: Weights = DEFAULTS[1]
+) -> Graph:
+    """Runs the passes that do not depend on the target. They edit the graph in place. The options are `checked`."""
+    dump = dump or Dump(None)
+    dump.graph("capture", graph, Report())
+    for name, run in _chosen_passes(options, weights):
+        report = Report()
+        graph = run(graph, report)
+        dump.graph(name, graph, report)
+    return graph
+
+
+def _chosen_passes(options: CompileOptions, weights: Weights) -> Iterator[tuple[str, GraphPass]]:
+    """Yields the passes that apply and are not disabled, with the user's own among them."""
+    yield from ((added.name, added) for added in options.add_pass if added.after == "capture")
+    for each in graph_passes(options, weights):
+        if each.run and each.applies and each.name not in options.disable_pass:
+            yield each.name, each.run
+        yield from ((added.name, added) for added in options.add_pass if added.after == each.name)
+
+
+def plan(
+    graph: Graph,
+    target: Target,
+    make_harness: Callable[[Graph, Target], Harness] = engine_harness,
+    disabled: Collection[str] = (),
+    dump: Dump | None = None,
+    kernels: KernelFiles | None = None,
+) -> Executable:
+    """Runs the passes that depend on the target. By default the graph is a language model's, for the engine."""
+    dump = dump or Dump(None)
+    target = switched(target, disabled)
+    harness = make_harness(graph, target)
+    buckets = bucket_shapes(graph, harness)
+    dump.buckets(bucket_shapes.__name__, target.name, buckets)
+    buckets = select_kernels(buckets, target)
+    dump.buckets(select_kernels.__name__, target.name, buckets)
+    launch_plan = plan_memory(graph, buckets, harness, target, reuse="reuse_buffers" not in disabled)
+    dump.plan(plan_memory.__name__, launch_plan)
+    sources = with_replacements(sources_of(buckets, harness.helpers), kernels or {}, target)
+    dump.kernels(sources)
+    return Executable(launch_plan, sources, {})
+
+
+def switched(target: Target, disabled: Collection[str]) -> Target:
+    """Returns the target that kernels are selected for, under the switches."""
+    target = target if "use_tuned_tiles" in disabled else with_known_tiles(target)
+    return replace(target, pdl=target.pdl and "overlap_launches" not in disabled)
 
 
 class Watcher(Dump):
-    """Writes nothing, and shows a function the graph after each pass."""
+    """A dump that writes nothing, and shows a function the graph after each pass."""
 
     def __init__(self, watch: Callable[[str, Graph], None]) -> None:
         super().__init__(None)
@@ -95,64 +180,3 @@ class Watcher(Dump):
 
     def graph(self, name: str, graph: Graph, report: Report) -> None:
         self._watch(name, graph)
-
-
-def optimise(
-    graph: Graph,
-    disabled: Collection[str] = (),
-    dump: Dump | None = None,
-    added: Sequence[AddedPass] = (),
-    formats: Sequence[partial[Graph]] = (),
-    ranks: int = 1,
-) -> Graph:
-    """Runs the passes that do not depend on the target, and then the `formats`. They edit the graph in place."""
-    dump = dump or Dump(None)
-    dump.graph("capture", graph, Report())
-    for name, run in _graph_passes(disabled, added, formats, ranks):
-        report = Report()
-        graph = run(graph, report)
-        dump.graph(name, graph, report)
-    return graph
-
-
-def _graph_passes(
-    disabled: Collection[str], added: Sequence[AddedPass], formats: Sequence[partial[Graph]], ranks: int
-) -> Iterator[tuple[str, GraphPass]]:
-    own = {each.name: each.run for each in GRAPH_PASSES}
-    for place in PLACES:
-        if place in own and place not in disabled:
-            yield place, own[place]
-        yield from ((each.name, each) for each in added if each.after == place)
-        if place == SPLIT_AFTER and ranks > 1:
-            yield split_across_ranks.__name__, partial(split_across_ranks, ranks=ranks)
-    yield from ((run.func.__name__, run) for run in formats)
-
-
-def plan(
-    graph: Graph,
-    target: Target,
-    max_tokens: int = 0,
-    random_dtypes: Collection[str] = (),
-    disabled: Collection[str] = (),
-    dump: Dump | None = None,
-    kernels: KernelFiles | None = None,
-) -> Executable:
-    """Runs the passes that do."""
-    dump = dump or Dump(None)
-    target = switched(target, disabled)
-    buckets = bucket_shapes(graph, target, max_tokens)
-    dump.buckets("bucket_shapes", target.name, buckets)
-    buckets = select_kernels(buckets, target, graph.output.width)
-    dump.buckets("select_kernels", target.name, buckets)
-    helpers = engine_kernels.helpers(random_dtypes, target.pdl)
-    launch_plan = plan_memory(graph, buckets, helpers, target, reuse="reuse_buffers" not in disabled)
-    dump.plan("plan_memory", launch_plan)
-    sources = with_replacements(sources_of(buckets, helpers), kernels or {}, target)
-    dump.kernels(sources)
-    return Executable(launch_plan, sources, {})
-
-
-def switched(target: Target, disabled: Collection[str]) -> Target:
-    """The target that kernels are selected for."""
-    target = target if "use_tuned_tiles" in disabled else with_known_tiles(target)
-    return replace(target, pdl=target.pdl and "overlap_launches" not in disabled)

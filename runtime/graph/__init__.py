@@ -1,7 +1,7 @@
 """The graph that passes rewrite, artifacts store and the CPU backend runs.
 
-An activation is a matrix with a row for each token, and every op but attention works on each row alone.
-`soar.ops` describes the ops, and `soar.runtime.graph.reference` computes them.
+An activation is a matrix with a row for each token, and every op but attention works on each row alone. A graph's
+inputs and outputs have names, by which its caller binds them. `op_table` lists the ops.
 """
 
 from collections import defaultdict
@@ -10,15 +10,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.op_table import OPS, Op
 
 TOKENS = "T"  # the rows of the body: one for each token in the step
 LOGIT_ROWS = "R"  # the rows of the head: one for each token whose logits are wanted
-COLLECTIVES = ("broadcast", "all_reduce", "all_gather")  # the ops by which the ranks of a split model communicate
+LOGITS = "logits"  # the output of a language model
+COLLECTIVES = tuple(name for name, op in OPS.items() if op.kind == "collective")
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One op and its result. `shape` is (TOKENS or LOGIT_ROWS, width), or else a weight's own."""
+    """One op and its result. An activation's `shape` is the name of its rows, such as TOKENS, and its width."""
 
     op: str
     inputs: list["Node"]
@@ -28,6 +30,10 @@ class Node:
     module: str = ""  # the path of the model's module that it came from
     kernel: int | None = None  # nodes with the same number are fused
     lines: tuple[str, ...] = ()  # the lines of the model's source that it came from, each as package/file.py:12
+
+    @property
+    def traits(self) -> Op:
+        return OPS[self.op]
 
     @property
     def rows(self) -> str | None:
@@ -56,43 +62,53 @@ class CacheShape(NamedTuple):
 
 @dataclass
 class Graph:
-    output: Node  # the logits
+    """A computation, which is whatever its outputs depend on. Each output is a computed node, under one name only."""
+
+    outputs: dict[str, Node]
 
     def nodes(self) -> list[Node]:
-        return in_order([self.output])
+        return in_order(self.outputs.values())
+
+    def inputs(self) -> dict[str, Node]:
+        return {node.attrs["name"]: node for node in self.nodes() if node.op == "input"}
 
     def users(self) -> dict[Node, list[Node]]:
+        """Returns each node's readers. An `output` node stands for the caller, so no pass can fuse an output away."""
+        callers = [
+            Node("output", [node], node.shape, node.dtype, {"name": name}) for name, node in self.outputs.items()
+        ]
         users = defaultdict(list)
-        for node in self.nodes():
+        for node in self.nodes() + callers:
             for source in dict.fromkeys(node.inputs):
                 users[source].append(node)
         return users
 
     def caches(self) -> list[CacheShape]:
-        """The shape of each layer's KV cache, by layer."""
+        """Returns the shape of each layer's KV cache."""
         layers = {node.attrs["layer"]: node.attrs for node in self.nodes() if node.op == "paged_attention"}
         return [CacheShape(layers[i]["kv_heads"], layers[i]["head_size"]) for i in range(len(layers))]
 
-    def to_json(self) -> list[dict[str, Any]]:
-        number = {node: i for i, node in enumerate(self.nodes())}
-        return [
+    def to_json(self) -> dict[str, Any]:
+        numbers = {node: number for number, node in enumerate(self.nodes())}
+        nodes = [
             vars(node)
             | {
-                "inputs": [number[source] for source in node.inputs],
+                "inputs": [numbers[source] for source in node.inputs],
                 "attrs": {key: value.to_json() if key == "columns" else value for key, value in node.attrs.items()},
             }
-            for node in number
+            for node in numbers
         ]
+        return {"nodes": nodes, "outputs": {name: numbers[node] for name, node in self.outputs.items()}}
 
     @classmethod
-    def from_json(cls, data: list[dict[str, Any]]) -> "Graph":
+    def from_json(cls, data: dict[str, Any]) -> "Graph":
         nodes: list[Node] = []
-        for entry in data:
+        for entry in data["nodes"]:
             attrs = {key: _decode_attribute(key, value) for key, value in entry["attrs"].items()}
             inputs = [nodes[i] for i in entry["inputs"]]
             node = Node(**entry)
             nodes.append(replace(node, inputs=inputs, shape=tuple(node.shape), attrs=attrs, lines=tuple(node.lines)))
-        return cls(nodes[-1])
+        return cls({name: nodes[number] for name, number in data["outputs"].items()})
 
 
 def _decode_attribute(key: str, value: Any) -> Any:
@@ -102,7 +118,7 @@ def _decode_attribute(key: str, value: Any) -> Any:
 
 
 def in_order(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they depend on, each after its inputs."""
+    """Returns the roots and all that they depend on, each after its inputs."""
     done: dict[Node, None] = {}
     stack = list(roots)[::-1]  # a deep model would overflow Python's own stack
     while stack:

@@ -43,7 +43,7 @@ class Columns:
 
     @cached_property
     def strided(self) -> Strided | None:
-        """The map as nested loops, if it is that regular."""
+        """The map as nested loops, or None if it is not that regular."""
         index, loops = self.index, []
         while len(index) > 1:
             steps = np.diff(index)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Function(NamedTuple):
+    """A pointwise function, as kernels and as torch compute it."""
+
     triton: str  # a formula in float32
     torch: str  # the reference, as a path under `torch`
     options: tuple[tuple[str, str], ...] = ()  # keyword arguments of the reference
@@ -30,6 +32,7 @@ POINTWISE = {
     "min": Function("tl.minimum({0}, {1}, tl.PropagateNan.ALL)", "minimum"),
     "maximum": Function("tl.maximum({0}, {1})", "maximum"),  # only for operands that are not NaN
     "minimum": Function("tl.minimum({0}, {1})", "minimum"),
+    "identity": Function("{0}", "clone"),  # gives an output memory of its own
     "neg": Function("-{0}", "neg"),
     "abs": Function("tl.abs({0})", "abs"),
     "floor": Function("tl.floor({0})", "floor"),

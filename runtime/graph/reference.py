@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from soar.formats import format_of
 from soar.runtime.artifact.tensor_file import StoredTensor
-from soar.runtime.graph import COLLECTIVES, Graph, Node
+from soar.runtime.graph import Graph, Node, in_order
 from soar.runtime.graph.pointwise import POINTWISE
 
 Operation = Callable[..., Tensor]
@@ -54,7 +54,7 @@ class WholeSequences:
 
 
 def as_tensor(stored: StoredTensor) -> Tensor:
-    """A stored tensor in its own dtype, mapped rather than read."""
+    """Returns a stored tensor in its own dtype, mapped rather than read."""
     return torch.frombuffer(stored.map().data, dtype=getattr(torch, stored.dtype)).view(stored.shape)
 
 
@@ -70,7 +70,7 @@ def take(node: Node, x: Tensor) -> Tensor:
 
 
 def linear(node: Node, x: Tensor, weight: Tensor) -> Tensor:
-    """Some BLAS builds use one thread for one row, but do share out a batch. So one row becomes a batch of parts."""
+    """Multiplies by a matrix. Some BLAS builds use one thread for one row, so that becomes a batch of parts."""
     if 1 < len(x) <= FEW_ROWS:
         return (weight @ x.T).T.contiguous()
     parts = math.gcd(len(weight), torch.get_num_threads())
@@ -94,13 +94,13 @@ def rotary(node: Node, x: Tensor, angles: Tensor) -> Tensor:
 
 
 def attention(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """One whole sequence."""
+    """Computes attention within one whole sequence."""
     heads = (node.attrs["kv_heads"], node.attrs["head_size"])
     return attend(node, queries, keys.unflatten(1, heads).transpose(0, 1), values.unflatten(1, heads).transpose(0, 1))
 
 
 def attend(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attention of a sequence's last queries [count, width] over its keys and values [KV heads, length, head size]."""
+    """Attends from a sequence's last queries [count, width] to its keys and values [KV heads, length, head size]."""
     count, (kv_heads, length, head_size) = len(queries), keys.shape
     window, softcap = node.attrs["window"], node.attrs["softcap"]
     grouped = queries.reshape(count, kv_heads, -1, head_size).permute(1, 2, 0, 3).flatten(1, 2)
@@ -138,18 +138,21 @@ REFERENCES: dict[str, Operation] = {
     "concat": lambda node, *parts: torch.cat(parts, 0 if node.is_static else 1),
     "mean": lambda node, x: x.unflatten(1, (node.width, -1)).mean(2),
     "sum": lambda node, x: x.unflatten(1, (node.width, -1)).sum(2),
+    "amax": lambda node, x: x.unflatten(1, (node.width, -1)).amax(2),
     "where": lambda node, chosen, first, second: torch.where(chosen != 0, first, second),  # torch's takes only bools
     "norm": norm,
     "rotary": rotary,
     "attention": attention,
+    "write_kv": write_kv,
+    "paged_attention": paged_attention,
 }
 
 
 def operation(node: Node, cache: Cache | None = None, group: Collectives | None = None) -> Operation:
-    """The function from the values of a node's inputs to its own."""
+    """Returns the function from the values of a node's inputs to its own."""
     compute = _operation(node, cache, group)
     reads_integers = any(source.rows and source.dtype == "int32" for source in node.inputs)
-    if reads_integers and node.op not in ("lookup", "take", "write_kv", *COLLECTIVES):  # they would overflow, or fail
+    if reads_integers and not node.traits.keeps_integers:  # they would overflow, or fail
         return lambda *operands: compute(*(operand.float() for operand in operands))
     return compute
 
@@ -159,10 +162,10 @@ def _operation(node: Node, cache: Cache | None, group: Collectives | None) -> Op
         function = POINTWISE[node.op]
         compute = partial(attrgetter(function.torch)(torch), **dict(function.options))
         return lambda *operands: compute(*operands).float()
-    if node.op in ("write_kv", "paged_attention"):
+    if node.traits.uses_cache:
         assert cache is not None
-        return partial(write_kv if node.op == "write_kv" else paged_attention, node, cache)
-    if node.op in COLLECTIVES:
+        return partial(REFERENCES[node.op], node, cache)
+    if node.traits.kind == "collective":
         return getattr(group, node.op)
     return partial(REFERENCES[node.op], node)
 
@@ -197,11 +200,17 @@ def weight_value(node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
     return tensor.T if node.attrs.get("transposed") else tensor.reshape(node.shape)
 
 
+def static_value(root: Node, tensors: Mapping[str, Tensor]) -> Tensor:
+    """Returns the value of a node that depends only on weights, such as a recipe."""
+    return _evaluate(in_order([root]), {}, tensors, None, [root])[root]
+
+
 def run(
     graph: Graph, inputs: Mapping[str, Tensor], tensors: Mapping[str, Tensor], cache: Cache | None = None
-) -> Tensor:
-    """The logits of a graph at any stage of compilation, in float32."""
-    return evaluate(graph, inputs, tensors, cache)[graph.output]
+) -> dict[str, Tensor]:
+    """Returns the outputs of a graph at any stage of compilation, in float32. An input of width 1 may be a vector."""
+    values = evaluate(graph, inputs, tensors, cache)
+    return {name: values[node] for name, node in graph.outputs.items()}
 
 
 def evaluate(
@@ -211,8 +220,17 @@ def evaluate(
     cache: Cache | None = None,
     keep: Sequence[Node] = (),
 ) -> dict[Node, Tensor]:
-    """The values of the graph's output, and of the nodes to `keep`."""
-    nodes = graph.nodes()
-    known = {node: inputs[node.attrs["name"]][:, None] for node in nodes if node.op == "input"}
+    """Returns the values of the graph's outputs, and of the nodes to `keep`."""
+    return _evaluate(graph.nodes(), inputs, tensors, cache, [*graph.outputs.values(), *keep])
+
+
+def _evaluate(
+    nodes: list[Node],
+    inputs: Mapping[str, Tensor],
+    tensors: Mapping[str, Tensor],
+    cache: Cache | None,
+    keep: list[Node],
+) -> dict[Node, Tensor]:
+    known = {node: widened(inputs[node.attrs["name"]]).reshape(-1, node.width) for node in nodes if node.op == "input"}
     known |= {node: widened(weight_value(node, tensors)) for node in nodes if node.op == "weight"}
     return Routine([node for node in nodes if node not in known], cache, keep)(known)

@@ -25,13 +25,13 @@ def homes(graph: Graph) -> dict[Node, Layer]:
     nodes, users = graph.nodes(), graph.users()
     from_tokens: set[Node] = set()
     for node in nodes:
-        if (node.op == "input" and node.attrs["name"] == "tokens") or not from_tokens.isdisjoint(node.inputs):
+        if (node.op == "input" and node.attrs["name"] != "positions") or not from_tokens.isdisjoint(node.inputs):
             from_tokens.add(node)
     home: dict[Node, Layer] = {}
     for node in reversed(nodes):
         home[node] = layer_of(node.module)
         if node not in from_tokens and home[node] is not None:
-            readers = {home[user] for user in users[node]}
+            readers = {home.get(user) for user in users[node]}
             home[node] = readers.pop() if len(readers) == 1 else None
     return home
 

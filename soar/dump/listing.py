@@ -57,7 +57,7 @@ class Listing:
         self.nodes = [node for node in graph.nodes() if node.inputs and node.op != "dequantise"]
         self.home, self._users = homes(graph), graph.users()
         self._names = (names or Names()).assign(self.home, self.nodes)
-        self.is_fused = graph.output.kernel is not None
+        self.is_fused = any(node.kernel is not None for node in self.nodes)
         self.kernels = Fusion(graph).kernels() if self.is_fused else [[node] for node in self.nodes]
         before, self.layers, after = self._divide()
         self.kinds = self._fold()
@@ -104,9 +104,12 @@ class Listing:
         inside = {node: None for kernel in self.layers[layer] for node in kernel}
         sources = (source for node in inside for source in node.inputs if source.inputs and source not in inside)
         for source in sources:
-            if not source.is_static and {self.home[user] for user in self._users[source]} <= {layer, self.home[source]}:
+            if not source.is_static and self._homes_of_users(source) <= {layer, self.home[source]}:
                 return source
         return None
+
+    def _homes_of_users(self, node: Node) -> set[Layer]:
+        return {self.home.get(user) for user in self._users[node]}
 
     def _entry_lines(self, layers: list[int], entries: dict[int, Node | None]) -> list[str]:
         readers = defaultdict(list)

@@ -35,7 +35,7 @@ def _refuse_others(output: Path, others: set[str]) -> None:
 
 
 def _replaceable_names(output: Path, new: Path) -> set[str]:
-    """With no manifest to say what is SOAR's, a file may go only if the new artifact has the same."""
+    """Returns the files that may go. With no manifest to name SOAR's, those are the ones that the new artifact has."""
     check_replaceable(output)
     if recorded := recorded_names(output):
         return recorded
@@ -108,5 +108,5 @@ def _swap(new: Path, output: Path) -> None:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """False on a file system that cannot do it in one step, such as NFS."""
+    """Swaps two paths in one step. Returns False on a file system that cannot, such as NFS."""
     return ctypes.CDLL(None).renameat2(AT_FDCWD, bytes(a), AT_FDCWD, bytes(b), RENAME_EXCHANGE) == 0

@@ -19,6 +19,7 @@ from soar.runtime.progress import progress
 
 
 def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoint, rank: int = 0) -> None:
+    """Writes one rank's weights as a safetensors file."""
     ordered = dict(sorted(recipes.items(), key=lambda item: -ITEM_BYTES[item[1].dtype]))  # keeps each one aligned
     total = sum(math.prod(recipe.shape) for recipe in recipes.values())
     with path.open("wb") as file, progress("Writing weights", total) as advance:
@@ -33,7 +34,7 @@ def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoin
 
 
 def _on_rank(recipe: Node, rank: int) -> Node:
-    """The recipe with each of its shards settled."""
+    """Returns the recipe with each of its shards settled for one rank."""
     settled = replace(recipe, inputs=[_on_rank(source, rank) for source in recipe.inputs])
     if recipe.op == "shard":
         own = recipe.attrs["columns"].index.reshape(-1, recipe.width)[rank]

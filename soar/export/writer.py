@@ -33,14 +33,11 @@ def write_artifact(
     """Completes a folder that already holds the weights and the text files."""
     (folder / "kernels").mkdir()
     (folder / "plans").mkdir()
-    (folder / GRAPH).write_text("[\n" + ",\n".join(map(json.dumps, graph.to_json())) + "\n]\n")
+    (folder / GRAPH).write_text(json.dumps(graph.to_json()).replace('{"op": ', '\n{"op": ') + "\n")  # a node a line
     for executable in executables:
         target = executable.plan.target
         (folder / "plans" / f"{target}.json").write_text(json.dumps(executable.plan.to_json(), separators=(",", ":")))
-        for source in executable.sources:
-            (folder / "kernels" / f"{source.key}.py").write_text(source.text, "utf-8")
-        for key, cubin in executable.cubins.items():
-            (folder / "kernels" / f"{key}.{target}.cubin").write_bytes(cubin)
+        executable.write_kernels(folder / "kernels")
     drivers = {each.plan.target: minimum_driver.of_cubins(each.cubins.values()) for each in executables}
     manifest = {
         "soar_format": FORMAT,

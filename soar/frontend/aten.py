@@ -31,6 +31,7 @@ UNKNOWN = "is not an op that SOAR knows to work on each token alone"
 
 
 def lower_call(call: Call) -> Any:
+    """Returns what an op becomes: a View, a matrix, a constant, a RowCount, or a list of those."""
     if call.name == "sym_size":
         return RowCount()
     if "empty" in call.name:
@@ -105,7 +106,7 @@ def _pointwise(call: Call) -> View:
 
 
 def _apply(call: Call, function: str, *operands: Any) -> View:
-    """A GPU's usual quotients and roots may fall just short of a whole number, so an exact op rounds as IEEE says."""
+    """Applies a function, rounded as IEEE says if the op is exact. A GPU's usual quotients and roots may fall short."""
     if not call.exact or function not in ("div", "reciprocal", "sqrt"):
         return call.apply(function, *operands)
     if function == "sqrt":
@@ -117,7 +118,7 @@ def _apply(call: Call, function: str, *operands: Any) -> View:
 
 
 def _add(call: Call) -> View:
-    """Float32 holds an offset position exactly, so that is the one sum of integers that SOAR allows."""
+    """Lowers a sum. The only one of integers that it allows is an offset position, which float32 holds exactly."""
     x, offset = call.args[:2]
     options = call.args[2:] or call.kwargs
     if call.example.dtype == torch.int64 and isinstance(offset, int) and abs(offset) < 1 << 16 and not options:
@@ -156,7 +157,7 @@ def _extreme(call: Call) -> View:
 
 
 def _bound(call: Call, function: str, *operands: Any) -> View:
-    """`max` and `min` pass on a NaN, as torch does. `maximum` and `minimum` need not."""
+    """Lowers a bound to `max` or `min`, which pass on a NaN as torch does, unless no operand can be one."""
     finite = all(_is_finite(as_view(operand).node) for operand in operands)
     return call.apply(f"{function}imum" if finite else function, *operands)
 
@@ -172,7 +173,7 @@ def _is_finite(node: Node) -> bool:
 
 
 def _compare(call: Call) -> View:
-    """The graph has no truth values, so this gives 1.0 or 0.0. A comparison with zero is the step function."""
+    """Lowers a comparison to 1.0 or 0.0, since the graph has no truth values. One with zero is the step function."""
     larger, smaller = call.args if call.name in ("gt", "ge") else call.args[::-1]
     or_equal = call.name in ("ge", "le")
     if ops.scalar_value(as_view(call.args[1]).node) != 0:
@@ -184,6 +185,37 @@ def _compare(call: Call) -> View:
 def _reduce(call: Call) -> View:
     x, group = as_view(call.args[0]).grouped(call.arg(1, "dim") or ())
     return call.result(ops.reduce(call.name, x, group, call.dtype))
+
+
+def _last_axis(call: Call, axes: Any) -> tuple[Node, int]:
+    """Returns an op's first operand and the size of its last axis, if that is the one axis that the op names."""
+    view = as_view(call.args[0])
+    x, group = view.grouped(axes or ())
+    if [axis % view.labels.ndim for axis in axes] != [view.labels.ndim - 1]:
+        raise Unsupported("works along an axis other than the last")
+    return x, group
+
+
+def _with_reduction(function: str, x: Node, reduction: str, group: int) -> Node:
+    """Returns a function of each column of x and of a reduction of that column's group."""
+    reduced = ops.reduce(reduction, x, group, "float32")
+    spread = reduced if reduced.width == 1 else ops.take(reduced, np.arange(x.width) // group)
+    return ops.pointwise(function, [x, spread], "float32")
+
+
+def _softmax(call: Call) -> View:
+    x, group = _last_axis(call, [call.args[1]])
+    powers = ops.pointwise("exp", [_with_reduction("sub", x, "amax", group)], "float32")
+    return call.result(replace(_with_reduction("div", powers, "sum", group), dtype=call.dtype))
+
+
+def _variance(call: Call) -> View:
+    axes = call.arg(1, "dim")
+    x, group = _last_axis(call, None if isinstance(axes, bool) else axes)
+    correction = call.kwargs.get("correction", call.arg(2, "unbiased"))
+    squares = ops.pointwise("square", [_with_reduction("sub", x, "mean", group)], "float32")
+    total = call.result(ops.reduce("sum", squares, group, "float32"))
+    return call.apply("div", total, max(group - (1 if correction is None else correction), 0))
 
 
 def _normalise(call: Call) -> View:
@@ -275,6 +307,9 @@ LOWERINGS: dict[str, Callable[[Call], View]] = {
     "gelu": lambda call: call.apply("gelu_tanh" if call.arg(1, "approximate") == "tanh" else "gelu", call.args[0]),
     "mean": _reduce,
     "sum": _reduce,
+    "amax": _reduce,
+    "var": _variance,
+    "softmax": _softmax,
     "layer_norm": _normalise,
     "rms_norm": _normalise,
     "linear": lambda call: _project(call, call.args[0], call.args[1], call.arg(2, "bias"), transposed=False),

@@ -29,7 +29,7 @@ def attention(
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
-    """The same in ordinary torch ops, on any device and with gradients."""
+    """Computes the same in ordinary torch ops, on any device and with gradients."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * scale
     if softcap:
@@ -60,12 +60,12 @@ def capture(model: torch.nn.Module, device: str = "meta") -> ExportedProgram:
                 model, examples, dynamic_shapes=({1: tokens}, {1: tokens}, {0: logit_rows}), strict=True
             )
     except Exception as error:  # whatever the model's own code or Dynamo raises
-        raise SoarError(f"Cannot capture this model as one graph: {_reason(error)}. See docs/models.md.") from error
+        raise SoarError(f"Cannot capture this model as one graph: {_reason(error)}.") from error
 
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Tracing makes millions of objects and little garbage, so looking for it would take a fifth of the time."""
+    """Turns off the garbage collector. Tracing makes little garbage, and looking for it takes a fifth of the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -90,7 +90,7 @@ class _WithoutGraphs:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Torch logs a traceback and prints a graph before it raises, which would bury the refusal."""
+    """Hides the traceback and the graph that torch prints before it raises, which would bury the refusal."""
     loggers = [logging.getLogger(name) for name in ("torch._guards", "torch._subclasses.fake_tensor")]
     with warnings.catch_warnings(), redirect_stderr(cast(TextIO, _WithoutGraphs(sys.stderr))), ExitStack() as stack:
         warnings.filterwarnings("ignore", "While compiling, we found certain side effects")

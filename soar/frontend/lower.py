@@ -11,17 +11,20 @@ from torch.export.graph_signature import InputKind, InputSpec
 from soar import ops
 from soar.frontend import aten, capture
 from soar.frontend.origins import source_lines
-from soar.frontend.precision import Precision
+from soar.frontend.precision import HALVES, Precision
 from soar.frontend.traced import FLOATS, Call, RowCount, op_name, readers
 from soar.frontend.views import Unsupported, View, layout
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import LOGIT_ROWS, Graph, Node
+from soar.runtime.graph import LOGIT_ROWS, LOGITS, Graph, Node
 
 STEP_INPUTS = ("tokens", "positions", "logit_rows")
 
 
 def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str = "") -> Graph:
-    """`buffers` has the values that no checkpoint holds. `prefix` is dropped from the names of weights and modules."""
+    """Lowers a language model.
+
+    `buffers` has the values that no checkpoint holds. `prefix` is dropped from the names of weights and modules.
+    """
     *nodes, output = _live_nodes(program.graph)
     if not any(capture.is_attention(traced) for traced in nodes):
         raise _refusal("the model", "has no layer that uses transformers' attention interface or soar.attention")
@@ -31,8 +34,9 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
         traced: View.of(ops.step_input(name), *layout(traced.meta["val"]))
         for traced, name in zip(given, STEP_INPUTS, strict=True)
     }
-    weights = [traced for traced in nodes if traced.name in stored and _is_weight(stored[traced.name])]
-    precision = Precision(nodes, given, weights)
+    weights = [traced.meta["val"] for traced in nodes if traced.name in stored and _is_weight(stored[traced.name])]
+    is_narrow = bool(weights) and max(weights, key=Tensor.numel).dtype in HALVES
+    precision = Precision(nodes, given, {weight.dtype for weight in weights if is_narrow})
     for traced in (traced for traced in nodes if traced not in given):
         module = f"{_module_path(traced)}.".removeprefix(prefix).removesuffix(".")
         try:
@@ -42,16 +46,16 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
                 precision.note(traced, values[traced])
             else:
                 where = f"{getattr(traced.target, '__name__', traced.target)} in {module or 'the model'}"
-                values[traced] = _call(traced, values, precision)
+                values[traced] = lower_op(traced, values, precision)
         except Unsupported as reason:
             raise _refusal(where, reason) from None
         if isinstance(values[traced], View):
-            _attribute(values[traced].node, module, source_lines(traced))
+            attribute(values[traced].node, module, source_lines(traced))
     return _finish(values[output.all_input_nodes[0]])
 
 
 def _refusal(where: str, reason: object) -> SoarError:
-    return SoarError(f"Cannot compile {where}: it {reason}. See docs/models.md.")
+    return SoarError(f"Cannot compile {where}: it {reason}.")
 
 
 def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
@@ -68,7 +72,7 @@ def _is_weight(spec: InputSpec) -> bool:
 
 
 def _stored(name: str, spec: InputSpec, traced: fx.Node, program: ExportedProgram, buffers: Mapping[str, Any]) -> Any:
-    """A constant Tensor, or else a weight: a Node for a matrix, and a View for any other."""
+    """Returns a constant Tensor, or else a weight: a Node for a matrix, and a View for any other."""
     example = traced.meta["val"]
     if not _is_weight(spec):
         value = buffers.get(name, program.constants.get(str(spec.target)))
@@ -96,7 +100,8 @@ def _has_rows(traced: fx.Node) -> bool:
     return layout(traced.meta["val"])[1] is not None
 
 
-def _call(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precision) -> Any:
+def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precision) -> Any:
+    """Returns what a traced op becomes, given what its operands became. It raises Unsupported if it has no lowering."""
     call = Call(traced, *fx.node.map_arg((traced.args, traced.kwargs), values.get))
     if traced.target is operator.getitem:
         precision.note(traced, part := call.args[0][call.args[1]])
@@ -109,7 +114,7 @@ def _call(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precision) 
 
 
 def _schema(traced: fx.Node) -> Any:
-    """The signature of a tensor op, through a private attribute of torch; None for any other node."""
+    """Returns the signature of a tensor op, through a private attribute of torch, or None for any other node."""
     return getattr(traced.target, "_schema", None)
 
 
@@ -135,22 +140,23 @@ def _shares_memory(*nodes: fx.Node) -> bool:
 
 
 def _module_path(traced: fx.Node) -> str:
-    """The innermost module of the model. One reached through a global, as G['name'], is not part of it."""
+    """Returns the op's innermost module of the model. One reached through a global, as G['name'], is not part of it."""
     paths = [path for path, _ in traced.meta.get("nn_module_stack", {}).values() if "[" not in path]
     return paths[-1] if paths else ""
 
 
-def _attribute(node: Node, module: str, lines: tuple[str, ...]) -> None:
+def attribute(node: Node, module: str, lines: tuple[str, ...]) -> None:
     """Gives the nodes just built the module and the source lines that they came from."""
     if not node.module and node.inputs:
         node.module, node.lines = module or "model", lines
         for source in node.inputs:
-            _attribute(source, module, lines)
+            attribute(source, module, lines)
 
 
 def _finish(logits: View) -> Graph:
     if logits.node.rows != LOGIT_ROWS:
         raise _refusal("the model", "ignores logits_to_keep")
-    graph = Graph(logits.materialise())
-    _attribute(graph.output, "", ())
-    return graph
+    output = logits.materialise()
+    output.dtype = "float32"  # the sampler reads logits unrounded
+    attribute(output, "", ())
+    return Graph({LOGITS: output})

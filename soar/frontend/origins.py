@@ -12,7 +12,7 @@ FRAME = re.compile(r'^ *File "(.+)", line (\d+), in (.*)', re.MULTILINE)
 
 
 def source_lines(traced: fx.Node) -> tuple[str, ...]:
-    """The innermost line, and the innermost in the model's own file, each as `package/file.py:12`.
+    """Returns an op's innermost line, and the innermost in the model's own file, each as `package/file.py:12`.
 
     They differ for an op in a shared module, such as an activation. An op that export added has neither.
     """
@@ -35,13 +35,13 @@ def by_file(lines: Iterable[str]) -> dict[str, list[int]]:
 
 
 def brief(lines: Iterable[str]) -> str:
-    """As `modeling_llama.py:65,66`."""
+    """Writes some lines briefly, as `modeling_llama.py:65,66`."""
     return " ".join(f"{Path(file).name}:{','.join(map(str, numbers))}" for file, numbers in by_file(lines).items())
 
 
 @cache
 def short_path(file: str) -> str:
-    """A file's path from the top of its package, which says nothing of where that is installed."""
+    """Returns a file's path from the top of its package, which says nothing of where that is installed."""
     path = Path(file)
     if not path.is_absolute():
         return path.as_posix() if file.startswith("torch/") else path.name

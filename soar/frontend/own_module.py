@@ -1,4 +1,4 @@
-"""A user's own torch module: the attention op that it calls, and its capture. docs/own-modules.md is the contract."""
+"""A user's own torch module: the attention op that it calls, and its capture."""
 
 import copy
 import inspect
@@ -14,11 +14,9 @@ from soar.frontend.lower import lower
 from soar.frontend.traced import FLOATS
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import Graph, Node
+from soar.runtime.graph import LOGITS, Graph, Node
 from soar.runtime.graph.pointwise import POINTWISE
 from soar.runtime.options import DTYPES
-
-CONTRACT = "See docs/own-modules.md."
 
 
 def attention(
@@ -30,7 +28,7 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Causal attention within one sequence, in the dtype of `v`.
+    """Computes causal attention within one sequence, in the dtype of `v`.
 
     `q` and the result are [tokens, heads, head size]; `k` and `v` are [tokens, KV heads, head size]. A token sees the
     last `window` tokens, itself included. Scores are scaled by `scale` (head size ** -0.5), then bounded by `softcap`.
@@ -69,16 +67,15 @@ class OwnModule(nn.Module):
     def graph(self) -> Graph:
         buffers = {name: tensor.detach().cpu() for name, tensor in self._constants.items() if not tensor.is_meta}
         with torch.autocast("cpu", enabled=False):  # the caller's is no part of the module
-            logits, rows = lower(capture.capture(self, "cpu"), buffers, prefix="lm.").output.inputs
-        graph = Graph(_pick_before_head(logits, rows))
+            picked = lower(capture.capture(self, "cpu"), buffers, prefix="lm.").outputs[LOGITS]
+        graph = Graph({LOGITS: replace(_pick_before_head(*picked.inputs), dtype=picked.dtype)})
         named = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
         if lost := named - self._weights.keys() - self._constants.keys():
-            raise SoarError(f"{min(lost)} is in a container or a global. Make it a buffer or an attribute. {CONTRACT}")
-        graph.output.dtype = "float32"  # the sampler reads logits unrounded
+            raise SoarError(f"{min(lost)} is in a container or a global. Make it a buffer or an attribute.")
         return graph
 
     def tensors(self) -> dict[str, Tensor]:
-        """The values of what the graph's weights may name."""
+        """Returns the values of what the graph's weights may name."""
         if empty := [name for name, weight in self._weights.items() if weight.is_meta]:
             raise SoarError(f"{empty[0]} is on the meta device. Load the weights, or pass random_weights=True.")
         return self._constants | self._weights
@@ -91,13 +88,13 @@ def _check_signature(module: nn.Module) -> None:
     try:
         signature.bind("tokens", "positions")
     except TypeError:
-        raise SoarError(f"{type(module).__name__} needs a forward(tokens, positions). {CONTRACT}") from None
+        raise SoarError(f"{type(module).__name__} needs a forward(tokens, positions).") from None
 
 
 def _own_dtype(module: nn.Module) -> str:
     largest = max(module.parameters(), key=Tensor.numel, default=None)
     if largest is None:
-        raise SoarError(f"{type(module).__name__} has no parameters. {CONTRACT}")
+        raise SoarError(f"{type(module).__name__} has no parameters.")
     for name, weight in module.named_parameters():
         if weight.is_floating_point() and str(weight.dtype).removeprefix("torch.") not in DTYPES:
             raise SoarError(
@@ -107,7 +104,7 @@ def _own_dtype(module: nn.Module) -> str:
 
 
 def _constants(module: nn.Module) -> dict[str, Tensor]:
-    """Its buffers, and the tensors that it holds as plain attributes."""
+    """Returns a module's buffers, and the tensors that it holds as plain attributes."""
     constants = dict(module.named_buffers(remove_duplicate=False))
     for path, part in module.named_modules(remove_duplicate=False):
         held = {name: value for name, value in vars(part).items() if isinstance(value, Tensor)}
@@ -116,7 +113,7 @@ def _constants(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _hollow_copy(module: nn.Module, constants: dict[str, Tensor], dtype: torch.dtype | None) -> nn.Module:
-    """Unwritten memory costs nothing. Constants keep their dtype, since 16 bits would spoil rotary frequencies."""
+    """Copies a module with its tensors unwritten. Constants keep their dtype: 16 bits would spoil rotary frequencies."""
     stand_ins = {id(tensor): torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in constants.values()}
     for weight in module.parameters():
         empty = torch.empty(weight.shape, dtype=dtype if dtype and weight.is_floating_point() else weight.dtype)
@@ -124,7 +121,7 @@ def _hollow_copy(module: nn.Module, constants: dict[str, Tensor], dtype: torch.d
     try:
         hollow = copy.deepcopy(module, dict(stand_ins))
     except Exception as error:  # whatever the module holds
-        raise SoarError(f"Cannot copy {type(module).__name__} to trace it: {error}. {CONTRACT}") from error
+        raise SoarError(f"Cannot copy {type(module).__name__} to trace it: {error}.") from error
     for name, tensor in constants.items():
         path, _, leaf = name.rpartition(".")
         delattr(hollow.get_submodule(path), leaf)
@@ -133,7 +130,7 @@ def _hollow_copy(module: nn.Module, constants: dict[str, Tensor], dtype: torch.d
 
 
 def _pick_before_head(logits: Node, rows: Node) -> Node:
-    """The module gives logits for every token. This computes only those in `rows`, from the last matmul on."""
+    """Returns the logits of only `rows`, which are picked before the last matmul. The module gives every token's."""
 
     def look_up(node: Node, reader: Node) -> Node:
         return replace(ops.lookup(node, rows), module=reader.module, lines=reader.lines)

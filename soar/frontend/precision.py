@@ -22,7 +22,7 @@ HALVES = (torch.float16, torch.bfloat16)
 LOOKUPS = frozenset({"embedding", "index"})
 MOVES = MOVEMENTS | COPIES | LOOKUPS
 PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "attention"})
-SUMS = PRODUCTS | {"mean", "sum", "layer_norm", "rms_norm"}
+SUMS = PRODUCTS | {"mean", "sum", "var", "softmax", "layer_norm", "rms_norm"}
 # The last bit of an operand can change their whole result.
 SENSITIVE = frozenset({"sin", "cos", "floor", "heaviside", *COMPARISONS})
 # Torch's other ops take a single number at its full precision.
@@ -35,10 +35,9 @@ NEEDS_FLOAT64 = "needs float64, and kernels compute in float32. Use float32, or 
 class Precision:
     """Lowers a trace's ops, in order, each with the roundings that matter."""
 
-    def __init__(self, nodes: Sequence[fx.Node], inputs: Collection[fx.Node], weights: Collection[fx.Node]) -> None:
-        examples = [weight.meta["val"] for weight in weights]
-        is_narrow = bool(examples) and max(examples, key=Tensor.numel).dtype in HALVES
-        self._own_dtypes = {example.dtype for example in examples if is_narrow}  # in which the model itself works
+    def __init__(self, nodes: Sequence[fx.Node], inputs: Collection[fx.Node], own_dtypes: set[torch.dtype]) -> None:
+        """`inputs` are the integer ones. The model itself works in `own_dtypes`, so rounding to those is only noise."""
+        self._own_dtypes = own_dtypes
         self._sensitive = _sensitive_ops(nodes)
         self._positional = set(inputs)  # the integer inputs, and arithmetic on them such as angles
         self._shortened: set[fx.Node] = set()  # values in float64, of which the graph holds only a float32
@@ -82,7 +81,7 @@ class Precision:
         return call.exact or dtype not in self._own_dtypes or call.traced in self._positional
 
     def _with_rounded_operands(self, call: Call, dtype: torch.dtype) -> Call:
-        """Torch first casts an op's operands to the dtype that it works in. A cast does nothing else."""
+        """Rounds an op's operands to the dtype that it works in, as torch first does. A cast does nothing else."""
         if dtype not in HALVES or call.name in LOOKUPS:
             return call
         rounds = self._must_round(call, dtype) or (call.name in COPIES and _meets(call.traced, call.traced.args[0]))
@@ -102,7 +101,7 @@ class Precision:
         return replace(call, args=tuple(operand(call.traced.args, call.args)))
 
     def _check_float64(self, call: Call) -> None:
-        """One function of float32 values gives the same float32 in either dtype. A second would need the lost bits."""
+        """Refuses a second function in float64. One gives the same float32 in either dtype; two need the lost bits."""
         sources = call.traced.all_input_nodes[: 1 if call.name in COPIES else None]
         is_exact = self._shortened.isdisjoint(sources)
         if call.name not in MOVES:
@@ -114,7 +113,7 @@ class Precision:
 
 
 def _working_dtype(call: Call) -> torch.dtype:
-    """It is wider than the result's for a comparison, and may be for an op that works in place."""
+    """Returns the dtype that an op works in. For a comparison or an op in place, it may be wider than the result's."""
     if call.name in COMPARISONS:
         examples: Any = fx.node.map_arg(call.traced.args, lambda source: source.meta["val"])
         return torch.result_type(*examples)
@@ -126,7 +125,7 @@ def _working_dtype(call: Call) -> torch.dtype:
 
 
 def _sensitive_ops(nodes: Sequence[fx.Node]) -> set[fx.Node]:
-    """The SENSITIVE ops and what they are computed from, back to a matmul, whose last bits torch does not fix."""
+    """Returns the SENSITIVE ops and what they are computed from, back to a matmul, whose last bits are not fixed."""
     sensitive: set[fx.Node] = set()
     for traced in reversed(nodes):
         if op_name(traced) in SENSITIVE or (not sensitive.isdisjoint(traced.users) and not _is_matmul(traced)):
@@ -135,7 +134,7 @@ def _sensitive_ops(nodes: Sequence[fx.Node]) -> set[fx.Node]:
 
 
 def _is_matmul(traced: fx.Node) -> bool:
-    """An outer product is not one, since it adds nothing up."""
+    """Whether an op sums products. An outer product does not."""
     if op_name(traced) in ("mm", "matmul"):
         return str(traced.all_input_nodes[0].meta["val"].shape[-1]) != "1"
     return op_name(traced) in PRODUCTS

@@ -63,7 +63,7 @@ class Call:
         return View.of(node, *layout(self.example))
 
     def apply(self, function: str, *operands: Any, dtype: str | None = None) -> View:
-        """A pointwise function, broadcast to the shape of this op's result."""
+        """Applies a pointwise function, broadcast to the shape of this op's result."""
         nodes = [as_view(operand).broadcast(*layout(self.example)) for operand in operands]
         if len({node.rows for node in nodes} - {None}) > 1:
             raise Unsupported("mixes tokens")
@@ -71,12 +71,12 @@ class Call:
 
 
 def op_name(traced: fx.Node) -> str:
-    """`add` for both aten.add.Tensor and aten.add_.Tensor."""
+    """Returns an op's plain name, which is `add` for both aten.add.Tensor and aten.add_.Tensor."""
     return getattr(traced.target, "__name__", "").partition(".")[0].removesuffix("_")
 
 
 def readers(traced: fx.Node) -> list[fx.Node]:
-    """The ops that use its values, and not only its shape or dtype."""
+    """Returns the ops that use a tensor's values, and not only its shape or dtype."""
     return [user for user in traced.users if op_name(user) not in ("sym_size", "_assert_tensor_metadata")]
 
 

@@ -25,20 +25,22 @@ class Unsupported(Exception):
 
 @dataclass(frozen=True)
 class View:
+    """A traced tensor, as a node and a label for each element."""
+
     node: Node
     labels: Tensor
     token_axis: int | None  # None for a static value
 
     @classmethod
     def of(cls, node: Node, shape: Sequence[int], token_axis: int | None) -> "View":
-        """The node's columns, filling in order all axes but the token axis. A single column is repeated."""
+        """Lays the node's columns in order over all axes but the token axis. A single column is repeated."""
         others = [1 if axis == token_axis else size for axis, size in enumerate(shape)]
         columns = torch.arange(node.width).expand(math.prod(others)).reshape(others)
         return cls(node, _for_each_token(node, columns, token_axis), token_axis)
 
     @classmethod
     def checked(cls, node: Node, labels: Tensor, token_axis: int | None) -> "View":
-        """The view, if every token has the same columns, and has them from its own row."""
+        """Returns the view, if every token has the same columns, and has them from its own row."""
         view = cls(node, labels, token_axis)
         if token_axis is None and not node.is_static:
             raise Unsupported("mixes tokens")
@@ -47,22 +49,22 @@ class View:
         return view
 
     def columns(self) -> Tensor:
-        """The labels of one token."""
+        """Returns the labels of one token."""
         return self.labels if self.token_axis is None else self.labels.narrow(self.token_axis, 0, 1) % TOKEN_LABEL
 
     def materialise(self) -> Node:
-        """A node whose columns are this view's elements in order."""
+        """Returns a node whose columns are this view's elements in order."""
         if not self.labels.numel():
             raise Unsupported("computes with an empty tensor")
         return ops.take(self.node, self.columns().numpy())
 
     def broadcast(self, shape: Sequence[int], token_axis: int | None) -> Node:
-        """The view as an operand of a pointwise op whose result has this shape."""
+        """Returns the view as an operand of a pointwise op whose result has this shape."""
         view = View.checked(self.node, self.labels.expand(shape), token_axis)
         return self.node if self.node.width == 1 else view.materialise()
 
     def grouped(self, axes: Sequence[int]) -> tuple[Node, int]:
-        """A node in which the elements along `axes` are neighbours, and their number."""
+        """Returns a node in which the elements along `axes` are neighbours, and their number."""
         axes = sorted(axis % self.labels.ndim for axis in axes)
         if self.token_axis in axes or not axes:
             raise Unsupported("mixes tokens")
@@ -83,7 +85,7 @@ def _for_each_token(node: Node, columns: Tensor, token_axis: int | None) -> Tens
 
 
 def layout(example: Tensor) -> tuple[list[int], int | None]:
-    """A traced tensor's shape with the sample number of tokens, and its token axis."""
+    """Returns a traced tensor's shape with the sample number of tokens, and its token axis."""
     symbolic = [axis for axis, size in enumerate(example.shape) if not str(size).isdigit()]
     if len(symbolic) > 1:
         raise Unsupported("mixes tokens outside transformers' attention interface or soar.attention")
@@ -94,7 +96,7 @@ def layout(example: Tensor) -> tuple[list[int], int | None]:
 
 
 def share_source(views: Sequence[View]) -> tuple[Node, list[Tensor]]:
-    """One node that holds all the views, and their labels in it."""
+    """Returns one node that holds all the views, and their labels in it."""
     offsets: dict[Node, int] = {}
     for view in [view for view in views if view.labels.numel()] or views:
         offsets.setdefault(view.node, sum(node.width for node in offsets))

@@ -19,7 +19,7 @@ def fuse_epilogues(graph: Graph, report: Report) -> Graph:
 
 
 def section_of(node: Node, sections: dict[Node, range]) -> range | str:
-    """The matmul's columns that `node` lines up with, given those of the nodes before it; or why there are none.
+    """Returns the matmul's columns that `node` lines up with, given those of the nodes before it; or why none do.
 
     A step of 2 means that the node has one column for each pair.
     """
@@ -40,7 +40,7 @@ def section_of(node: Node, sections: dict[Node, range]) -> range | str:
 
 def _grow(matmul: Node, fusion: Fusion, report: Report) -> None:
     sections = {matmul: range(matmul.width)}
-    candidates = deque(fusion.users[matmul])
+    candidates = deque(fusion.readers(matmul))
     while candidates:
         node = candidates.popleft()
         rule = _rule_name(node, sections)
@@ -54,11 +54,11 @@ def _grow(matmul: Node, fusion: Fusion, report: Report) -> None:
         if report.record(rule, node, section if isinstance(section, str) else fusion.merge(matmul, node)):
             assert isinstance(section, range)
             sections[node] = section
-            candidates.extend(fusion.users[node])
+            candidates.extend(fusion.readers(node))
 
 
 def _rule_name(node: Node, sections: dict[Node, range]) -> str | None:
-    """What the report calls fusing this node; None for an op that needs more than a tile."""
+    """Returns what the report calls fusing this node, or None for an op that needs more than a tile."""
     others = [source for source in node.inputs if source not in sections]
     if node.op == "add" and others and not others[0].is_static:
         return "residual"

@@ -17,7 +17,7 @@ from soar.runtime.graph.pointwise import POINTWISE
 
 @rule(op("attention", op("take", "q"), op("take", "k"), "v"))
 def skip_head_order(m: Match) -> Outcome:
-    """A dot product is the same in any order, if queries and keys share it."""
+    """Drops a reordering that queries and keys share, since their dot product is the same in any order."""
     size = m.root.attrs["head_size"]
     if m["q"].op != "rotary" or m["k"].op != "rotary":
         return None
@@ -28,7 +28,7 @@ def skip_head_order(m: Match) -> Outcome:
 
 
 def _order_in_groups(take: Node, group: int) -> np.ndarray | None:
-    """The order within each group of columns, if the take moves no column out of its group."""
+    """Returns the order within each group of columns, if the take moves no column out of its group."""
     source, index = ops.untake(take)
     if len(index) != source.width:
         return None

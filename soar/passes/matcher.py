@@ -9,6 +9,8 @@ from soar.runtime.graph.pointwise import COMMUTATIVE, POINTWISE
 
 @dataclass(frozen=True)
 class Pattern:
+    """A tree of ops to look for. `op` and `maybe` build one."""
+
     kinds: frozenset[str]
     inputs: "tuple[Pattern | str, ...]"  # a string captures any node; none given, any inputs match
     name: str | None = None
@@ -27,12 +29,14 @@ def maybe(kind: str, source: Pattern | str, name: str | None = None) -> Pattern:
 
 @dataclass(frozen=True)
 class Found:
+    """One way in which a pattern fits."""
+
     captures: dict[str, Node]
     inner: tuple[Node, ...]  # the ops whose inputs the pattern spells out
 
 
 def match(pattern: Pattern | str, node: Node, found: Found | None = None) -> Iterator[Found]:
-    """Every way in which the pattern fits, trying both orders of commutative operands."""
+    """Yields every way in which the pattern fits, trying both orders of commutative operands."""
     found = found or Found({}, ())
     name = pattern if isinstance(pattern, str) else pattern.name
     if name is not None:

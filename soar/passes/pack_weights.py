@@ -5,11 +5,13 @@ from itertools import count
 
 from soar import ops
 from soar.passes.rewrite import Report
-from soar.runtime.graph import Graph, Node, in_order, reference
+from soar.runtime.graph import Graph, Node, reference
 
 
 @dataclass
 class PackedGraph(Graph):
+    """A graph whose weights are the tensors that will be stored."""
+
     recipes: dict[str, Node]  # how each stored weight is made from the checkpoint's
 
 
@@ -25,13 +27,13 @@ def pack_weights(graph: Graph, report: Report) -> PackedGraph:
                 if source.inputs:
                     report.record("precompute", node, None)
         node.inputs = [packed.get(source, source) for source in node.inputs]
-    return PackedGraph(graph.output, recipes)
+    return PackedGraph(graph.outputs, recipes)
 
 
 def _pack(recipe: Node, recipes: dict[str, Node]) -> Node:
     sources = ops.weight_names(recipe)
     if not sources:
-        return ops.constant(reference.Routine(in_order([recipe]))({})[recipe].numpy()) if recipe.inputs else recipe
+        return ops.constant(reference.static_value(recipe, {}).numpy()) if recipe.inputs else recipe
     stem = _joint_name(sources)
     name = next(name for part in count(1) if (name := f"{stem}.{part}" if part > 1 else stem) not in recipes)
     recipes[name] = recipe
@@ -39,7 +41,7 @@ def _pack(recipe: Node, recipes: dict[str, Node]) -> Node:
 
 
 def _joint_name(names: list[str]) -> str:
-    """a.q.weight and a.k.weight make a.q+k.weight."""
+    """Joins the names of some weights, as a.q.weight and a.k.weight make a.q+k.weight."""
     paths = [name.split(".") for name in names]
     if len({len(path) for path in paths}) > 1:
         return "+".join(names)

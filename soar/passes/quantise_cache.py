@@ -32,7 +32,7 @@ logger = logging.getLogger("soar")
 
 
 def quantise_cache(graph: Graph, report: Report, checkpoint: Checkpoint) -> Graph:
-    """With no checkpoint the weights will be random ones, whose keys and values are near 1 as they are."""
+    """Narrows each layer that suits it. With no checkpoint the weights are random, and keys and values are near 1."""
     assert isinstance(graph, PackedGraph)
     ranges, kept = Ranges(partial(_value_of, graph, checkpoint)), []
     for attention in (node for node in graph.nodes() if node.op == "paged_attention"):
@@ -50,7 +50,7 @@ def quantise_cache(graph: Graph, report: Report, checkpoint: Checkpoint) -> Grap
 
 
 def _scales(attention: Node, ranges: Ranges) -> list[Tensor] | str:
-    """Those of keys and of values, or why the layer has none."""
+    """Returns the scales of keys and of values, or why the layer has none."""
     written = [write.inputs[0] for write in attention.inputs[1:]]
     try:
         bounds = [ranges.bound(x) for x in written]
@@ -64,7 +64,7 @@ def _scales(attention: Node, ranges: Ranges) -> list[Tensor] | str:
 
 
 def _score_error(attention: Node, ranges: Ranges) -> float:
-    """What rounding the keys usually does to a score, in the head where that is most."""
+    """Returns what rounding the keys usually does to a score, in the head where that is most."""
     shape = attention.attrs["kv_heads"], -1, attention.attrs["head_size"]
     queries, keys = (ranges.mean_square(x).view(shape) for x in (attention.inputs[0], attention.inputs[1].inputs[0]))
     return ROUNDING * attention.attrs["scale"] * (queries * keys).sum(2).max().sqrt().item()

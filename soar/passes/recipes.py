@@ -14,6 +14,7 @@ Checkpoint = Mapping[str, StoredTensor | Tensor]
 
 
 def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
+    """Yields the rows that a recipe makes, in order."""
     if recipe.op == "literal":
         yield recipe.attrs["tensor"]
         return
@@ -47,7 +48,7 @@ def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
 
 
 def _stored(weight: Node, checkpoint: Checkpoint) -> Tensor:
-    """Mapped afresh each time, so that what has been read does not stay resident."""
+    """Returns a weight's tensor, mapped afresh each time so that what has been read does not stay resident."""
     name = weight.attrs["name"]
     tensor = checkpoint[name]
     value = tensor.detach().cpu() if isinstance(tensor, Tensor) else reference.as_tensor(tensor)

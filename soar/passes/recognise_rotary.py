@@ -18,7 +18,7 @@ CROSSED = op("mul", op("take", op("concat"), name="partner"), op("take", name="s
 
 @rule(op("add", STRAIGHT, CROSSED))
 def rotary(m: Match) -> Outcome:
-    """x * cos + partner * sin, where a pair's first column has the second, negated, as its partner."""
+    """Matches x * cos + partner * sin, where a pair's first column has the second, negated, as its partner."""
     (source, own), (cos, angle), (sin, sin_angle) = (ops.untake(m[name]) for name in ("x", "cos", "sin"))
     signed = _signed_columns(m["partner"], source)
     if signed is None or any(node.is_static for node in (source, cos, sin)):
@@ -40,7 +40,7 @@ def rotary(m: Match) -> Outcome:
 
 
 def _signed_columns(node: Node, source: Node) -> tuple[np.ndarray, np.ndarray] | None:
-    """For each column of `node`, the column of `source` that it copies, and whether negated."""
+    """Returns for each column of `node` the column of `source` that it copies, and whether it is negated."""
     if node is source:
         return np.arange(node.width), np.zeros(node.width, bool)
     if node.op not in ("take", "concat", "neg"):

@@ -1,9 +1,10 @@
 """Rules, and the driver that applies them until none fires."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from soar import ops
 from soar.passes.matcher import Found, Pattern, match
 from soar.runtime.graph import Graph, Node
 
@@ -21,7 +22,7 @@ class Report:
 
     @property
     def declined(self) -> dict[tuple[str, str], str]:
-        """The reasons by rule and module."""
+        """The reason for each rule and module at which one declined."""
         return {(rule, node.module): reason for node, each in self.reasons.items() for rule, reason in each.items()}
 
     def record(self, rule: str, node: Node, reason: str | None) -> bool:
@@ -40,6 +41,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Match:
+    """A place where a rule's pattern fits. `m["x"]` is the node that it captured as x."""
+
     root: Node
     captures: dict[str, Node]
     users: dict[Node, list[Node]]
@@ -54,6 +57,8 @@ Outcome = Node | dict[Node, Node] | str | None
 
 @dataclass(frozen=True)
 class Rule:
+    """A pattern, and the function that says what replaces it."""
+
     name: str
     pattern: Pattern
     apply: Callable[[Match], Outcome]
@@ -61,11 +66,14 @@ class Rule:
 
 
 def rule(pattern: Pattern, shares: bool = False) -> Callable[[Callable[[Match], Outcome]], Rule]:
+    """Makes a function a rule, which is tried wherever the pattern fits."""
     return lambda function: Rule(function.__name__, pattern, function, shares)
 
 
 def rewrite(graph: Graph, rules: Sequence[Rule], report: Report) -> Graph:
+    """Applies the rules until none fires. It edits the graph in place, and keeps the dtypes of its outputs."""
     editor = _Editor(graph)
+    dtypes = {name: node.dtype for name, node in graph.outputs.items()}
     report.patterns |= {rule.name: rule.pattern for rule in rules}
     changed, most = True, report.fired.total() + MOST_FIRINGS_A_NODE * len(editor.alive)
     while changed:
@@ -74,14 +82,30 @@ def rewrite(graph: Graph, rules: Sequence[Rule], report: Report) -> Graph:
         for node in graph.nodes():
             changed |= any(editor.attempt(rule, node, report) for rule in rules if node in editor.alive)
     report.reasons = {node: each for node, each in report.reasons.items() if node in editor.alive}
+    settle_outputs(graph, dtypes)
     return graph
+
+
+def settle_outputs(graph: Graph, dtypes: Mapping[str, str]) -> None:
+    """Makes each output a computed node of its own, which is stored in its dtype. One that cannot be gets a copy."""
+    users = graph.users()
+    settled: set[Node] = set()
+    for name, dtype in dtypes.items():
+        node = graph.outputs[name]
+        if not node.inputs or node in settled or (node.dtype != dtype and len(users[node]) > 1):
+            node = replace(ops.pointwise("identity", [node], dtype), module=node.module, lines=node.lines)
+        node.dtype = dtype
+        graph.outputs[name] = node
+        settled.add(node)
 
 
 class _Editor:
     """Edits a graph, and keeps track of each node's users."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.users, self.alive = graph, graph.users(), set(graph.nodes())
+        self.graph = graph
+        self.users = graph.users()
+        self.alive = set(graph.nodes())
 
     def attempt(self, rule: Rule, node: Node, report: Report) -> bool:
         for found in match(rule.pattern, node):
@@ -98,11 +122,13 @@ class _Editor:
     def _outside_use(self, found: Found) -> str | None:
         for node in found.inner[1:]:
             if outsiders := [user for user in self.users[node] if user not in found.inner]:
-                return f"its {node.op} is also read by {outsiders[0].op} in {outsiders[0].module}"
+                reader = outsiders[0]
+                use = "an output" if reader.op == "output" else f"read by {reader.op} in {reader.module}"
+                return f"its {node.op} is also {use}"
         return None
 
     def _apply(self, replacements: dict[Node, Node]) -> None:
-        """New arithmetic takes the source lines of all the arithmetic that it replaces. A take only moves columns."""
+        """Replaces nodes. New arithmetic takes the source lines of all that it replaces; a take only moves columns."""
         added: list[tuple[Node, Node]] = []
         removed: list[Node] = []
         for old, new in replacements.items():
@@ -122,8 +148,8 @@ class _Editor:
             user.inputs = [new if source is old else source for source in user.inputs]
             if user not in self.users[new]:
                 self.users[new].append(user)
-        if self.graph.output is old:
-            self.graph.output, new.dtype = new, old.dtype  # the sampler relies on the dtype of the logits
+            if user.op == "output":
+                self.graph.outputs[user.attrs["name"]] = new
 
     def _attach(self, node: Node, module: str) -> list[Node]:
         """Returns the nodes that are new to the graph."""
@@ -138,7 +164,7 @@ class _Editor:
 
     def _detach(self, node: Node) -> list[Node]:
         """Returns the nodes that nothing reads any more."""
-        if self.users[node] or node is self.graph.output:
+        if self.users[node]:
             return []
         self.alive.remove(node)
         removed = [node]

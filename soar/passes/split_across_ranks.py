@@ -22,9 +22,10 @@ logger = logging.getLogger("soar")
 
 def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
     nodes = graph.nodes()
-    head = next((node for node in nodes[::-1] if node.op == "linear" and node.width == graph.output.width), None)
+    last_matmuls = {node.width: node for node in nodes if node.op == "linear"}
+    heads = {last_matmuls[output.width] for output in graph.outputs.values() if output.width in last_matmuls}
     tokens = {node for node in nodes if node.op == "input" and node.attrs["name"] == "tokens"}
-    inner, closing = _find_blocks(nodes, tokens, head)
+    inner, closing = _find_blocks(nodes, tokens, heads)
     _check_size(ranks, [node for node in nodes if node.op == "attention" or node in closing])
     embeddings = {node for node in nodes if node.op == "lookup" and node.inputs[1] in tokens}
     shares = Shares(inner)
@@ -55,7 +56,7 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
     @rule(op("linear", "x", "matrix"))
     def split_head(m: Match) -> Outcome:
         """The last token's row is repeated until the ranks have equal shares."""
-        if m.root is not head:
+        if m.root not in heads:
             return None
         rows, width = m.root.shape
         index = np.arange(width + -width % ranks).clip(max=width - 1).reshape(ranks, -1)
@@ -68,10 +69,10 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
     return graph
 
 
-def _find_blocks(nodes: list[Node], tokens: set[Node], head: Node | None) -> tuple[set[Node], set[Node]]:
-    """The nodes inside blocks, and the matmuls that close them. The stream is what the tokens reach by no matmul."""
+def _find_blocks(nodes: list[Node], tokens: set[Node], heads: set[Node]) -> tuple[set[Node], set[Node]]:
+    """Returns the nodes inside blocks, and the matmuls that close them. Tokens reach the stream by no matmul."""
     stream, inner, closing = set[Node](), set[Node](), set[Node]()
-    for node in (node for node in nodes if node.rows == TOKENS and node is not head):
+    for node in (node for node in nodes if node.rows == TOKENS and node not in heads):
         if node.op == "linear":
             (closing if node.inputs[0] in inner else inner).add(node)
         elif node in tokens or any(source in stream or source in closing for source in node.inputs):

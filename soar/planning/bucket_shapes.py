@@ -1,22 +1,45 @@
-"""Divides the symbolic numbers of tokens and of logit rows into buckets, each served by one static program."""
+"""Divides a graph's symbolic numbers of rows into buckets, each served by one static program."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import sympy
 
 from soar.codegen.hooks import Fused
-from soar.codegen.source import Call
+from soar.codegen.source import Call, Source
 from soar.passes.analysis.fusion import Fusion
-from soar.runtime.artifact.plan import SAMPLING_STAGES
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Graph
-from soar.targets import Target
+from soar.runtime.graph import Graph
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the work that the graph's caller starts by name. It has a bucket for each guard."""
+
+    name: str
+    guards: Sequence[sympy.Range]
+    rows: str | None  # it runs the graph's kernels that have these rows, such as TOKENS
+    opening: Sequence[Call] = ()  # the caller's own launches, which come before those
+    min_contexts: Mapping[int, int] = field(default_factory=dict)  # by a bucket's rows
+
+
+@dataclass(frozen=True)
+class Harness:
+    """What a graph's caller needs of its plan, beyond the graph's own kernels."""
+
+    stages: Sequence[Stage]
+    helpers: dict[str, Source] = field(default_factory=dict)  # kernels that the host launches itself, by role
+    buffers: dict[str, int] = field(default_factory=dict)  # the least bytes of each
 
 
 @dataclass
 class Bucket:
+    """A stage, for one range of rows."""
+
     stage: str
     guard: sympy.Range  # the numbers of rows that it serves
     kernels: list[Fused]
+    opening: Sequence[Call] = ()
     min_context: int = 0
     calls: list[Call] = field(default_factory=list)  # filled by select_kernels
     calls_of: dict[Fused, list[Call]] = field(default_factory=dict)  # those of them that run each kernel
@@ -26,26 +49,17 @@ class Bucket:
         return int(self.guard.sup)
 
 
-def bucket_shapes(graph: Graph, target: Target, max_tokens: int) -> list[Bucket]:
+def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
     fusion = Fusion(graph)
     kernels = [Fused(nodes, fusion.users) for nodes in fusion.kernels()]
-    body, head = ([fused for fused in kernels if fused.nodes[0].rows == rows] for rows in (TOKENS, LOGIT_ROWS))
-    few = _guards(target.decode_buckets)
-    many = _guards(target.mixed_buckets + (max_tokens,) * (max_tokens > target.mixed_buckets[-1]))
-    kv_heads = graph.caches()[0].heads
-    return [
-        *(Bucket("decode", guard, body) for guard in few),
-        *(Bucket("split", guard, body, _split_context(int(guard.sup) * kv_heads, target)) for guard in few),
-        *(Bucket("mixed", guard, body) for guard in many),
-        *(Bucket("head", guard, head) for guard in few),
-        *(Bucket(stage, guard, []) for stage in SAMPLING_STAGES for guard in few),
-    ]
+    buckets = []
+    for stage in harness.stages:
+        own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
+        for guard in stage.guards:
+            buckets.append(Bucket(stage.name, guard, own, stage.opening, stage.min_contexts.get(int(guard.sup), 0)))
+    return buckets
 
 
-def _guards(limits: tuple[int, ...]) -> list[sympy.Range]:
-    return [sympy.Range(below + 1, limit + 1) for below, limit in zip((0, *limits), limits, strict=False)]
-
-
-def _split_context(programs: int, target: Target) -> int:
-    """Once the sequences alone fill the GPU, only one that is far longer than the rest is worth splitting."""
-    return target.split_context * max(1, 2 * programs // target.sms)
+def guards_up_to(limits: Sequence[int]) -> list[sympy.Range]:
+    """Returns the ranges of rows that end at these limits. The first starts at 1."""
+    return [sympy.Range(below + 1, limit + 1) for below, limit in pairwise((0, *limits))]

@@ -1,6 +1,7 @@
 """A launch plan with its kernels, and the step that builds those into cubins."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from soar.codegen.build.cubins import build_cubins
 from soar.codegen.replaced_kernels import Replacement, cannot_build
@@ -16,6 +17,13 @@ class Executable:
     plan: Plan
     sources: list[Source]
     cubins: dict[str, bytes]
+
+    def write_kernels(self, folder: Path) -> None:
+        """Writes the sources and the cubins, under the names by which a launcher loads them."""
+        for source in self.sources:
+            (folder / f"{source.key}.py").write_text(source.text, "utf-8")
+        for key, cubin in self.cubins.items():
+            (folder / f"{key}.{self.plan.target}.cubin").write_bytes(cubin)
 
 
 def build(executable: Executable, target: Target) -> Executable:

@@ -1,7 +1,7 @@
 """Gives every buffer a fixed place, which makes the buckets a launch plan.
 
-Activations share one arena. What outlives a program (weights, the KV pool, sequence state, counters, the body's
-result, the logits) never does.
+Activations share one arena. What outlives a program never does: weights, caches, counters, the graph's inputs and
+outputs, and what one stage leaves for the next.
 """
 
 from collections import defaultdict
@@ -14,10 +14,10 @@ import sympy
 from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
 from soar.codegen.tiles import ceil_div
 from soar.ops import stored_as
-from soar.planning.bucket_shapes import Bucket
+from soar.planning.bucket_shapes import Bucket, Harness
 from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Graph, Node
+from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.columns import Columns
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
@@ -25,40 +25,43 @@ from soar.targets import Target
 ALIGNMENT = 1024
 
 
-def plan_memory(graph: Graph, buckets: list[Bucket], helpers: dict[str, Source], target: Target, reuse: bool) -> Plan:
-    memory = _Memory(graph, target, reuse)
+def plan_memory(graph: Graph, buckets: list[Bucket], harness: Harness, target: Target, reuse: bool) -> Plan:
+    memory = _Memory(graph, harness, reuse)
     programs = [Program(bucket.stage, bucket.rows, memory.place(bucket), bucket.min_context) for bucket in buckets]
     kernels = {
         source.key: Kernel(source.function, list(source.types), source.warps, source.stages)
-        for source in sources_of(buckets, helpers)
+        for source in sources_of(buckets, harness.helpers)
     }
-    roles = {role: source.key for role, source in helpers.items()}
+    roles = {role: source.key for role, source in harness.helpers.items()}
     return Plan(
         target.name, target.pdl, target.span_tokens, kernels, programs, roles, dict(memory.sizes), memory.tables
     )
 
 
 def sources_of(buckets: list[Bucket], helpers: dict[str, Source]) -> list[Source]:
+    """Returns each distinct kernel of the buckets and the helpers."""
     sources = *helpers.values(), *(call.source for bucket in buckets for call in bucket.calls)
     return list({source.key: source for source in sources if isinstance(source, Source)}.values())
 
 
 def lasting_values(graph: Graph) -> dict[Node, str]:
-    """The activations that one program leaves for the next, and the names of their buffers."""
-    head = [node for node in graph.nodes() if node.rows == LOGIT_ROWS]
-    carried = dict.fromkeys(stored_as(source) for node in head for source in node.inputs if source.rows == TOKENS)
-    computed = (node for node in carried if node.op != "input")  # an input stays in the step's state
-    return {node: f"hidden:{i}" for i, node in enumerate(computed)} | {graph.output: "logits"}
+    """Returns the activations that outlast their program, and the names of their buffers."""
+    crossing = (source for node in graph.nodes() for source in node.inputs if source.rows not in (None, node.rows))
+    carried = (node for node in dict.fromkeys(map(stored_as, crossing)) if node.op != "input")
+    outputs = {node: name for name, node in graph.outputs.items()}
+    return {node: f"hidden:{i}" for i, node in enumerate(carried)} | outputs
 
 
 class _Memory:
-    def __init__(self, graph: Graph, target: Target, reuse: bool) -> None:
-        self.reuse, self.tables = reuse, dict[str, tuple[str, list[Any]]]()
-        self._table_names: dict[Node | Columns, str] = {}
+    """Places the values of one bucket after another, and keeps each buffer's largest size."""
+
+    def __init__(self, graph: Graph, harness: Harness, reuse: bool) -> None:
+        self.reuse = reuse
         self.lasting = lasting_values(graph)
-        logit_rows = target.decode_buckets[-1]
-        # The second half of the logits holds them again after penalties and biases.
-        self.sizes = defaultdict(int, logits=2 * logit_rows * graph.output.width * 4, cutoffs=logit_rows * 4)
+        self.sizes = defaultdict(int, harness.buffers)
+        self.tables: dict[str, tuple[str, list[Any]]] = {}
+        self._table_names: dict[Node | Columns, str] = {}
+        self._outputs = set(graph.outputs.values())
 
     def place(self, bucket: Bucket) -> list[Launch]:
         rows = max(ceil_div(bucket.rows, call.row_tile) * call.row_tile for call in bucket.calls)
@@ -89,7 +92,7 @@ class _Memory:
         return {value: starts[slot] for value, slot in slots.items()}
 
     def _lifetimes(self, calls: list[Call]) -> dict[Node | Scratch, range]:
-        """For each value in the arena, the launches from its first use to its last."""
+        """Returns for each value in the arena the launches from its first use to its last."""
         lifetimes: dict[Node | Scratch, range] = {}
         for time, call in enumerate(calls):
             for value in (_home(each) for each in call.arguments if not isinstance(each, Argument)):
@@ -107,8 +110,10 @@ class _Memory:
             node = value.node
             if isinstance(node, Scratch):  # of 16-bit values
                 height = _evaluate(node.nbytes, bucket.rows) // (2 * value.columns)
-            else:
-                height = node.width if node.is_static else 0 if node.op == "write_kv" else rows
+            elif node.is_static:
+                height = node.width
+            else:  # the caller's buffers have as many rows as fit
+                height = 0 if node.op in ("input", "write_kv") or node in self._outputs else rows
             return self._argument(node, offsets, bucket, rows)._replace(matrix=(height, value.columns))
         value = _home(value)
         if isinstance(value, Columns) or (isinstance(value, Node) and value.op == "constant"):

@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import networkx as nx
 
-from soar.runtime.graph import COLLECTIVES, Graph, Node
-
-CORES = ("linear", "paged_attention")  # the ops with a template of their own
+from soar.runtime.graph import Graph, Node
 
 
 class Fusion:
@@ -20,7 +18,8 @@ class Fusion:
             nodes = [node for node in graph.nodes() if not node.is_static and node.op != "input"]
             for number, node in enumerate(nodes):
                 node.kernel = number
-        self.nodes, self.users = nodes, graph.users()
+        self.nodes = nodes
+        self.users = graph.users()
         self._members: dict[int | None, list[Node]] = {}
         self._order = nx.DiGraph()  # an edge from each kernel to those that read its results
         for node in nodes:
@@ -30,11 +29,18 @@ class Fusion:
             self._order.add_edges_from((producer, node.kernel) for producer in producers)
 
     def members(self, node: Node) -> list[Node]:
-        """The nodes of the kernel that holds `node`."""
+        """Returns the nodes of the kernel that holds `node`."""
         return self._members[node.kernel]
 
+    def readers(self, node: Node) -> list[Node]:
+        """Returns the nodes of any kernel that read `node`. Unlike `users`, it leaves out the graph's caller."""
+        return [user for user in self.users[node] if user.op != "output"]
+
+    def is_stored(self, node: Node) -> bool:
+        return any(user.kernel != node.kernel for user in self.users[node])
+
     def is_rowwise(self, node: Node) -> bool:
-        return not any(member.op in CORES + COLLECTIVES for member in self.members(node))
+        return all(member.traits.kind == "row" for member in self.members(node))
 
     def merge(self, first: Node, second: Node) -> str | None:
         """Makes one kernel of two, or says why that cannot be."""
@@ -53,7 +59,7 @@ class Fusion:
         return any(nx.has_path(self._order, step, end) for step in self._order.successors(start) if step != end)
 
     def kernels(self) -> list[list[Node]]:
-        """Each kernel's nodes, with kernels and nodes in an order that can run."""
+        """Returns each kernel's nodes, with kernels and nodes in an order that can run."""
         place = {node: index for index, node in enumerate(self.nodes)}
         members = {kernel: sorted(nodes, key=place.__getitem__) for kernel, nodes in self._members.items()}
         order = nx.lexicographical_topological_sort(self._order, lambda kernel: place[members[kernel][0]])
@@ -61,12 +67,12 @@ class Fusion:
 
 
 def group_sizes(nodes: Iterable[Node]) -> set[int]:
-    """The numbers of columns that these nodes reduce over."""
+    """Returns the numbers of columns that these nodes reduce over."""
     return {node.attrs["group"] for node in nodes if "group" in node.attrs}
 
 
 def _copy_shared_takes(graph: Graph) -> None:
-    """A take costs nothing inside its reader's load, so each reader gets its own. Those of a matmul are its outputs."""
+    """Gives each reader of a take its own, which costs nothing inside its load. Those of a matmul are its results."""
     for node, users in graph.users().items():
         if node.op == "take" and not node.is_static and node.inputs[0].op != "linear":
             for user in users[1:]:

@@ -13,12 +13,14 @@ FITS_FOR_FAULTS = (0, 3, 4)  # the ops that must fit, by the number of faults; w
 
 
 class _Attempt(NamedTuple):
+    """A partial match: the ops that fit so far, and the ways in which others differ."""
+
     captures: dict[str, Node]
     fits: tuple[Node, ...] = ()
     faults: tuple[str, ...] = ()
 
     def fit(self, node: Node) -> "_Attempt":
-        """A take or a constant is too common to be evidence."""
+        """Counts a node that fits. A take or a constant is too common to be evidence."""
         return self if node.op in ("take", "constant") else self._replace(fits=(*self.fits, node))
 
     def fault(self, fault: str) -> "_Attempt":
@@ -50,7 +52,7 @@ def _is_near(attempt: _Attempt) -> bool:
 
 
 def _at(pattern: Pattern | str, node: Node, attempt: _Attempt, reader: Node | None) -> Iterator[_Attempt]:
-    """Every way in which the pattern fits with few faults. `reader` is the op above, and None at the root."""
+    """Yields every way in which the pattern fits with few faults. `reader` is the op above, and None at the root."""
     name = pattern if isinstance(pattern, str) else pattern.name
     if name is not None and attempt.captures.get(name, node) is not node:
         attempt = attempt.fault(f"`{name}` is two values, from {attempt.captures[name].op} and from {node.op}")

@@ -18,18 +18,19 @@ POSITIONS = 2**15  # far enough for rotary to turn a bias in one column into the
 
 
 class Unbounded(Exception):
-    """Its message names the op."""
+    """Nothing bounds an activation. The message names the op."""
 
 
 class Ranges:
+    """Bounds and estimates activations. `value_of` gives a static node's value, in float32."""
+
     def __init__(self, value_of: Callable[[Node], Tensor]) -> None:
-        """`value_of` gives a static node's value, in float32."""
         self._value_of = value_of
         self.bound, self._terms, self._rows = cache(self._find_bound), cache(self._find_terms), cache(self._draw_rows)
         self._generator = torch.Generator().manual_seed(0)
 
     def mean_square(self, node: Node) -> Tensor:
-        """An estimate for each column, over tokens and positions, as if every norm gave noise."""
+        """Estimates each column's mean square over tokens and positions, as if every norm gave noise."""
         return self._rows(node).square().mean(0)
 
     def _draw_rows(self, node: Node) -> Tensor:
@@ -43,7 +44,7 @@ class Ranges:
         return reference.operation(node)(*operands)
 
     def _find_bound(self, node: Node) -> Tensor:
-        """For each column, a size that it cannot exceed."""
+        """Returns for each column a size that it cannot exceed."""
         if node.is_static:
             return self._value_of(node).abs()
         match node.op, node.inputs:
@@ -78,7 +79,7 @@ class Ranges:
         raise Unbounded(f"nothing bounds the {node.op} of {node.module}")
 
     def _find_terms(self, node: Node) -> list[Tensor]:
-        """Gains, such that a row is the sum of each times some vector whose root mean square is at most 1."""
+        """Returns gains such that a row is the sum of each times some vector whose root mean square is at most 1."""
         match node.op, sorted(node.inputs, key=lambda source: source.is_static):
             case "norm", _:
                 return [torch.ones(node.width)]

@@ -14,11 +14,11 @@ from soar.runtime.graph.pointwise import POINTWISE
 
 
 class StaysWhole(Exception):
-    """Why a value cannot be shared out."""
+    """A value cannot be shared out. The message says why."""
 
 
 class Shares:
-    """It changes no node, so whatever else reads the whole value still gets it."""
+    """Builds shares. It changes no node, so whatever else reads the whole value still gets it."""
 
     def __init__(self, inner: set[Node]) -> None:
         self._inner = inner  # what follows from a block's first matmuls. Every rank has the whole of all else.
@@ -59,7 +59,7 @@ class Shares:
         return ops.take(ops.concat(parts), places)
 
     def _attention(self, node: Node, index: np.ndarray) -> Node:
-        """With fewer KV heads than ranks, several ranks come to compute the same one."""
+        """Builds a share of attention. With fewer KV heads than ranks, several ranks compute the same one."""
         (q, k, v), size = node.inputs, node.attrs["head_size"]
         columns, places = _cover(node, index, size)
         kv_heads, readers = _cover(node, columns[:, ::size] // size // (q.width // k.width))
@@ -72,7 +72,7 @@ class Shares:
 
 
 def _choose(whole: Node, index: np.ndarray) -> Node:
-    """Columns of a value that every rank has, such as a weight or the cosines of rotary."""
+    """Returns columns of a value that every rank has, such as a weight or the cosines of rotary."""
     source, columns = ops.untake(whole)
     index = columns[index]
     if (index != index[0]).any() and source.is_static and ops.weight_names(source):
@@ -81,7 +81,7 @@ def _choose(whole: Node, index: np.ndarray) -> Node:
 
 
 def _cover(node: Node, index: np.ndarray, group: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """For each rank, the columns of the whole groups that hold `index`, in order; and where `index` lies in them."""
+    """Returns each rank's columns of the whole groups that hold `index`, and where `index` lies in them."""
     groups, places = zip(*(np.unique(row // group, return_inverse=True) for row in index), strict=True)
     within = _on_every_rank(node, np.stack(places) * group + index % group)
     return _spread(np.stack(groups), group), within

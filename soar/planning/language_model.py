@@ -1,0 +1,42 @@
+"""What the engine needs around a language model's graph. No other part of planning knows of logits or sampling."""
+
+from collections.abc import Iterable
+
+from soar.codegen.kernels import engine
+from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
+from soar.runtime.artifact.plan import SAMPLING_STAGES
+from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
+from soar.targets import Target
+
+
+def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dtypes: Iterable[str] = ()) -> Harness:
+    """Returns the stages of a step: one of three bodies, then the head, then sampling.
+
+    A `max_tokens` beyond the target's buckets adds one. Weights in `random_dtypes` are filled at load.
+    """
+    vocab_size = graph.outputs[LOGITS].width
+    few, many = guards_up_to(target.decode_buckets), guards_up_to(_mixed_buckets(target, max_tokens))
+    prepare = [engine.prepare(target)]
+    sampling = engine.sampling_stages(vocab_size, target)
+    kv_heads = graph.caches()[0].heads
+    split_contexts = {rows: _split_context(rows * kv_heads, target) for rows in target.decode_buckets}
+    stages = [
+        Stage("decode", few, TOKENS, prepare),
+        Stage("split", few, TOKENS, prepare, split_contexts),
+        Stage("mixed", many, TOKENS, prepare),
+        Stage("head", few, LOGIT_ROWS),
+        *(Stage(name, few, None, sampling[name]) for name in SAMPLING_STAGES),
+    ]
+    logit_rows = target.decode_buckets[-1]
+    # The second half of the logits holds them again after penalties and biases.
+    buffers = {LOGITS: 2 * logit_rows * vocab_size * 4, "cutoffs": logit_rows * 4}
+    return Harness(stages, engine.helpers(random_dtypes, target.pdl), buffers)
+
+
+def _mixed_buckets(target: Target, max_tokens: int) -> tuple[int, ...]:
+    return (*target.mixed_buckets, max_tokens) if max_tokens > target.mixed_buckets[-1] else target.mixed_buckets
+
+
+def _split_context(programs: int, target: Target) -> int:
+    """Returns the context from which split attention pays. It must be longer once the sequences alone fill the GPU."""
+    return target.split_context * max(1, 2 * programs // target.sms)
