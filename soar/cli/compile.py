@@ -18,7 +18,8 @@ def compile(
     options: Annotated[Keywords, FlagGroup(CompileOptions)],
 ) -> None:
     """Compile a model into an artifact. This needs no GPU."""
-    from soar import compiler
+    with explain_missing_packages("soar.compile"):
+        from soar import compiler
 
     compiler.compile(model, output, **options)
     print(f"Wrote {output}: {headline(Artifact(output))}")
