@@ -25,11 +25,11 @@ from soar.models.adapter import CausalLM
 from soar.planning.bucket_shapes import bucket_shapes
 from soar.planning.plan_memory import sources_of
 from soar.planning.select_kernels import select_kernels
-from soar.planning.tuning.table import entry
-from soar.planning.tuning.trials import contests
+from soar.planning.tile_tables import entry
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.graph import Graph
 from soar.targets import TARGETS, Target
+from soar.tuning.trials import contests
 
 CONFIGS = Path(__file__).parents[1] / "benchmarks" / "configs"
 TINY_FAMILIES = ("gpt2", "gpt_neox", "olmo2", "cohere", "phi", "granite", "starcoder2", "stablelm", "glm4")

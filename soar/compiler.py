@@ -20,7 +20,6 @@ from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
 from soar.formats import FORMATS
 from soar.models.folder import open_model
-from soar.planning.tuning import tuner
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.checks import check_number, choice
@@ -29,6 +28,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, dtype_name, rank_count
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
+from soar.tuning import tuner
 
 StrPath = str | os.PathLike[str]
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from soar.formats.base import Part, QuantisedFormat
+from soar.formats import format_of
+from soar.formats.base import DENSE, Part, QuantisedFormat, WeightFormat
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
 from soar.runtime.graph.columns import Columns
 
@@ -108,6 +109,10 @@ def literal(tensor: Tensor) -> Node:
 def dequantise(parts: Sequence[Node], weight_format: QuantisedFormat, shape: tuple[int, ...], dtype: str) -> Node:
     """The matrix that some stored parts stand for. The kernels that read it dequantise it themselves."""
     return Node("dequantise", list(parts), shape, dtype, weight_format.to_attrs())
+
+
+def weight_format(matrix: Node) -> WeightFormat:
+    return format_of(matrix.attrs) if matrix.op == "dequantise" else DENSE
 
 
 def dequantises_rows(node: Node) -> bool:

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from soar.added_passes import AddedPass, GraphPass, load_passes
-from soar.codegen import engine_kernels
 from soar.codegen.build.cubins import build_cubins
+from soar.codegen.kernels import engine as engine_kernels
 from soar.codegen.replaced_kernels import KernelFiles, Replacement, cannot_build, with_replacements
 from soar.codegen.source import Source
 from soar.dump import Dump
@@ -28,7 +28,7 @@ from soar.passes.split_across_ranks import split_across_ranks
 from soar.planning.bucket_shapes import bucket_shapes
 from soar.planning.plan_memory import plan_memory, sources_of
 from soar.planning.select_kernels import select_kernels
-from soar.planning.tuning.table import with_known_tiles
+from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.checks import choice
 from soar.runtime.graph import Graph

@@ -15,14 +15,19 @@ class Target:
     sms: int
     shared_bytes: int  # the most that one program may use
     pdl: bool = False  # programmatic dependent launch
-    tma: bool = False
-    fp8: bool = True
+    tma: bool = False  # tiles copied by descriptor
+    wgmma: bool = False  # products by a group of four warps, which allow the largest tiles
+    fp8: bool = True  # conversions from e4m3
     deterministic: bool = False  # every bucket adds in the same order
     decode_buckets: tuple[int, ...] = DECODE_BUCKETS  # also those of the head
     mixed_buckets: tuple[int, ...] = MIXED_BUCKETS  # a larger max_num_batched_tokens adds one
     span_tokens: int = 128
     split_context: int = 512  # the context from which a few sequences are faster with split attention
-    tiles: Mapping[str, Any] = field(default_factory=dict)  # choices that override the rules, by `Problem.key`
+    tiles: Mapping[str, Any] = field(default_factory=dict)  # measured choices that override the rules, by problem's key
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.capability is None
 
 
 TARGETS = {
@@ -31,8 +36,13 @@ TARGETS = {
         Target("sm80", 80, sms=108, shared_bytes=163 << 10, fp8=False),
         Target("sm86", 86, sms=84, shared_bytes=99 << 10, fp8=False),
         Target("sm89", 89, sms=128, shared_bytes=99 << 10),
-        Target("sm90", 90, sms=132, shared_bytes=227 << 10, pdl=True, tma=True),
+        Target("sm90", 90, sms=132, shared_bytes=227 << 10, pdl=True, tma=True, wgmma=True),
         # Its kernels are for Triton's interpreter, which is fastest with few, large programs.
         Target("cpu", None, sms=2, shared_bytes=1 << 30, decode_buckets=(1, 16, 256), mixed_buckets=(64, 512, 8192)),
     )
 }
+
+
+def targets_with(feature: str) -> str:
+    """Returns the GPU targets that have a feature, for a message."""
+    return " or ".join(name for name, each in TARGETS.items() if getattr(each, feature) and not each.is_interpreted)

@@ -11,8 +11,8 @@ from tests.support.paths import ROOT
 
 # A layer may import only from those after it. docs/architecture.md has the same order.
 COMPILER = (
-    "__main__ cli compile_job tools compiler torch_backend failures model_sources pipeline options added_passes export "
-    "dump planning codegen frontend passes ops targets models runtime formats"
+    "__main__ cli compile_job tools compiler torch_backend tuning failures model_sources pipeline options "
+    "added_passes export dump planning codegen frontend passes ops targets models runtime formats"
 )
 RUNTIME = (
     "replicas server async_llm llm conversation disk_cache engine ranks backends sampling text options artifact cache "

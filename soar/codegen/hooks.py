@@ -22,13 +22,14 @@ from soar.codegen.expr import (
     call,
     walk,
 )
+from soar.formats.base import DENSE, WeightFormat
 from soar.passes.analysis.fusion import CORES
 from soar.passes.fuse_epilogues import section_of
 from soar.runtime.graph import Node
 from soar.runtime.graph.columns import Columns, Strided
 
 INPUT, ACCUMULATOR = Tile("x"), Tile("acc")
-EXACT12_ROLES = ("weight", "weight_scale", "starts", "columns", "values")
+
 Operand = Node | Columns  # what a pointer points to: a value of the graph, or the table of an irregular take
 
 
@@ -43,13 +44,13 @@ class Hooks:
     load: Expr = INPUT  # what is multiplied
     eps: float | None = None  # of the RMSNorm that scales each row of the product
     dtype: str = ""  # in which a matmul multiplies
-    scales: int = 0  # for each row of its weights, if those are in FP8
-    exact12: bool = False
+    weight_format: WeightFormat = DENSE
+    x_is_padded: bool = True  # whether a matmul may read its input up to a whole tile of rows
 
     @property
     def weight_parts(self) -> slice:
-        """Where a matmul's weights are among the pointers, with their scales and exceptions."""
-        return slice(1, 1 + (len(EXACT12_ROLES) if self.exact12 else 2 if self.scales else 1))
+        """Where the parts of a matmul's weights are among the pointers."""
+        return slice(1, 1 + len(self.weight_format.roles))
 
 
 class Fused:
@@ -102,11 +103,10 @@ class _Translator:
 
     def matmul(self, core: Node) -> Hooks:
         norm = self.fused.prologue[0] if self.fused.prologue else None
-        self._pointer((norm or core).inputs[0], "x", key="input")  # no hook shares it, since it may become a descriptor
-        matrix = core.inputs[1]
-        exact12 = matrix.attrs.get("format") == "exact12"
-        scales = matrix.inputs[1].shape[1] if matrix.attrs.get("format") == "fp8" else 0
-        for part, role in zip(matrix.inputs or [matrix], EXACT12_ROLES, strict=False):
+        x, matrix = (norm or core).inputs[0], core.inputs[1]
+        self._pointer(x, "x", key="input")  # no hook shares it, since it may become a descriptor
+        weight_format = ops.weight_format(matrix)
+        for part, role in zip(matrix.inputs or [matrix], weight_format.roles, strict=True):
             self._pointer(part, role)
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
@@ -119,9 +119,17 @@ class _Translator:
         for node in self.fused.stored:
             stores[ranges[node]].append(self._store(node, self._value(node, node, ranges[node].step == 2)))
         sections = tuple(Section(columns, tuple(each)) for columns, each in stores.items())
-        eps = norm.attrs["eps"] if norm else None
-        pointers, dtype = tuple(self._pointers.values()), ops.operand_dtype(core)
-        return Hooks(pointers, sections, self.fused.origin, matrix.shape, load, eps, dtype, scales, exact12)
+        return Hooks(
+            tuple(self._pointers.values()),
+            sections,
+            self.fused.origin,
+            matrix.shape,
+            load,
+            eps=norm.attrs["eps"] if norm else None,
+            dtype=matrix.dtype,
+            weight_format=weight_format,
+            x_is_padded=x.op != "input",
+        )
 
     def _pointer(self, operand: Operand, role: str, key: object = None) -> Pointer:
         # Keys and values of a layer are one buffer. Other operands have a pointer for each role that they play.

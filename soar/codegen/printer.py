@@ -21,6 +21,7 @@ from soar.codegen.expr import (
     operands_of,
     walk,
 )
+from soar.codegen.source import mask_arguments
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.graph.columns import Strided
 from soar.runtime.graph.dtypes import FP8
@@ -135,14 +136,14 @@ class Printer:
         """One 64-bit integer for each row."""
         rows, live = self._rows(paired)
         if (pointer, rows) not in self._text:
-            loaded = f"tl.load({pointer} + {rows}{_masked([live], 0)}).to(tl.int64)"
+            loaded = f"tl.load({pointer} + {rows}{mask_arguments(live, other=0)}).to(tl.int64)"
             self._text[pointer, rows] = self._bind(role, loaded)
         return self._text[pointer, rows]
 
     def _load(self, load: Load) -> str:
         (rows, live), (lane, inside) = self._rows(load.paired), self._lane(load.paired)
         if isinstance(load.columns, Pointer):
-            column = self._bind("source_col", f"tl.load({load.columns} + {lane}{_masked([inside], 0)})")
+            column = self._bind("source_col", f"tl.load({load.columns} + {lane}{mask_arguments(inside, other=0)})")
         else:
             column = _formula(load.columns, lane)
         masks, other = [inside if lane in column or "source_col" in column else None], 0.0
@@ -155,7 +156,7 @@ class Printer:
             terms.insert(1, _times(row, load.stride))
             masks.insert(0, live)
         cast = "" if load.pointer.dtype == "float32" else ".to(tl.float32)"
-        return f"tl.load({_sum(terms)}{_masked(masks, other)}){cast}"
+        return f"tl.load({_sum(terms)}{mask_arguments(*masks, other=other)}){cast}"
 
     def store(self, store: Store | CacheStore, section: Section) -> None:
         paired = section.columns.step == 2
@@ -174,7 +175,9 @@ class Printer:
             terms = [_times(rows, store.stride), str(store.offset), lane]
         dtype = "float8e4nv" if store.pointer.dtype == FP8 else store.pointer.dtype
         cast = "" if dtype == "float32" else f".to(tl.{dtype})"
-        self.lines.append(f"tl.store({_sum([str(store.pointer), *terms])}, {value}{cast}{_masked([live, inside])})")
+        self.lines.append(
+            f"tl.store({_sum([str(store.pointer), *terms])}, {value}{cast}{mask_arguments(live, inside)})"
+        )
 
 
 def print_stores(section: Section, scope: Scope) -> list[str]:
@@ -237,11 +240,3 @@ def _times(text: str, factor: int) -> str:
 
 def _sum(terms: list[str]) -> str:
     return " + ".join(term for term in terms if term != "0") or "0"
-
-
-def _masked(masks: list[str | None], other: float | None = None) -> str:
-    present = [mask for mask in masks if mask]
-    if not present:
-        return ""
-    joined = " & ".join(mask if mask.isidentifier() or len(present) == 1 else f"({mask})" for mask in present)
-    return f", mask={joined}" + ("" if other is None else f", other={other}")

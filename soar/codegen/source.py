@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import jinja2
 import sympy
 
+from soar.formats.base import DENSE
 from soar.runtime.artifact import state
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.engine.resident import layout as resident
@@ -81,6 +83,11 @@ class Descriptor:
     node: Node | Scratch
     columns: int
 
+    @classmethod
+    def of(cls, value: "Value", columns: int) -> "Descriptor":
+        assert isinstance(value, Node | Scratch)
+        return cls(value, columns)
+
 
 Value = Node | Columns | Scratch | Descriptor | Argument
 
@@ -113,6 +120,9 @@ def descriptor_type(dtype: str, rows: int, columns: int, layout: str = "") -> st
 
 
 def render(template: str, signature: Signature, warps: int, stages: int = 1, /, **values: Any) -> Source:
+    """Renders kernels/TEMPLATE.py.j2. Given a `format`, the template also gets that format's macros as `weights`."""
+    if "format" in values:
+        values["weights"] = _format_macros(values)
     text = _environment().get_template(f"{template}.py.j2").render(kernel=signature, **values)
     text = re.sub(rf"^ *{_NOTHING}\n", "", text, flags=re.MULTILINE).strip() + "\n"
     jit, language = ("@gluon.jit", "gl") if "@gluon.jit" in text else ("@triton.jit", "tl")
@@ -124,7 +134,27 @@ def render(template: str, signature: Signature, warps: int, stages: int = 1, /, 
     return Source(signature.name, text, tuple(signature.parameters.values()), warps, stages)
 
 
-_NOTHING = "<nothing>"
+def _format_macros(values: dict[str, Any]) -> SimpleNamespace:
+    dense, own = (
+        _environment().get_template(f"{each.name}.j2").make_module(values) for each in (DENSE, values["format"])
+    )
+    return SimpleNamespace(**vars(dense) | vars(own))
+
+
+def mask_arguments(*tests: str | None, other: float | None = None) -> str:
+    """Returns the arguments that limit a load or a store to where all the given tests hold."""
+    present = [test for test in tests if test]
+    if not present:
+        return ""
+    joined = " & ".join(test if test.isidentifier() or len(present) == 1 else f"({test})" for test in present)
+    return f", mask={joined}" + ("" if other is None else f", other={other}")
+
+
+_NOTHING = "<nothing>"  # stands for a line that is left out
+
+
+def _only(condition: object, line: str) -> str:
+    return line.strip("\n") if condition else _NOTHING
 
 
 def _block(text: str, indent: int = 4) -> str:
@@ -143,12 +173,14 @@ def _fields() -> dict[str, int]:
 
 @cache
 def _environment() -> jinja2.Environment:
-    loader = jinja2.PackageLoader("soar.codegen")
+    loader = jinja2.ChoiceLoader(
+        [jinja2.PackageLoader("soar.codegen", "kernels"), jinja2.PackageLoader("soar", "formats")]
+    )
     environment = jinja2.Environment(
         loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["block"] = _block
-    environment.globals |= state.describe()
+    environment.globals |= state.describe() | {"only": _only, "masked": mask_arguments}
     for record in RECORDS:  # a field prints as its name, which `render` then defines
         environment.globals[record.__name__] = {field.name: _field_name(field) for field in record}
     return environment

@@ -63,6 +63,9 @@ class WeightFormat:
         return self.name if self.scale_block is None else f"{self.name}/{self.scale_block}"
 
 
+DENSE = WeightFormat()
+
+
 @dataclass(frozen=True)
 class QuantisedFormat(WeightFormat, ABC):
     """A format that a `dequantise` node stands for. Its fields are that node's attributes."""

@@ -11,8 +11,8 @@ from typing import Any
 import networkx as nx
 import sympy
 
+from soar.codegen.sizes import ceil_div
 from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
-from soar.codegen.tiles import ceil_div
 from soar.ops import stored_as
 from soar.planning.bucket_shapes import Bucket
 from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program

@@ -7,10 +7,14 @@ import pytest
 
 import soar
 from soar import LLM, SoarError
-from soar.codegen import tiles
-from soar.codegen.tiles import AttentionProblem, MatmulProblem
-from soar.planning.tuning.candidates import candidates
-from soar.planning.tuning.table import with_known_tiles
+from soar.codegen import schedules
+from soar.codegen.kernels import rowwise
+from soar.codegen.kernels.attention.problem import AttentionProblem
+from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.formats.base import DENSE
+from soar.formats.exact12 import Exact12
+from soar.formats.fp8 import Fp8
+from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text
 from soar.targets import TARGETS
@@ -58,27 +62,25 @@ def test_no_rule_table_or_candidate_changes_the_order_of_a_sum(name):
     buckets = target.decode_buckets + target.mixed_buckets
 
     def choices(problem):
-        return [tiles.choose(problem, target), *candidates(problem, target)]
+        return [schedules.choose(problem, target), *schedules.candidates(problem, target)]
 
-    for shape, form in product(
-        [(4096, 14336, False), (6144, 4096, True)], [(0, False), (0, True), (1, False), (32, False)]
-    ):
+    for shape, form in product([(4096, 14336, False), (6144, 4096, True)], [DENSE, Exact12(), Fp8(), Fp8(128)]):
         found = [
             each
             for rows in buckets
-            for each in choices(MatmulProblem(rows, *shape[:2], "bfloat16", shape[2], *form, True))
+            for each in choices(MatmulProblem(rows, *shape[:2], "bfloat16", shape[2], form, True))
         ]
         assert all(each.m >= 16 and each.split == 1 and each.norm_first == shape[2] for each in found)
-        assert form[0] <= 1 or len({each.k for each in found}) == 1
+        assert not form.scale_block or len({each.k for each in found}) == 1
     for size in 64, 128, 256:
-        kinds = product(buckets, ("singles", "split", "chunks"))
+        kinds = product(buckets, ("decode", "split", "prefill"))
         found = [
             each
             for kind in kinds
             for each in choices(AttentionProblem(*kind, 8, 4, size, "bfloat16", deterministic=True))
         ]
         assert len({replace(each, stages=1, tma=False) for each in found}) == 1 and found[0].splits == 1
-    assert len({tiles.choose_rows(rows, 4096, 128, target) for rows in buckets}) == 1
+    assert len({rowwise.choose_tiles(rows, 4096, 128, target) for rows in buckets}) == 1
 
 
 def test_explain_shows_its_kernels(artifact):

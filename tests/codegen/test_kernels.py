@@ -18,10 +18,10 @@ from triton.backends.compiler import GPUTarget
 
 import soar
 from soar import LLM, pipeline
-from soar.codegen import tiles
 from soar.codegen.build import cubins
+from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.source import Source
-from soar.planning.tuning.table import with_known_tiles
+from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from tests.support.families import FAMILIES, tiny_config
@@ -121,7 +121,7 @@ def test_every_variant_builds_for_sm90(tiny, tmp_path):
 @pytest.mark.parametrize(("family", "weight_format"), [("llama", "fp8"), ("olmo", "auto")])
 def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_format, tmp_path, monkeypatch):
     """Triton lets a product whose first operand is in registers do that, and a GPU then gives wrong results."""
-    monkeypatch.setattr(tiles, "specialised_matmuls", lambda *_: [])  # in Gluon, the template itself waits
+    monkeypatch.setattr(SpecialisedMatmul, "declines", lambda *_: "in Gluon, the template itself waits")
     tiny_config(family, hidden_size=512, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
     options = {"target": "cpu", "random_weights": True, "weight_format": weight_format}
     graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()

@@ -1,4 +1,4 @@
-"""The matmul that widens narrow weights beside the product. It is in Gluon, so only tests/gpu runs it."""
+"""The matmul that dequantises weights beside the product. It is in Gluon, so only tests/gpu runs it."""
 
 from dataclasses import replace
 from itertools import product
@@ -10,9 +10,14 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import soar
 from soar import pipeline
-from soar.codegen import tiles
+from soar.codegen import schedules
 from soar.codegen.build import cubins
-from soar.codegen.tiles import MatmulProblem
+from soar.codegen.kernels.matmul import dequantises_first
+from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.codegen.kernels.matmul.specialised import RingTiles, SpecialisedMatmul
+from soar.formats.base import DENSE
+from soar.formats.exact12 import Exact12
+from soar.formats.fp8 import Fp8
 from soar.runtime.artifact.plan import Kernel
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends.interpreter import InterpreterDevice
@@ -20,8 +25,8 @@ from soar.targets import TARGETS
 from tests.support.families import FAMILIES, MORE_FAMILIES, tiny_config
 
 SM90 = TARGETS["sm90"]
-EXACT12 = MatmulProblem(512, 4096, 4096, "bfloat16", normed=False, exact12=True)
-FP8 = EXACT12._replace(exact12=False, scales=1)
+EXACT12 = MatmulProblem(512, 4096, 4096, "bfloat16", normed=False, weight_format=Exact12())
+FP8 = replace(EXACT12, weight_format=Fp8())
 
 
 def sources(family, weight_format, folder, rows, **changes):
@@ -42,16 +47,16 @@ def specialised(some):
     return [each for each in some if each.function.startswith("matmul") and "gluon" in each.text]
 
 
-@pytest.mark.parametrize("problem", [EXACT12, FP8, FP8._replace(dtype="float16"), FP8._replace(rows=64, k=192)])
-def test_it_is_chosen_for_narrow_weights_and_many_rows(problem):
-    assert tiles.choose_matmul(problem, SM90).specialised and not tiles.widens_first(problem, SM90)
+@pytest.mark.parametrize("problem", [EXACT12, FP8, replace(FP8, dtype="float16"), replace(FP8, rows=64, k=192)])
+def test_it_is_chosen_for_quantised_weights_and_many_rows(problem):
+    assert isinstance(schedules.choose(problem, SM90), RingTiles) and not dequantises_first(problem, SM90)
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"scales": 0},
-        {"scales": 32},
+        {"weight_format": DENSE},
+        {"weight_format": Fp8(128)},
         {"rows": 32},
         {"k": 4000},
         {"dtype": "float32"},
@@ -61,11 +66,11 @@ def test_it_is_chosen_for_narrow_weights_and_many_rows(problem):
     ],
 )
 def test_it_is_not_chosen_where_it_would_be_wrong_or_no_faster(change):
-    assert not tiles.choose_matmul(FP8._replace(**change), SM90).specialised
+    assert not isinstance(schedules.choose(replace(FP8, **change), SM90), RingTiles)
 
 
 def test_it_is_not_chosen_for_other_cards():
-    assert not any(tiles.specialised_matmuls(FP8, target) for target in TARGETS.values() if target is not SM90)
+    assert all(SpecialisedMatmul().declines(FP8, target) for target in TARGETS.values() if target is not SM90)
 
 
 def test_it_is_not_chosen_for_an_input_in_float32(tmp_path):
@@ -74,10 +79,10 @@ def test_it_is_not_chosen_for_an_input_in_float32(tmp_path):
     assert {each.function for each in specialised(found)} == {"matmul_residual"}
 
 
-def test_its_parts_divide_the_depth_and_have_a_program_each():
+def test_its_parts_divide_the_depth():
     for rows, n, k in product((40, 200, 1024), (100, 4096), (64, 192, 640, 14336)):
-        for each in tiles.specialised_matmuls(EXACT12._replace(rows=rows, n=n, k=k), SM90):
-            assert k % (each.k * each.split) == 0 and each.stages >= 3 and each.persistent == (each.split == 1)
+        for each in SpecialisedMatmul().candidates(replace(EXACT12, rows=rows, n=n, k=k), SM90):
+            assert k % (each.k * each.split) == 0 and each.stages >= 3
 
 
 @pytest.mark.parametrize(

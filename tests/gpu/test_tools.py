@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 import soar
-from soar.codegen import tiles
-from soar.planning.tuning import trials
+from soar.codegen.kernels.matmul.matvec import MatvecTiles
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
 from soar.tools.bench import command
+from soar.tuning import trials
 from tests.support.families import tiny_config
 
 pytestmark = pytest.mark.gpu
@@ -24,11 +24,11 @@ def folder(tmp_path):
 
 def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog):
     """It launches one program where it needs many, so it would win on time."""
-    wrong, model_calls = tiles.MatmulTiles(1, 2, 128), trials.model_calls
+    wrong, model_calls = MatvecTiles(2, 128), trials.model_calls
 
     def calls_with_a_fault(bucket, target):
         calls = model_calls(bucket, target)
-        is_wrong = any(tiles.MatmulTiles(**entry) == wrong for key, entry in target.tiles.items() if "matmul" in key)
+        is_wrong = wrong in target.tiles.values()
         return [replace(call, programs=call.programs // call.programs) for call in calls] if is_wrong else calls
 
     monkeypatch.setenv("SOAR_CACHE", str(tmp_path / "cache"))
@@ -40,7 +40,7 @@ def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog
     soar.compile(folder, tmp_path / "artifact", target=target, random_weights=True, tune=True)
     winners = json.loads((tmp_path / f"cache/tiles/{target.name}.json").read_text())
     assert "gives a wrong result" in caplog.text
-    assert winners and {"m": 1, "n": 2, "k": 128} not in winners.values()
+    assert winners and {"schedule": "matvec", "n": 2, "k": 128} not in winners.values()
 
 
 def test_a_profile_covers_every_launch(folder, tmp_path, capsys):

@@ -15,10 +15,10 @@ import pytest
 import soar
 from soar import LLM, SamplingParams, SoarError, model_sources
 from soar.codegen.build import cubins
+from soar.codegen.kernels.matmul.matvec import MatvecTiles
 from soar.codegen.source import Source
-from soar.codegen.tiles import MatmulTiles
 from soar.models.folder import open_model
-from soar.planning.tuning import table
+from soar.planning import tile_tables
 from soar.runtime.artifact import reader as artifact_module
 from soar.runtime.artifact.reader import GRAPH, MANIFEST, WEIGHTS
 from soar.runtime.disk_cache import compiled as cache
@@ -240,20 +240,22 @@ def test_a_cubin_with_a_flipped_bit_is_built_again(root, monkeypatch):
 
 
 def measured_tiles():
-    return table.with_known_tiles(TARGETS["sm80"]).tiles
+    return tile_tables.with_known_tiles(TARGETS["sm80"]).tiles
 
 
 def test_damaged_tiles_are_neither_used_nor_thrown_away(root, caplog):
-    table.remember(TARGETS["sm80"], {"matmul a": MatmulTiles(1, 8, 64)})
+    tile_tables.remember(TARGETS["sm80"], {"matmul a": MatvecTiles(8, 64)})
     (file := root / "tiles/sm80.json").write_text(damaged := file.read_text().replace('"n": 8', '"n": 9'))
     assert measured_tiles() == {} and "is damaged" in caplog.text
-    table.remember(TARGETS["sm80"], {"matmul b": MatmulTiles(1, 4, 64)})
+    tile_tables.remember(TARGETS["sm80"], {"matmul b": MatvecTiles(4, 64)})
     assert measured_tiles().keys() == {"matmul b"} and damaged.encode() in contents(root / "tiles").values()
 
 
 def test_tiles_with_no_checksum_are_used_and_never_pruned(root):
-    (cache.cache_folder("tiles") / "sm80.json").write_text(json.dumps({"matmul a": {"m": 1, "n": 8, "k": 64}}))
-    table.remember(TARGETS["sm80"], {"matmul b": MatmulTiles(1, 4, 64)})
+    (cache.cache_folder("tiles") / "sm80.json").write_text(
+        json.dumps({"matmul a": {"schedule": "matvec", "n": 8, "k": 64}})
+    )
+    tile_tables.remember(TARGETS["sm80"], {"matmul b": MatvecTiles(4, 64)})
     assert prune(0) == [] and measured_tiles().keys() == {"matmul a", "matmul b"}
 
 

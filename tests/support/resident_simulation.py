@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from soar.codegen import engine_kernels
+from soar.codegen.kernels import engine as engine_kernels
 from soar.runtime.artifact.plan import Kernel
 from soar.runtime.artifact.state import RESULT_WORDS, Span, Step
 from soar.runtime.backends.device import Buffer

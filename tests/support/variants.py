@@ -5,22 +5,28 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import soar
-from soar.codegen import tiles
-from soar.codegen.tiles import AttentionTiles, MatmulTiles, RowTiles
+from soar.codegen import schedules
+from soar.codegen.kernels import rowwise
+from soar.codegen.kernels.attention import tiled as attention
+from soar.codegen.kernels.attention.specialised import KeyRingTiles, SpecialisedAttention
+from soar.codegen.kernels.attention.tiled import KeyTiles
+from soar.codegen.kernels.matmul import matvec, tile_rules
+from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
+from soar.codegen.kernels.matmul.tile_rules import BlockTiles
+from soar.codegen.sizes import power_of_two
 from soar.targets import TARGETS
 
 FEW = replace(TARGETS["cpu"], decode_buckets=(1, 16), mixed_buckets=(64,))
 
 MATMULS = {  # by the rows of the bucket
-    1: MatmulTiles(1, 32, 32),
-    2: MatmulTiles(16, 64, 32, stages=3, flipped=True),
-    3: MatmulTiles(16, 64, 32, stages=3, flipped=True, split=2, tma=True),
-    5: MatmulTiles(16, 128, 64, stages=2, tma=True),
-    20: MatmulTiles(16, 64, 16, stages=2, split=3),
-    40: MatmulTiles(32, 64, 32, stages=3, tma=True, persistent=True, norm_first=True),
-    48: MatmulTiles(48, 128, 64, stages=3, flipped=True, tma=True),
-    60: MatmulTiles(48, 64, 32, stages=3, flipped=True, split=2, tma=True),
-    150: MatmulTiles(64, 128, 32, stages=3, tma=True, persistent=True, halves=True),
+    2: BlockTiles(16, 64, 32, stages=3, flipped=True),
+    3: BlockTiles(16, 64, 32, stages=3, flipped=True, split=2, tma=True),
+    5: BlockTiles(16, 128, 64, stages=2, tma=True),
+    20: BlockTiles(16, 64, 16, stages=2, split=3),
+    40: BlockTiles(32, 64, 32, stages=3, tma=True, persistent=True, norm_first=True),
+    48: BlockTiles(48, 128, 64, stages=3, flipped=True, tma=True),
+    60: BlockTiles(48, 64, 32, stages=3, flipped=True, split=2, tma=True),
+    150: BlockTiles(64, 128, 32, stages=3, tma=True, persistent=True, halves=True),
 }
 SMALL = replace(
     TARGETS["sm90"],
@@ -33,26 +39,26 @@ SMALL = replace(
 LIMITS = {"max_num_batched_tokens": 150, "max_num_seqs": 32, "kv_cache_tokens": 8192}
 
 
-def _attention(problem, target):
-    if problem.kind == "chunks" and problem.rows > 20 and tiles.can_specialise(problem, target):
-        chosen = tiles.specialised(problem, target, stages=2 if problem.rows == 40 else 3)
-    elif problem.kind == "chunks":
-        chosen = AttentionTiles(32 if problem.rows == 40 else 64, stages=2, tokens=16, tma=problem.rows != 20)
+def _choose(problem, target):
+    if problem.op == "linear" and problem.rows == 1:
+        return matvec.fit(matvec.MatvecTiles(32, 32), problem)
+    if problem.op == "linear":
+        return tile_rules.fit(MATMULS[problem.rows], problem, target)
+    if problem.rows > 20 and not SpecialisedAttention().declines(problem, target):
+        return KeyRingTiles(2 if problem.rows == 40 else 3)
+    if problem.phase == "prefill":
+        chosen = KeyTiles(32 if problem.rows == 40 else 64, stages=2, tokens=16, tma=problem.rows != 20)
     else:
-        chosen = AttentionTiles(128 if problem.rows == 1 else 32, splits=2 if problem.kind == "split" else 1)
-    return tiles.fit_attention(chosen, problem, target)
+        chosen = KeyTiles(128 if problem.rows == 1 else 32, splits=2 if problem.phase == "split" else 1)
+    return attention.fit(chosen, problem, target)
 
 
 @contextmanager
 def every_variant():
     def rows(rows, width, group, target):
-        return RowTiles(min(tiles.power_of_two(rows), 32), tiles.power_of_two(max(group or min(width, 32), 2)), 4)
+        return rowwise.RowTiles(min(power_of_two(rows), 32), power_of_two(max(group or min(width, 32), 2)), 4)
 
-    with (
-        patch.object(tiles, "choose_matmul", lambda each, target: tiles.fit_matmul(MATMULS[each.rows], each, target)),
-        patch.object(tiles, "choose_attention", _attention),
-        patch.object(tiles, "choose_rows", rows),
-    ):
+    with patch.object(schedules, "choose", _choose), patch.object(rowwise, "choose_tiles", rows):
         yield
 
 
@@ -60,16 +66,18 @@ SPECIALISED = {40: (64, 1), 48: (64, 4), 140: (128, 2), 300: (256, 1)}  # by the
 
 
 def compile_specialised(folder, output, **options):
-    """For narrow weights. With 3 SMs, a persistent program takes many tiles."""
-    rule = tiles.choose_matmul
+    """Compiles quantised weights. With 3 SMs, a persistent program takes many tiles."""
+    rule, specialised = schedules.choose, SpecialisedMatmul()
 
     def choose(problem, target):
-        m, split = SPECIALISED.get(problem.rows, (0, 0))
-        fitting = [each for each in tiles.specialised_matmuls(problem, TARGETS["sm90"]) if each.m == m]
-        return [each for each in fitting if each.split <= split][-1] if fitting else rule(problem, target)
+        if problem.op != "linear" or specialised.declines(problem, target):
+            return rule(problem, target)
+        m, split = SPECIALISED[problem.rows]
+        fitting = [each for each in specialised.candidates(problem, TARGETS["sm90"]) if each.m == m]
+        return [each for each in fitting if each.split <= split][-1]
 
     target = replace(SMALL, decode_buckets=(48,), mixed_buckets=(40, 140, 300))
-    with patch.object(tiles, "choose_matmul", choose):
+    with patch.object(schedules, "choose", choose):
         return soar.compile(folder, output, target=target, **options)
 
 

@@ -11,17 +11,19 @@ import pytest
 
 import soar
 from soar import SoarError, pipeline
-from soar.codegen import tiles
-from soar.codegen.tiles import AttentionProblem, MatmulProblem, MatmulTiles
+from soar.codegen import schedules
+from soar.codegen.kernels.attention.problem import AttentionProblem
+from soar.codegen.kernels.matmul.matvec import MatvecTiles
+from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.planning import tile_tables
 from soar.planning.bucket_shapes import bucket_shapes
 from soar.planning.select_kernels import select_kernels
-from soar.planning.tuning import table, trials
-from soar.planning.tuning.candidates import candidates
 from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from soar.tools.bench import command, profile, workloads
 from soar.tools.bench.card import Card
 from soar.tools.bench.steps import StepShape
+from soar.tuning import trials
 from tests.support.families import tiny_config
 
 SM90 = TARGETS["sm90"]
@@ -129,7 +131,7 @@ def test_tuning_needs_a_gpu(tiny, tmp_path, monkeypatch):
 def test_later_compiles_use_the_winners_unless_told_not_to(tiny, tmp_path, monkeypatch):
     graph = Artifact(tiny("llama").artifact).graph()
     monkeypatch.setenv("SOAR_CACHE", str(tmp_path))
-    table.remember(SM90, {MatmulProblem(1, 101, 64, "float32", True).key: MatmulTiles(1, 8, 64)})
+    tile_tables.remember(SM90, {MatmulProblem(1, 101, 64, "float32", True).key: MatvecTiles(8, 64)})
 
     def head_programs(*disabled):
         plan = pipeline.plan(graph, SM90, disabled=disabled).plan
@@ -144,11 +146,11 @@ def test_later_compiles_use_the_winners_unless_told_not_to(tiny, tmp_path, monke
 def test_older_cards_get_candidates_without_tma(rows):
     problems = (
         MatmulProblem(rows, 6144, 4096, "bfloat16", True),
-        AttentionProblem(rows, "chunks", 8, 4, 128, "bfloat16"),
+        AttentionProblem(rows, "prefill", 8, 4, 128, "bfloat16"),
     )
     for problem in problems:
-        found = [tiles.choose(problem, TARGETS["sm86"]), *candidates(problem, TARGETS["sm86"])]
-        assert len(found) > 2 and not any(each.tma for each in found)
+        found = [schedules.choose(problem, TARGETS["sm86"]), *schedules.candidates(problem, TARGETS["sm86"])]
+        assert len(found) > 2 and not any(getattr(each, "tma", False) for each in found)
 
 
 def test_trials_run_on_the_first_layers_and_differ_in_one_choice(tmp_path, monkeypatch):

@@ -1,0 +1,31 @@
+"""Paged attention: for decode, for decode with contexts split among programs, and for prefill."""
+
+from soar.codegen.hooks import Fused
+from soar.codegen.kernels.attention.problem import AttentionProblem
+from soar.runtime.errors import SoarError
+from soar.runtime.graph.dtypes import FP8
+from soar.targets import Target, targets_with
+
+PHASES = {"decode": ["decode"], "split": ["split"], "mixed": ["decode", "prefill"]}  # that each stage runs
+
+
+def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[AttentionProblem]:
+    (node,) = fused.nodes
+    kv_heads, head_size = node.attrs["kv_heads"], node.attrs["head_size"]
+    if (fp8 := node.inputs[1].dtype == FP8) and not target.fp8:
+        remedy = f"It needs {targets_with('fp8')}, or else leave out --kv-cache-dtype fp8."
+        raise SoarError(f"{target.name} cannot read FP8. {remedy}")
+    return [
+        AttentionProblem(
+            rows if phase == "prefill" else min(rows, target.decode_buckets[-1]),
+            phase,
+            kv_heads,
+            node.width // (kv_heads * head_size),
+            head_size,
+            node.dtype,
+            plain=not (node.attrs["window"] or node.attrs["softcap"]),
+            fp8=fp8,
+            deterministic=target.deterministic,
+        )
+        for phase in PHASES[stage]
+    ]

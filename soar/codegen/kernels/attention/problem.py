@@ -1,0 +1,90 @@
+"""Attention's problem, and the arguments that all its schedules take."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import sympy
+
+from soar import ops
+from soar.codegen.hooks import Fused
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import ROWS, Descriptor, Value, count_of, pointer_type
+from soar.runtime.artifact.plan import Argument
+from soar.runtime.artifact.state import Step
+from soar.targets import Target
+
+SPARE_SPANS = 4  # a step's prompts seldom end on a span's edge; beyond this many, programs take several tiles each
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    op: ClassVar[str] = "paged_attention"
+
+    rows: int
+    phase: str  # decode, split or prefill
+    kv_heads: int
+    group: int  # query heads for each KV head
+    head_size: int
+    dtype: str
+    plain: bool = True  # whether it has no window and no soft cap
+    fp8: bool = False  # whether the pool is in FP8
+    deterministic: bool = False
+
+    @property
+    def key(self) -> str:
+        """Its name in tables of tiles."""
+        words = {
+            f"attention {self.dtype}": True,
+            "fp8": self.fp8,
+            "deterministic": self.deterministic,
+            f"{self.kv_heads}x{self.group}x{self.head_size}": True,
+            "limited": self.phase == "prefill" and not self.plain,
+            f"{self.phase} rows={self.rows}": True,
+        }
+        return " ".join(word for word, applies in words.items() if applies)
+
+    def tokens_in(self, height: int, target: Target) -> int:
+        """Returns how many tokens a tile of so many queries holds, with all the heads of a group."""
+        return min(max(1, height // power_of_two(self.group)), target.span_tokens)
+
+
+class Layer(NamedTuple):
+    """All that a template needs to know of an attention layer. Equal layers share a kernel."""
+
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None
+    softcap: float | None
+    group: int
+    dtype: str  # of the result
+    q_dtype: str
+    pool_dtype: str
+    operands: str  # the dtype of the products
+    origin: tuple[str, ...]
+
+    @classmethod
+    def of(cls, fused: Fused, problem: AttentionProblem) -> "Layer":
+        (node,) = fused.nodes
+        queries, pool = node.inputs[:2]
+        settings = [node.attrs[name] for name in ("kv_heads", "head_size", "scale", "window", "softcap")]
+        dtypes = node.dtype, queries.dtype, pool.dtype, ops.operand_dtype(node)
+        return cls._make([*settings, problem.group, *dtypes, fused.origin])
+
+    def input_parameters(self, pool: dict[str, str]) -> dict[str, str]:
+        """Returns the parameters that take `input_arguments`, given those for the pool."""
+        spans = {"spans_ptr": "*i32", "count_ptr": "*i32", "page_table_ptr": "*i32", "max_pages": "i32"}
+        return {"q_ptr": pointer_type(self.q_dtype)} | pool | spans
+
+
+def input_arguments(fused: Fused, problem: AttentionProblem, tma: bool) -> list[Value]:
+    queries, pool, _, *scales = fused.nodes[0].inputs
+    spans, count = ("chunks", Step.CHUNKS) if problem.phase == "prefill" else ("singles", Step.SINGLES)
+    step = Argument(spans), count_of(count), Argument("page_table"), Argument("max_pages")
+    return [queries, Descriptor(pool, problem.head_size) if tma else pool, *scales, *step]
+
+
+def prefill_jobs(problem: AttentionProblem, tokens: int, target: Target) -> sympy.Expr:
+    """Returns how many tiles of so many tokens a full bucket usually has."""
+    spans = sympy.ceiling(ROWS / target.span_tokens) + SPARE_SPANS
+    return spans * ceil_div(target.span_tokens, tokens) * problem.kv_heads

@@ -1,0 +1,156 @@
+"""The schedule for any attention: a program folds tile after tile of keys into a running softmax."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+
+from soar.codegen.hooks import Fused
+from soar.codegen.kernels.attention.problem import AttentionProblem, Layer, input_arguments, prefill_jobs
+from soar.codegen.kernels.schedule import Schedule
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import (
+    ROWS,
+    Call,
+    Scratch,
+    Signature,
+    Source,
+    at_most,
+    count_of,
+    descriptor_type,
+    pointer_type,
+    render,
+)
+from soar.runtime.artifact.plan import Argument
+from soar.runtime.artifact.state import Step
+from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+from soar.targets import Target
+
+# Keys, warps and stages. A page's number is loaded a stage ahead of its keys, so two buffers take five stages.
+SPLIT_LOOPS = (128, 4, 1), (128, 4, 3), (64, 4, 3), (64, 4, 5), (32, 2, 3), (32, 2, 5)
+DECODE_LOOPS = (256, 8, 1), (256, 4, 1), *SPLIT_LOOPS, (32, 1, 3)
+# Dequantising takes many instructions, and these spend fewer on the rest.
+FP8_LOOPS = (32, 1, 3), (32, 1, 5), (64, 1, 3), (64, 2, 3), (64, 2, 5), (64, 4, 5)
+
+
+@dataclass(frozen=True)
+class KeyTiles:
+    keys: int
+    warps: int = 4
+    stages: int = 1
+    tokens: int = 1  # of queries
+    splits: int = 1  # programs that share a context
+    tma: bool = False
+
+
+class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
+    name = "tiled_attention"
+    tiles_type = KeyTiles
+
+    def declines(self, problem: AttentionProblem, target: Target) -> None:
+        return None
+
+    def default(self, problem: AttentionProblem, target: Target) -> KeyTiles:
+        programs = problem.rows * problem.kv_heads
+        if problem.deterministic:
+            tiles = KeyTiles(64, stages=5, tma=problem.phase == "prefill")
+        elif problem.phase == "prefill":
+            is_tall = programs * problem.group >= 128 * 2 * target.sms and 64 < problem.head_size <= 128
+            height = 32 if problem.dtype == "float32" else 128 if is_tall else 64
+            tiles = KeyTiles(64, stages=3, tokens=problem.tokens_in(height, target), tma=True)
+        elif problem.phase == "split":
+            tiles = KeyTiles(64, stages=3, splits=_splits(problem, target, least=2))
+        elif programs <= target.sms:
+            tiles = KeyTiles(256, warps=8)
+        elif problem.fp8 and problem.head_size <= 128:
+            tiles = KeyTiles(64, stages=5) if programs <= 4 * target.sms else KeyTiles(32, 1, 5, tma=True)
+        else:
+            tiles = KeyTiles(64, stages=3) if programs <= 8 * target.sms else KeyTiles(32, warps=2, stages=3)
+        return fit(tiles, problem, target)
+
+    def candidates(self, problem: AttentionProblem, target: Target) -> Iterator[KeyTiles]:
+        return (fit(tiles, problem, target) for tiles in _worth_timing(problem, target))
+
+    def emit(self, fused: Fused, problem: AttentionProblem, tiles: KeyTiles, target: Target) -> list[Call]:
+        (out,) = fused.nodes
+        is_prefill = problem.phase == "prefill"
+        source, merge = _sources(Layer.of(fused, problem), tiles, is_prefill, target.span_tokens, target.pdl)
+        inputs = input_arguments(fused, problem, tiles.tma)
+        if is_prefill:
+            return [Call(source, prefill_jobs(problem, tiles.tokens, target), (*inputs, out))]
+        programs = at_most(ROWS, target.decode_buckets[-1]) * problem.kv_heads * tiles.splits
+        if merge is None:
+            return [Call(source, programs, (*inputs, out))]
+        heads = ROWS * problem.kv_heads * problem.group
+        shares = Scratch(heads * tiles.splits * problem.head_size * 4), Scratch(heads * tiles.splits * 4)
+        return [
+            Call(source, programs, (*inputs, *shares)),
+            Call(merge, heads, (*shares, Argument("positions"), count_of(Step.TOKENS), out)),
+        ]
+
+
+def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
+    """Returns how many programs should share a context, for each SM to have about two."""
+    return min(max(power_of_two(2 * target.sms // (problem.rows * problem.kv_heads)), least), 64)
+
+
+def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
+    if problem.deterministic:  # only how the keys are loaded may differ
+        return [KeyTiles(64, 4, stages, tma=tma) for stages, tma in product((2, 3, 5, 7), (False, True))]
+    if problem.phase == "prefill":
+        shapes = product((64, 128), (2, 3))
+        return [KeyTiles(64, 4, stages, problem.tokens_in(height, target), tma=True) for height, stages in shapes]
+    loops = [KeyTiles(*loop) for loop in (DECODE_LOOPS if problem.phase == "decode" else SPLIT_LOOPS)]
+    if problem.fp8:
+        loops += [KeyTiles(*loop, tma=tma) for loop, tma in product(FP8_LOOPS, (False, True))]
+    if problem.phase == "decode":
+        return loops
+    splits = _splits(problem, target, least=4)
+    return [replace(tiles, splits=count) for tiles, count in product(loops, (splits // 2, splits))]
+
+
+def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
+    """Returns the nearest tiles that are legal for the problem and fit the target's shared memory."""
+    if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
+        tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target)
+        tiles = KeyTiles(64, stages=tiles.stages, tokens=tokens, tma=tiles.tma)
+    size = ITEM_BYTES[problem.dtype]
+    tma = tiles.tma and target.tma and size == 2 and problem.head_size % (16 if problem.fp8 else 8) == 0
+    row_bytes = power_of_two(problem.head_size) * size
+    room = target.shared_bytes - 2 * power_of_two(max(16, tiles.tokens * problem.group)) * row_bytes
+    while 2 * tiles.keys * row_bytes * tiles.stages > room and tiles.keys > 16:
+        tiles = replace(tiles, stages=2) if tiles.stages > 2 else replace(tiles, keys=tiles.keys // 2)
+    return replace(tiles, tma=tma)
+
+
+@cache
+def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl: bool) -> tuple[Source, Source | None]:
+    """Returns the kernel, and the one that merges its splits, if it has any."""
+    block_d = power_of_two(max(layer.head_size, 16))
+    values = {
+        "layer": layer,
+        "tiles": tiles,
+        "prefill": prefill,
+        "tiles_per_span": ceil_div(span_tokens, tiles.tokens),
+        "block_m": power_of_two(max(tiles.tokens * layer.group, 16)),
+        "block_d": block_d,
+        "fp8": layer.pool_dtype == FP8,
+        "log2_scale": (layer.softcap or layer.scale) / math.log(2),
+    }
+    pool = {"kv_ptr": pointer_type(layer.pool_dtype)}
+    if tiles.tma:
+        pool = {"kv_desc": descriptor_type(layer.pool_dtype, tiles.keys, block_d)}
+    if layer.pool_dtype == FP8:
+        pool |= {"key_scale_ptr": "*fp32", "value_scale_ptr": "*fp32"}
+    inputs = layer.input_parameters(pool)
+    out = {"out_ptr": pointer_type(layer.dtype)}
+    if tiles.splits == 1:
+        signature = Signature("attend_chunks" if prefill else "attend", inputs | out, pdl)
+        return render("attention/tiled", signature, tiles.warps, tiles.stages, **values), None
+    shares = {"partial_ptr": "*fp32", "log_weight_ptr": "*fp32"}
+    merge = Signature("merge_splits", shares | {"positions_ptr": "*i32", "count_ptr": "*i32"} | out, pdl)
+    return (
+        render("attention/tiled", Signature("attend_split", inputs | shares, pdl), tiles.warps, tiles.stages, **values),
+        render("attention/merge_splits", merge, 4 if tiles.splits * block_d > 1024 else 1, **values),
+    )

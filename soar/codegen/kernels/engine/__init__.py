@@ -1,0 +1,91 @@
+"""Emits the engine's own kernels. `soar.runtime.backends.engine_reference` has a numpy twin of each."""
+
+from collections.abc import Iterable
+
+import sympy
+
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import ROWS, Call, Scratch, Signature, Source, at_most, pointer_type, render
+from soar.runtime.artifact.plan import FILL_BLOCK, PROBE_BLOCK, RECEIVE_BLOCK, Argument
+from soar.runtime.artifact.state import VOCAB_CHUNK, mask_words
+from soar.runtime.backends.engine_reference import FILL_MULTIPLIERS
+from soar.runtime.engine.resident import layout as resident
+from soar.targets import Target
+
+NUMBERS = ("max_length", "max_pages")
+FLOAT_BUFFERS = ("logits", "cutoffs", "summary")
+MASK_BLOCK = 256  # words of a mask that one program applies
+
+
+def prepare(target: Target) -> Call:
+    names = "step singles chunks history page_table tokens positions slots max_length max_pages"
+    return _call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, span_tokens=target.span_tokens)
+
+
+def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
+    chunks, block = ceil_div(vocab, VOCAB_CHUNK), min(power_of_two(vocab), 4096)
+    values = {"vocab": vocab, "block": block, "max_rows": target.decode_buckets[-1]}
+    values |= {"chunks": chunks, "chunks_block": power_of_two(chunks)}
+    mask_blocks = ceil_div(mask_words(vocab), MASK_BLOCK)
+    values |= {"mask_words": mask_words(vocab), "mask_block": MASK_BLOCK, "mask_blocks": mask_blocks}
+    scratch = {"tally": Scratch(ROWS * vocab * 4), "summary": Scratch(ROWS * chunks * 8)}
+
+    def call(template: str, names: str, programs: sympy.Expr = ROWS, warps: int = max(block // 256, 1)) -> Call:
+        return _call(template, f"step draws settings logits {names}", programs, target, warps, scratch, **values)
+
+    return {
+        "adjust": [call("adjust", "tally biases bans history max_length")],
+        "mask": [call("mask", "mask_rows masks", ROWS * mask_blocks, warps=8)],
+        "filter": [call("find_cutoff", "cutoffs")],
+        "draw": [
+            call("summarise", "cutoffs summary", ROWS * chunks, warps=4),
+            call("draw", "cutoffs summary history results max_length", warps=8),
+        ],
+        "logprobs": [call("logprobs", "history results max_length")],
+    }
+
+
+def helpers(random_dtypes: Iterable[str], pdl: bool) -> dict[str, Source]:
+    """The kernels that the host launches itself, outside any program."""
+    parameters = {"message_ptr": "*i32", "state_ptr": "*i32", "pairs": "i32"}
+    sources = {"receive": render("engine/receive", Signature("receive", parameters, False), 4, block=RECEIVE_BLOCK)}
+    signature = Signature("probe", {"words_ptr": "*i32", "sums_ptr": "*i32"}, False)
+    sources["probe"] = render("engine/probe", signature, 8, block=PROBE_BLOCK)
+    sources[resident.CONTROL] = control(pdl)
+    for dtype in sorted(random_dtypes):
+        parameters = {"out_ptr": pointer_type(dtype), "count": "i64", "seed": "i32", "mean": "fp32", "reach": "fp32"}
+        signature = Signature("random_fill", parameters, False)
+        sources[f"fill:{dtype}"] = render(
+            "engine/random_fill", signature, 8, block=FILL_BLOCK, multipliers=FILL_MULTIPLIERS
+        )
+    return sources
+
+
+def control(pdl: bool) -> Source:
+    parameters = {f"{name}_ptr": "*i32" for name in resident.CONTROL_BUFFERS}
+    parameters |= dict.fromkeys((*NUMBERS, "ring_turns", "max_turns", "own_case"), "i32") | {"conditions_ptr": "*u64"}
+    values = {"seats": resident.SEATS, "cases": resident.MAX_CASES}
+    values |= {"ring_orders": resident.RING_ORDERS, "no_page": resident.NO_PAGE}
+    return render("engine/control", Signature("control", parameters, pdl), resident.SEATS // 32, **values)
+
+
+def _call(
+    template: str,
+    names: str,
+    programs: sympy.Expr,
+    target: Target,
+    warps: int,
+    scratch: dict[str, Scratch] | None = None,
+    **values: int,
+) -> Call:
+    """A kernel whose parameters are named after the buffers and numbers that they take."""
+    parameters = {
+        name if name in NUMBERS else f"{name}_ptr": "i32"
+        if name in NUMBERS
+        else "*fp32"
+        if name in FLOAT_BUFFERS
+        else "*i32"
+        for name in names.split()
+    }
+    source = render(f"engine/{template}", Signature(template, parameters, target.pdl), warps, **values)
+    return Call(source, programs, tuple((scratch or {}).get(name) or Argument(name) for name in names.split()))

@@ -1,0 +1,78 @@
+"""The schedule for one row. It reads the weights at the memory's full speed, and needs no tensor cores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+from typing import ClassVar
+
+import sympy
+
+from soar.codegen.hooks import Hooks
+from soar.codegen.kernels.describe import name_of, pointer_parameters
+from soar.codegen.kernels.matmul.printing import template_values
+from soar.codegen.kernels.matmul.problem import MatmulProblem, MatmulSchedule, Product
+from soar.codegen.printer import Scope
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import Call, Signature, Source, render
+from soar.targets import Target
+
+PACKED_WARP_COLUMNS = 1024  # of packed weights, a thread takes 32 columns in a step
+DEPTHS_AND_WARPS = (256, 1), (512, 1), (512, 2), (1024, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 8)
+
+
+@dataclass(frozen=True)
+class MatvecTiles:
+    n: int
+    k: int
+    warps: int = 4
+    norm_first: ClassVar[bool] = False
+
+
+class Matvec(MatmulSchedule[MatvecTiles]):
+    name = "matvec"
+    tiles_type = MatvecTiles
+
+    def declines(self, problem: MatmulProblem, target: Target) -> str | None:
+        if problem.rows > 1:
+            return "it takes one row"
+        return "it adds in another order than the tensor cores" if problem.deterministic else None
+
+    def default(self, problem: MatmulProblem, target: Target) -> MatvecTiles:
+        k = problem.k
+        if target.is_interpreted:
+            return fit(MatvecTiles(min(power_of_two(problem.n), 1024), min(power_of_two(k), 1024)), problem)
+        if problem.weight_format.is_packed:
+            warps = min(power_of_two(ceil_div(k, PACKED_WARP_COLUMNS)), 4)
+            return fit(MatvecTiles(4, PACKED_WARP_COLUMNS * warps, warps), problem)
+        depth = min(power_of_two(k), 2048)
+        if depth > 512 and -k % depth >= depth // 2:  # the last step would be mostly padding
+            depth //= 2
+        is_deep = k > depth == 2048 and not problem.weight_format.is_quantised
+        return fit(MatvecTiles(2 if is_deep else 4, depth), problem)
+
+    def candidates(self, problem: MatmulProblem, target: Target) -> Iterator[MatvecTiles]:
+        if problem.weight_format.is_packed:
+            for n, warps in product((2, 4, 8), (1, 2, 4, 8)):
+                if problem.k <= 8192 * warps and 512 * warps < max(problem.k, 1024):
+                    yield fit(MatvecTiles(n, PACKED_WARP_COLUMNS * warps, warps), problem)
+            return
+        for n, (k, warps) in product((2, 4, 8), DEPTHS_AND_WARPS):
+            if k <= max(power_of_two(problem.k), 512) and n * k <= 64 * 32 * warps and problem.k <= 16 * k:
+                yield fit(MatvecTiles(n, k, warps), problem)
+
+    def emit_product(self, product: Product, problem: MatmulProblem, tiles: MatvecTiles, target: Target) -> list[Call]:
+        programs = sympy.Integer(ceil_div(problem.n, tiles.n))
+        return [Call(_source(product.hooks, tiles, target.pdl), programs, tuple(product.arguments))]
+
+
+def fit(tiles: MatvecTiles, problem: MatmulProblem) -> MatvecTiles:
+    """Returns tiles whose step takes whole groups of columns, and whole blocks that share a scale."""
+    return replace(tiles, k=max(tiles.k, problem.weight_format.column_group, problem.weight_format.scale_block or 1))
+
+
+@cache
+def _source(hooks: Hooks, tiles: MatvecTiles, pdl: bool) -> Source:
+    signature = Signature(name_of("matvec", hooks), pointer_parameters(hooks.pointers), pdl)
+    values = template_values(hooks, tiles.n, tiles.k, Scope(("1", "BLOCK_N"), None))
+    return render("matmul/matvec", signature, tiles.warps, tiles=tiles, streams_weights=True, **values)

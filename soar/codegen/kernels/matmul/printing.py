@@ -1,0 +1,60 @@
+"""Prints a matmul's load and store hooks, for the tile of any of its templates."""
+
+from dataclasses import replace
+
+from soar.codegen.expr import Section
+from soar.codegen.hooks import Hooks
+from soar.codegen.kernels.describe import PrintedSection, between, formulas, uses_pairs
+from soar.codegen.printer import Printer, Scope, print_stores
+from soar.codegen.sizes import ceil_div
+
+
+def template_values(hooks: Hooks, block_n: int, k_step: int, scope: Scope) -> dict[str, object]:
+    """Returns what every matmul template and the macros of its format read. A tile's loop takes `k_step` columns."""
+    n, k = hooks.matrix
+    ragged = k % k_step > 0
+    return _load_hook(hooks, Scope(scope.shape, None, "k", "k < K" if ragged else None)) | {
+        "hooks": hooks,
+        "format": hooks.weight_format,
+        "dtype": hooks.dtype,
+        "N": n,
+        "K": k,
+        "ragged": ragged,
+        "listed": _load_hook(hooks, Scope(scope.shape, None, "listed_k", prefix="listed_")),
+        "sections": print_sections(hooks, block_n, scope),
+        "formulas": formulas(hooks),
+    }
+
+
+def _load_hook(hooks: Hooks, scope: Scope) -> dict[str, object]:
+    loader = Printer(scope, [hooks.load])
+    loaded = loader.text(hooks.load)
+    return {"load_lines": loader.lines, "loaded": loaded if loaded.isidentifier() else f"({loaded})"}
+
+
+def print_sections(hooks: Hooks, block_n: int, scope: Scope) -> list[PrintedSection]:
+    """Guarded ones come first. Triton forgets what an `if` defines, but compares it with an earlier variable."""
+    sections = [_section(section, hooks.matrix[0], block_n, scope) for section in hooks.sections]
+    return sorted(sections, key=lambda section: not section.guard)
+
+
+def _section(section: Section, n: int, block_n: int, scope: Scope) -> PrintedSection:
+    start, stop = section.columns.start, section.columns.stop
+    width, first = (block_n // 2, "half_col") if scope.accumulator == "half" else (block_n, "first_col")
+    origin = f"{first} - {start}" if start else first
+    lines, masks = [], {}
+    for lane, mask, step, is_used in (
+        ("col", "inside", 1, section.columns.step == 1),
+        ("pair", "pair_inside", 2, uses_pairs(section)),
+    ):
+        bounds = {f"({lane} >= 0)": start % width, f"({lane} < {(stop - start) // step})": stop % width}
+        tests = " & ".join(test for test, cuts_a_tile in bounds.items() if cuts_a_tile)
+        masks[mask] = mask if tests else None
+        if is_used:
+            first_lane = origin if step == 1 else f"({origin}) // 2" if start else f"{origin} // 2"
+            lines.append(f"{lane} = {first_lane} + {scope.lanes(paired=step == 2)}")
+        if is_used and tests:
+            lines.append(f"{mask} = {tests}")
+    scope = replace(scope, inside=masks["inside"], pair_inside=masks["pair_inside"])
+    guard = between(first, start // width * width, stop, ceil_div(n, block_n) * block_n - width + 1)
+    return PrintedSection(guard, lines + print_stores(section, scope))

@@ -1,0 +1,94 @@
+"""A matmul's problem, and what all its schedules do before their own launch."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Protocol, TypeVar
+
+from soar.codegen.expr import Pointer
+from soar.codegen.hooks import Fused, Hooks
+from soar.codegen.kernels import dequantise, rowwise
+from soar.codegen.kernels.schedule import Schedule
+from soar.codegen.source import Call, Value, count_of_rows
+from soar.formats.base import DENSE, WeightFormat
+from soar.runtime.artifact.plan import Argument
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.targets import Target
+
+
+@dataclass(frozen=True)
+class MatmulProblem:
+    """x [rows, k] times the transpose of weights [n, k]."""
+
+    op: ClassVar[str] = "linear"
+
+    rows: int
+    n: int
+    k: int
+    dtype: str  # in which it multiplies
+    normed: bool  # whether an RMSNorm of x is fused with it
+    weight_format: WeightFormat = DENSE
+    deterministic: bool = False
+    casts_x: bool = False  # whether its quantised weights meet an x of another dtype
+
+    @property
+    def weight_bytes(self) -> float:
+        """The size of one weight as it is stored."""
+        return self.weight_format.bits / 8 if self.weight_format.bits else ITEM_BYTES[self.dtype]
+
+    @property
+    def key(self) -> str:
+        """Its name in tables of tiles."""
+        words = {
+            f"matmul {self.dtype}": True,
+            self.weight_format.label: self.weight_format.is_quantised,
+            "deterministic": self.deterministic,
+            f"{self.n}x{self.k}": True,
+            "normed": self.normed,
+            "cast": self.casts_x,
+            f"rows={self.rows}": True,
+        }
+        return " ".join(word for word, applies in words.items() if applies)
+
+
+class Product(NamedTuple):
+    """The matmul that is left once the launches before it have run."""
+
+    hooks: Hooks
+    arguments: list[Value]  # one for each of the hooks' pointers: x, the parts of the weights, and then the hooks' own
+    live_rows: Argument  # where their number is
+
+
+class MatmulTiles(Protocol):
+    @property
+    def norm_first(self) -> bool:
+        """Whether a fused RMSNorm runs as a row kernel before the matmul."""
+
+
+T = TypeVar("T", bound=MatmulTiles)
+
+
+class MatmulSchedule(Schedule[MatmulProblem, T]):
+    def emit(self, fused: Fused, problem: MatmulProblem, tiles: T, target: Target) -> list[Call]:
+        calls = []
+        if problem.normed and tiles.norm_first:
+            norm, fused = fused.apart
+            calls.append(rowwise.emit(norm, problem.rows, target))
+        assert fused.core
+        hooks, operands = fused.translation
+        arguments = list[Value](operands)
+        if hooks.weight_format != problem.weight_format:
+            call, dense = dequantise.emit_whole(fused.core.inputs[1], hooks.origin, target)
+            calls.append(call)
+            arguments[hooks.weight_parts] = [dense]
+            hooks = _with_dense_weights(hooks)
+        product = Product(hooks, arguments, count_of_rows(fused.nodes[0]))
+        return calls + self.emit_product(product, problem, tiles, target)
+
+    @abstractmethod
+    def emit_product(self, product: Product, problem: MatmulProblem, tiles: T, target: Target) -> list[Call]: ...
+
+
+def _with_dense_weights(hooks: Hooks) -> Hooks:
+    pointers = list(hooks.pointers)
+    pointers[hooks.weight_parts] = [Pointer("weight", hooks.dtype)]
+    return replace(hooks, pointers=tuple(pointers), weight_format=DENSE)

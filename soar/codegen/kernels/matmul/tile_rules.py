@@ -1,0 +1,194 @@
+"""The tiles of the tiled matmul: the rule that chooses them, those that are worth timing, and which are legal."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.targets import Target
+
+
+@dataclass(frozen=True)
+class BlockTiles:
+    m: int  # rows of x
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 1
+    flipped: bool = False  # the weights are the first operand
+    split: int = 1  # programs that share the depth of a tile
+    tma: bool = False
+    persistent: bool = False  # one program for each SM, looping over tiles
+    halves: bool = False  # the store hooks run on half a tile at a time
+    norm_first: bool = False
+
+    @property
+    def tail(self) -> int:
+        """Triton's blocks are powers of two, so 160 rows are 128 and a tail of 32. It needs `flipped` and `tma`."""
+        return self.m - (1 << self.m.bit_length() - 1)
+
+    def count(self, problem: MatmulProblem) -> int:
+        """Returns how many tiles cover the result."""
+        return ceil_div(problem.rows, self.m) * ceil_div(problem.n, self.n)
+
+
+MANY_ROW_TILES = (
+    BlockTiles(128, 256, 64, warps=8, stages=4, tma=True),
+    BlockTiles(128, 128, 64, warps=8, stages=6, tma=True),
+    BlockTiles(128, 64, 128, warps=8, stages=4, tma=True),
+    BlockTiles(64, 128, 64, stages=8, tma=True),
+    BlockTiles(64, 64, 128, stages=6, tma=True),
+    BlockTiles(64, 32, 128, stages=6, tma=True),
+)
+
+
+def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
+    rows, weights = problem.rows, problem.weight_format
+    if rows > 64 and problem.dtype != "float32" and not weights.is_quantised:
+        return fit(_fewest_loads(problem, target), problem, target)
+    m = min(power_of_two(max(rows, 16)), 64)
+    if problem.dtype == "float32":
+        tiles = BlockTiles(m, 64, 32, stages=3)
+    elif rows > 64:
+        n, warps = (128, 8) if rows > 256 else (64, 4)
+        tiles = BlockTiles(128, n, 128, warps, stages=3, flipped=True, tma=True)
+    elif weights.is_packed:
+        tiles = BlockTiles(m, 64, 256 if m < 64 else 128, stages=4, flipped=True)
+    elif weights.is_quantised and rows <= 16:
+        tiles = BlockTiles(m, 32, 256, warps=2, stages=4, flipped=True, norm_first=True)
+    else:
+        depth, stages = (256, 4) if target.wgmma and m < 64 else (128, 6)
+        tiles = BlockTiles(m, 64, depth, stages=stages, flipped=True, tma=True, norm_first=m > 16)
+    if not problem.normed:
+        room = target.sms * (2 if weights.is_quantised else 1)
+        tiles = replace(tiles, split=max(1, min(room // tiles.count(problem), problem.k // 1024, 4)))
+    return fit(tiles, problem, target)
+
+
+def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
+    """Returns the shape with which the busiest SM loads least. Large tiles reuse more, and small ones fill the GPU."""
+
+    def waves(tiles: BlockTiles) -> int:
+        return ceil_div(tiles.count(problem), target.sms)
+
+    shapes = [each for each in MANY_ROW_TILES if each.n <= 128 or target.wgmma]
+    if target.tma:
+        shapes += _with_tails(problem.rows)
+    best = min(shapes, key=lambda tiles: waves(tiles) * (tiles.m + tiles.n))
+    return replace(best, persistent=True, halves=best.n > 128) if waves(best) > 1 and not best.tail else best
+
+
+def _with_tails(rows: int) -> list[BlockTiles]:
+    """Returns tiles that hold all the rows or half of them, where a power of two would multiply much padding."""
+    shapes = (rows, 128, 64, 8, 5), (rows, 64, 64, 4, 7), (rows // 2, 64, 128, 4, 5)
+    fitting = rows > 128 and rows % 32 == 0 and rows.bit_count() == 2
+    return [BlockTiles(*shape, flipped=True, tma=True) for shape in shapes if fitting and shape[0] < 256]
+
+
+def fit(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> BlockTiles:
+    """Returns the nearest tiles that are legal for the problem and fit the target's shared memory."""
+    size, weights = ITEM_BYTES[problem.dtype], problem.weight_format
+    if problem.deterministic:
+        tiles = _in_one_order(tiles, problem)
+    # A step takes whole groups of columns, and stays within a block that shares a scale.
+    tiles = replace(tiles, k=max(min(tiles.k, weights.scale_block or tiles.k), weights.column_group))
+    if weights.is_packed:
+        tiles = replace(tiles, m=power_of_two(tiles.m), flipped=True, persistent=False, norm_first=True)
+    tma = tiles.tma and target.tma and problem.k * problem.weight_bytes % 16 == 0
+    # Rows that are not yet normalised could overflow float16, and each program repeats the work on them.
+    norm_first = tiles.norm_first or tiles.m > 32 or tiles.split > 1 or problem.dtype == "float16"
+    tiles = replace(
+        tiles,
+        m=tiles.m if tma else power_of_two(tiles.m),
+        n=max(tiles.n, 16),
+        k=max(min(tiles.k, power_of_two(problem.k)), 16),
+        tma=tma,
+        persistent=tiles.persistent
+        and tma
+        and problem.k > tiles.k,  # or Triton pipelines the loop over tiles, and fails
+        norm_first=problem.normed and norm_first,
+    )
+    # A persistent kernel stores one tile while it loads the next, so it needs room for both.
+    spare = tiles.m * tiles.n * size // (1 + tiles.halves) if tiles.persistent else 4096
+    stages = (target.shared_bytes - spare) // int((tiles.m * size + tiles.n * problem.weight_bytes) * tiles.k)
+    if stages < min(tiles.stages, 3) and tiles.k > 64:
+        return fit(replace(tiles, k=tiles.k // 2), problem, target)
+    return replace(tiles, stages=max(1, min(tiles.stages, stages)))
+
+
+def _in_one_order(tiles: BlockTiles, problem: MatmulProblem) -> BlockTiles:
+    """Tensor cores add 16 columns at a time, from first to last, whatever the tile. So all must go through them."""
+    tiles = replace(tiles, m=max(tiles.m, 16), split=1, norm_first=True)
+    if problem.weight_format.is_quantised:  # smaller tiles take another instruction, for which Triton reorders columns
+        tiles = replace(tiles, n=max(tiles.n, 64), warps=max(tiles.warps, 4))
+    if problem.weight_format.scale_block:  # each step is scaled, and so rounded, by itself
+        tiles = replace(tiles, k=64)
+    return tiles
+
+
+def worth_timing(problem: MatmulProblem, target: Target) -> Iterator[BlockTiles]:
+    """Yields each shape of tile, with as many parts as keep the GPU between a third full and twice full."""
+    shapes = _quantised_shapes(problem) if problem.weight_format.is_quantised else _dense_shapes(problem.rows)
+    for tiles, split in product(shapes, (1, 2, 4, 8)):
+        programs = tiles.count(problem) * split
+        fits = programs <= 2 * target.sms and problem.k >= 4 * split * tiles.k and not tiles.persistent
+        if (split == 1 or fits) and (3 * programs >= target.sms or tiles.n <= 32):
+            yield fit(replace(tiles, split=split), problem, target)
+            yield fit(replace(tiles, split=split, norm_first=True), problem, target)
+
+
+def _dense_shapes(rows: int) -> Iterator[BlockTiles]:
+    m = power_of_two(max(rows, 16))
+    if rows <= 64:
+        for (k, stages), tma in product(((128, 4), (128, 6), (256, 4), (256, 5)), (False, True)):
+            yield BlockTiles(m, 64, k, 4, stages, flipped=True, tma=tma)
+        yield BlockTiles(m, 128, 128, 8, 5, flipped=True, tma=True)
+        yield BlockTiles(m, 32, 256, 4, 5, tma=rows > 32)
+        yield BlockTiles(m, 16, 256, 4 if rows > 16 else 2, 5, tma=rows > 32)
+    if 64 < rows <= 1024:
+        for height, n, k, warps, stages in (
+            (64, 32, 128, 4, 6),
+            (64, 64, 128, 4, 6),
+            (64, 128, 64, 4, 8),
+            (128, 32, 128, 8, 5),
+            (128, 64, 128, 8, 4),
+            (128, 128, 64, 4, 3),
+            (128, 128, 64, 8, 6),
+            (128, 256, 64, 8, 4),
+        ):
+            if rows <= 256 or height * n >= 64 * 128:
+                yield BlockTiles(height, n, k, warps, stages, tma=True)
+    if 64 < rows <= 256:
+        yield BlockTiles(m // 2, 64, 128, 4, 6, flipped=True, tma=True)
+        yield BlockTiles(m // 2, 256, 64, 8, 4, flipped=True, tma=True)
+        yield BlockTiles(m // 2, 128, 64, 8, 6, flipped=True, tma=True)
+        yield BlockTiles(m, 64, 64, 4, 6, flipped=True, tma=True)
+        yield BlockTiles(m, 128, 64, 8, 6, flipped=True, tma=True)
+    for tiles in _with_tails(rows):
+        yield from (tiles, replace(tiles, k=64, warps=4, stages=3))  # with the second, two programs share an SM
+    if rows > 64:
+        yield BlockTiles(128, 128, 64, 8, 6, tma=True, persistent=True)
+        yield BlockTiles(128, 256, 64, 8, 4, tma=True, persistent=True, halves=True)
+    if rows > 1024:
+        yield BlockTiles(128, 256, 64, 8, 3, tma=True, persistent=True)
+        yield BlockTiles(128, 256, 64, 8, 4, tma=True)
+        yield BlockTiles(128, 128, 64, 4, 3, tma=True)
+
+
+def _quantised_shapes(problem: MatmulProblem) -> Iterator[BlockTiles]:
+    """Weights are dequantised in registers, and only the first operand can come from there."""
+    m = min(power_of_two(max(problem.rows, 16)), 128)
+    if problem.rows <= 64:
+        deepest = 512 if problem.weight_format.is_packed else 256
+        for (k, stages), tma in product(((256, 4), (128, 4), (deepest, 3)), (False, True)):
+            yield BlockTiles(m, 64, k, 4, stages, flipped=True, tma=tma)
+        yield BlockTiles(m, 32, 256, 2, 4, flipped=True)
+        return
+    shapes = [(128, 128, 64, 8, 4), (128, 128, 128, 8, 4), (128, 64, 128, 4, 3)]
+    if problem.rows <= 256:
+        shapes += [(128, 64, 64, 4, 5), (64, 64, 128, 4, 4), (64, 128, 128, 4, 3)]
+    if problem.rows > 128:
+        shapes += [(256, 128, 64, 8, 4), (256, 64, 64, 4, 3)]
+    yield from (BlockTiles(*shape, flipped=True, tma=True) for shape in shapes)

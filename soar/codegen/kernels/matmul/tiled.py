@@ -1,0 +1,110 @@
+"""The schedule for any number of rows, on the tensor cores. Its tiles choose among three shapes of loop."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+
+import sympy
+
+from soar.codegen.hooks import Hooks
+from soar.codegen.kernels.describe import name_of, pointer_parameters
+from soar.codegen.kernels.matmul.printing import print_sections, template_values
+from soar.codegen.kernels.matmul.problem import MatmulProblem, MatmulSchedule, Product
+from soar.codegen.kernels.matmul.tile_rules import BlockTiles, by_rule, fit, worth_timing
+from soar.codegen.printer import Scope
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Signature, Source, at_most, descriptor_type, render
+from soar.runtime.artifact.plan import Argument
+from soar.targets import Target
+
+
+class TiledMatmul(MatmulSchedule[BlockTiles]):
+    name = "tiled_matmul"
+    tiles_type = BlockTiles
+
+    def declines(self, problem: MatmulProblem, target: Target) -> str | None:
+        return "one row would waste the tensor cores" if problem.rows == 1 and not problem.deterministic else None
+
+    def default(self, problem: MatmulProblem, target: Target) -> BlockTiles:
+        if target.is_interpreted:
+            m = 64 if problem.deterministic else min(power_of_two(max(problem.rows, 16)), 256)
+            n, k = (min(power_of_two(size), 1024) for size in (problem.n, problem.k))
+            return fit(BlockTiles(m, n, k), problem, target)
+        if not problem.deterministic:
+            return by_rule(problem, target)
+        usual = replace(problem, rows=max(problem.rows, 4), deterministic=False)
+        tuned = target.tiles.get(usual.key)
+        return fit(tuned if isinstance(tuned, BlockTiles) else by_rule(usual, target), problem, target)
+
+    def candidates(self, problem: MatmulProblem, target: Target) -> Iterable[BlockTiles]:
+        """float32 has none: it gets no tensor cores, and nobody serves it for speed."""
+        return () if problem.dtype == "float32" else worth_timing(problem, target)
+
+    def emit_product(self, product: Product, problem: MatmulProblem, tiles: BlockTiles, target: Target) -> list[Call]:
+        hooks, arguments, count = product
+        many_row_tiles = problem.rows > tiles.m
+        if tiles.tma and hooks.pointers[0].dtype != hooks.dtype:
+            # As the first operand, x would be cast in registers that the step before may still be reading.
+            tiles = replace(tiles, m=power_of_two(tiles.m), flipped=True, tma=False, persistent=False, stages=2)
+        descriptors, first_pointer = _descriptors(hooks, tiles)
+        described = (Descriptor.of(arguments[pointer], problem.k) for pointer, _ in descriptors.values())
+        arguments = [*described, *arguments[first_pointer:], count]
+        programs = _programs(tiles, problem.n, target.sms)
+        if tiles.split > 1:
+            arguments += [Scratch(programs * tiles.m * tiles.n * 4), Argument("arrivals")]
+        return [Call(_source(hooks, tiles, many_row_tiles, target.pdl), programs, tuple(arguments), tiles.m)]
+
+
+def _descriptors(hooks: Hooks, tiles: BlockTiles) -> tuple[dict[str, tuple[int, int]], int]:
+    """Returns the pointer and the rows of each TMA descriptor, and the first pointer that is still needed."""
+    if not tiles.tma:
+        return {}, 0
+    if hooks.weight_format.is_packed:  # a step has few words of each plane, and exceptions gather from x
+        return {"x_desc": (0, tiles.m)}, 0
+    descriptors = {"x_desc": (0, tiles.m - tiles.tail), "weight_desc": (1, tiles.n)}
+    if tiles.tail:
+        descriptors["tail_desc"] = 0, tiles.tail
+    return descriptors, 2
+
+
+@cache
+def _programs(tiles: BlockTiles, n: int, sms: int) -> sympy.Expr:
+    jobs = sympy.ceiling(ROWS / tiles.m) * ceil_div(n, tiles.n) * tiles.split
+    return at_most(jobs, sms) if tiles.persistent else jobs
+
+
+@cache
+def _source(hooks: Hooks, tiles: BlockTiles, many_row_tiles: bool, pdl: bool) -> Source:
+    descriptors, first_pointer = _descriptors(hooks, tiles)
+    parameters = {
+        name: descriptor_type(hooks.pointers[pointer].dtype, rows, tiles.k)
+        for name, (pointer, rows) in descriptors.items()
+    }
+    parameters |= pointer_parameters(hooks.pointers[first_pointer:]) | {"count_ptr": "*i32"}
+    if tiles.split > 1:
+        parameters |= {"partial_ptr": "*fp32", "arrivals_ptr": "*i32"}
+    scope = Scope(("BLOCK_M", "BLOCK_N"), "live")
+    if tiles.halves:
+        scope = Scope(("BLOCK_M", "HALF_N"), "live", accumulator="half")
+    values = template_values(hooks, tiles.n, tiles.k * tiles.split, scope)
+    values |= {"tiles": tiles, "many_row_tiles": many_row_tiles, "streams_weights": not many_row_tiles}
+    values |= {"sizes": _sizes(hooks, tiles, many_row_tiles), "col_tiles": ceil_div(hooks.matrix[0], tiles.n)}
+    if tiles.tail:
+        assert tiles.flipped and tiles.tma and not (tiles.persistent or tiles.halves) and hooks.eps is None
+        values["tail_sections"] = print_sections(hooks, tiles.n, Scope(("TAIL_M", "BLOCK_N"), "live", prefix="tail_"))
+    loop = "persistent" if tiles.persistent else "split_k" if tiles.split > 1 else "tiled"
+    signature = Signature(name_of("matmul", hooks), parameters, pdl)
+    return render(f"matmul/{loop}", signature, tiles.warps, tiles.stages, **values)
+
+
+def _sizes(hooks: Hooks, tiles: BlockTiles, many_row_tiles: bool) -> dict[str, int]:
+    """Returns the constants that the kernel reads."""
+    n, k = hooks.matrix
+    sizes = {"K": k, "BLOCK_M": tiles.m - tiles.tail, "BLOCK_N": tiles.n, "BLOCK_K": tiles.k}
+    if tiles.tail:
+        sizes["TAIL_M"] = tiles.tail
+    if tiles.tail and (many_row_tiles or tiles.split > 1):
+        sizes["TILE_M"] = tiles.m
+    if many_row_tiles:
+        sizes["COL_TILES"] = ceil_div(n, tiles.n)
+    return sizes

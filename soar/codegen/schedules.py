@@ -1,0 +1,72 @@
+"""The schedules of each op, in order of preference. Kernel selection, the tuner and `soar explain` all read this."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from soar import ops
+from soar.codegen.hooks import Fused
+from soar.codegen.kernels import attention, collectives, dequantise, matmul, rowwise
+from soar.codegen.kernels.attention.problem import AttentionProblem
+from soar.codegen.kernels.attention.specialised import SpecialisedAttention
+from soar.codegen.kernels.attention.tiled import TiledAttention
+from soar.codegen.kernels.matmul.matvec import Matvec
+from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
+from soar.codegen.kernels.matmul.tiled import TiledMatmul
+from soar.codegen.kernels.schedule import Schedule
+from soar.codegen.source import Call
+from soar.runtime.graph import COLLECTIVES
+from soar.targets import Target
+
+Problem = MatmulProblem | AttentionProblem
+Tiles = Any  # of some schedule's `tiles_type`
+
+
+class ScheduledOp(NamedTuple):
+    problems: Callable[[Fused, str, int, Target], Sequence[Problem]]  # of a kernel, in a bucket's stage and rows
+    schedules: tuple[Schedule[Any, Any], ...]
+
+
+SCHEDULED_OPS = {
+    MatmulProblem.op: ScheduledOp(matmul.problems, (Matvec(), SpecialisedMatmul(), TiledMatmul())),
+    AttentionProblem.op: ScheduledOp(attention.problems, (SpecialisedAttention(), TiledAttention())),
+}
+SCHEDULES = {schedule.name: schedule for each in SCHEDULED_OPS.values() for schedule in each.schedules}
+
+
+def emit(fused: Fused, stage: str, rows: int, target: Target) -> list[Call]:
+    """Returns the launches that compute a kernel in one bucket."""
+    if fused.core:
+        chosen = {problem: choose(problem, target) for problem in problems(fused, stage, rows, target)}
+        return [call for each, tiles in chosen.items() for call in schedule_of(tiles).emit(fused, each, tiles, target)]
+    if fused.nodes[0].op in COLLECTIVES:
+        return collectives.emit(fused, target)
+    if ops.dequantises_rows(fused.nodes[0]):
+        return [dequantise.emit_lookup(fused, target)]
+    return [rowwise.emit(fused, rows, target)]
+
+
+def problems(fused: Fused, stage: str, rows: int, target: Target) -> Sequence[Problem]:
+    """Returns the problems for which a kernel needs tiles. One with no matmul or attention has none."""
+    return SCHEDULED_OPS[fused.core.op].problems(fused, stage, rows, target) if fused.core else []
+
+
+def choose(problem: Problem, target: Target) -> Tiles:
+    """Returns the tiles that were measured for the problem, or else the first default."""
+    tuned = target.tiles.get(problem.key)
+    if tuned and schedule_of(tuned) in _willing(problem, target):
+        return tuned
+    return next(tiles for each in _willing(problem, target) if (tiles := each.default(problem, target)))
+
+
+def candidates(problem: Problem, target: Target) -> list[Tiles]:
+    found = (tiles for each in _willing(problem, target) for tiles in each.candidates(problem, target))
+    return list(dict.fromkeys(found))
+
+
+def schedule_of(tiles: Tiles) -> Schedule[Any, Any]:
+    return next(each for each in SCHEDULES.values() if type(tiles) is each.tiles_type)
+
+
+def _willing(problem: Problem, target: Target) -> Iterator[Schedule[Any, Any]]:
+    return (each for each in SCHEDULED_OPS[problem.op].schedules if not each.declines(problem, target))

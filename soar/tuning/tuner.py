@@ -1,0 +1,174 @@
+"""`--tune`: times candidate tile sizes on this machine's GPU, checks each one's result, and remembers the best."""
+
+import json
+import logging
+import math
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+from soar.codegen.build.cubins import build_cubins
+from soar.codegen.kernels import engine as engine_kernels
+from soar.codegen.schedules import Problem, Tiles
+from soar.export.weights import random_weights
+from soar.export.writer import write_artifact
+from soar.pipeline import Executable, build
+from soar.planning.bucket_shapes import Bucket, bucket_shapes
+from soar.planning.plan_memory import lasting_values, plan_memory, sources_of
+from soar.planning.select_kernels import select_kernels
+from soar.planning.tile_tables import entry, remember, with_known_tiles
+from soar.runtime.artifact.plan import Program
+from soar.runtime.artifact.reader import Artifact, ModelInfo, RandomWeight
+from soar.runtime.backends import cuda
+from soar.runtime.backends.cuda import CudaDevice
+from soar.runtime.backends.device import Action, Buffer
+from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.weights import fill
+from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.errors import SoarError
+from soar.runtime.graph import Graph
+from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.runtime.options import EngineOptions
+from soar.runtime.phases import Phases
+from soar.runtime.progress import progress
+from soar.targets import TARGETS, Target
+from soar.tools.bench.steps import run_step
+from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
+
+CONTESTS_AT_A_TIME = 64  # their kernels are built together, and the time is checked between such rounds
+TOLERANCE = 0.05  # a wrong kernel is off by about 1, and another order of rounding by about 0.005
+CHECKED_BYTES = 1 << 17  # at each end of the result
+FINALISTS, FINAL_ROUNDS = 3, 6
+TIMED_SECONDS = 0.002  # a short program is repeated for about this long
+
+logger = logging.getLogger("soar")
+
+
+def local_target(targets: list[Target]) -> Target:
+    gpu = cuda.find_gpu()
+    if isinstance(gpu, str):
+        raise SoarError("--tune times kernels on a GPU, and this machine has none. Compile without it.")
+    for target in targets:
+        if target.name == gpu.target:
+            return target
+    if gpu.target not in TARGETS:
+        raise SoarError(f"--tune times kernels on the GPU, and SOAR has none for the {gpu.name}. Compile without it.")
+    raise SoarError(f"--tune can only tune for this machine's GPU. Add --target {gpu.target}.")
+
+
+def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None:
+    deadline, graph, target = time.monotonic() + seconds, first_layers(graph), with_known_tiles(target)
+    model = replace(model, caches=graph.caches(), max_length=min(model.max_length, 2 * LONG_CONTEXT + 2))
+    buckets = select_kernels(bucket_shapes(graph, target, 0), target, model.vocab_size)
+    pending, tuned = contests(buckets, target, model.max_length), 0
+    with progress("Tuning", seconds) as advance:
+        while (began := time.monotonic()) < deadline and (some := list(islice(pending, CONTESTS_AT_A_TIME))):
+            winners = _hold(some, model, graph, buckets, target, deadline)
+            remember(target, winners)
+            tuned += len(winners)
+            advance(time.monotonic() - began)
+    unfinished = " The time ran out; raise --tune-seconds to tune the larger ones." * (time.monotonic() >= deadline)
+    logger.info("Tuned %d shapes.%s", tuned, unfinished)
+
+
+def _hold(
+    some: list[Contest], model: ModelInfo, graph: Graph, buckets: list[Bucket], target: Target, deadline: float
+) -> dict[str, Tiles]:
+    """Builds an artifact that holds the model's own programs and the contests' entries, and times those."""
+    entries = _buildable(some, target)
+    weights, caches = random_weights(graph), set(map(model.cache_dtype, range(len(model.caches))))
+    helpers = engine_kernels.helpers(caches | {weight.dtype for weight in weights.values()}, target.pdl)
+    everything = buckets + list(entries.values())
+    plan = plan_memory(graph, everything, helpers, target, reuse=True)
+    programs = dict(zip(entries, plan.programs[len(buckets) :], strict=True))
+    plan = replace(plan, programs=plan.programs[: len(buckets)])
+    executable = build(Executable(plan, sources_of(everything, helpers), {}), target)
+    pool = max(step.pages for contest in some for step in contest.steps) * PAGE_TOKENS
+    with tempfile.TemporaryDirectory(prefix="soar-") as folder, closing(CudaDevice()) as device:
+        write_artifact(Path(folder), model, graph, [executable], weights, {})
+        options = EngineOptions(kv_cache_tokens=pool, enforce_eager=True)
+        judge = _Judge(PlanRunner(device, Artifact(folder), executable.plan, options, Phases()), device, graph)
+        return {
+            contest.problem.key: judge.winner(
+                contest,
+                {tiles: programs[key] for tiles in contest.entries if (key := (contest.problem, tiles)) in programs},
+            )
+            for contest in some
+            if time.monotonic() < deadline
+        }
+
+
+def _buildable(some: list[Contest], target: Target) -> dict[tuple[Problem, Tiles], Bucket]:
+    entries = {(contest.problem, tiles): bucket for contest in some for tiles, bucket in contest.entries.items()}
+    cubins = build_cubins(sources_of(list(entries.values()), {}), target)
+    usable = {key for key, cubin in cubins.items() if "error" not in cubin.facts}
+    return {key: bucket for key, bucket in entries.items() if all(call.source.key in usable for call in bucket.calls)}
+
+
+class _Judge:
+    def __init__(self, runner: PlanRunner, device: CudaDevice, graph: Graph) -> None:
+        self.runner, self.device = runner, device
+        self._outputs = {name: node for node, name in lasting_values(graph).items()}
+        for layer in range(len(runner.model.caches)):
+            name, dtype = f"kv:{layer}", runner.model.cache_dtype(layer)
+            address, nbytes = runner.buffers[name]
+            fill(device, runner.helpers, address, name, RandomWeight(dtype, (nbytes // ITEM_BYTES[dtype],), 0, 1.7))
+
+    def winner(self, contest: Contest, programs: dict[Tiles, Program]) -> Tiles:
+        """The entry with the least time over the contest's steps, each counted relative to the present choice's."""
+        scores = dict.fromkeys(programs, 0.0)
+        with self.device.brief_graphs():
+            graphs = {
+                tiles: self.device.record(list(map(self.runner.bind, each.launches)))
+                for tiles, each in programs.items()
+            }
+            present = next(iter(graphs))
+            for step in contest.steps:
+                run_step(self.runner, step, self.runner.model.vocab_size)
+                seconds = self._times(graphs, programs[present], step.sequences * step.tokens, contest.problem)
+                scores = {tiles: score + seconds[tiles] / seconds[present] for tiles, score in scores.items()}
+                logger.debug(
+                    "%s",
+                    json.dumps(
+                        [contest.problem.key, str(step), [(entry(tiles), time) for tiles, time in seconds.items()]]
+                    ),
+                )
+        return min(scores, key=scores.__getitem__)
+
+    def _times(self, graphs: dict[Tiles, Action], present: Program, rows: int, problem: Problem) -> dict[Tiles, float]:
+        results = {tiles: self._result(graph, present, rows) for tiles, graph in graphs.items()}
+        expected, seconds = next(iter(results.values())), {}
+        tolerance = 0 if problem.deterministic else TOLERANCE
+        repeats = max(2, int(TIMED_SECONDS / min(self.device.time(next(iter(graphs.values())), 2))))
+        for tiles, graph in graphs.items():
+            if np.linalg.norm(results[tiles] - expected) <= tolerance * np.linalg.norm(expected):
+                seconds[tiles] = median(self.device.time(graph, repeats))
+            else:
+                logger.warning("%s gives a wrong result for %s, and is passed over.", tiles, problem.key)
+                seconds[tiles] = math.inf
+        fastest = sorted(seconds, key=seconds.__getitem__)[:FINALISTS]
+        finalists = {tiles: list[float]() for tiles in (next(iter(graphs)), *fastest) if seconds[tiles] < math.inf}
+        for _ in range(FINAL_ROUNDS):  # in turns, since the clock drifts with the load
+            for tiles, runs in finalists.items():
+                runs += self.device.time(graphs[tiles], repeats)
+        return seconds | {tiles: median(runs) for tiles, runs in finalists.items()}
+
+    def _result(self, graph: Action, program: Program, rows: int) -> np.ndarray:
+        """The first and the last values that a program computes."""
+        name = "logits" if program.stage == "head" else "hidden:0"
+        dtype = self._outputs[name].dtype
+        nbytes = rows * self._outputs[name].width * ITEM_BYTES[dtype]
+        size, address = min(nbytes, CHECKED_BYTES), self.runner.buffers[name].address
+        ends = Buffer(address, size), Buffer(address + nbytes - size, size)
+        for end in ends:
+            self.device.upload(end.address, np.zeros(size, np.uint8))
+        graph()
+        data = np.concatenate([self.device.download(end) for end in ends])
+        return torch.from_numpy(data).view(getattr(torch, dtype)).float().numpy()
