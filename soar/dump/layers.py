@@ -11,18 +11,20 @@ Layer = int | None  # None for what lies outside the layers
 
 
 def layer_of(path: str) -> Layer:
-    """The first number in a module's or a weight's path."""
+    """Returns the layer of a module or a weight, which is the first number in its path."""
     found = NUMBER.search(path)
     return int(found[0]) if found else None
 
 
 def with_layer(path: str, text: str) -> str:
+    """Returns the path with `text` in place of its layer's number."""
     return NUMBER.sub(text, path, count=1)
 
 
 def homes(graph: Graph) -> dict[Node, Layer]:
-    """Each node's layer. Equal work on positions is merged across layers, so that belongs where it is read."""
-    nodes, users = graph.nodes(), graph.users()
+    """Returns each node's layer. Equal work on positions is merged across layers, so it belongs where it is read."""
+    nodes = graph.nodes()
+    users = graph.users()
     from_tokens: set[Node] = set()
     for node in nodes:
         if (node.op == "input" and node.attrs["name"] == "tokens") or not from_tokens.isdisjoint(node.inputs):
@@ -37,12 +39,12 @@ def homes(graph: Graph) -> dict[Node, Layer]:
 
 
 def lead(kernel: Sequence[Node]) -> Node:
-    """The node whose layer a kernel counts in, since one may finish a layer and start the next."""
+    """Returns the node that decides a kernel's layer, since a kernel may finish a layer and start the next."""
     return next((node for node in kernel if node.op == "linear"), kernel[0])
 
 
 def spans(layers: Iterable[int]) -> str:
-    """As `0-15`, `0,2,...,24` or `0-2,4-6`."""
+    """Writes layer numbers as `0-15`, `0,2,...,24` or `0-2,4-6`."""
     numbers = sorted(set(layers))
     step = numbers[1] - numbers[0] if len(numbers) > 3 else 1
     if step > 1 and numbers == list(range(numbers[0], numbers[-1] + 1, step)):
@@ -55,4 +57,4 @@ def spans(layers: Iterable[int]) -> str:
 
 
 def layers_text(layers: Sequence[int]) -> str:
-    return f"layer{'s' * (len(layers) > 1)} {spans(layers)}"
+    return f"{'layers' if len(layers) > 1 else 'layer'} {spans(layers)}"

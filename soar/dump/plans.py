@@ -10,6 +10,7 @@ LONGEST_PERIOD = 128  # launches; kinds of layer may take turns
 
 
 def bucket_lines(buckets: list[Bucket]) -> Iterator[str]:
+    """Yields each bucket's range of rows, and the kernels selected for it with their grids."""
     for bucket in buckets:
         context = f", context >= {bucket.min_context}" if bucket.min_context else ""
         yield f"{bucket.stage}: {bucket.guard.inf} <= rows <= {bucket.guard.sup}{context}"
@@ -18,6 +19,7 @@ def bucket_lines(buckets: list[Bucket]) -> Iterator[str]:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
+    """Yields the size of each buffer, and then each program's launches with their arguments."""
     yield from (f"buffer {name}: {nbytes:,} bytes" for name, nbytes in plan.buffers.items())
     for program in plan.programs:
         yield f"{program.stage}: {program.rows} rows"
@@ -32,6 +34,7 @@ def _argument(argument: Argument) -> str:
 
 
 def fold_repeats(lines: list[str]) -> Iterator[str]:
+    """Yields the lines, with each run that repeats written once under its count."""
     start = 0
     while start < len(lines):
         periods = range(1, min(LONGEST_PERIOD, len(lines) - start) + 1)
@@ -39,7 +42,8 @@ def fold_repeats(lines: list[str]) -> Iterator[str]:
         period, times = max(runs, key=lambda run: run[0] * (run[1] - 1))
         if times > 1:
             yield f"    {times} times:"
-        yield from ("    " * (times > 1) + line for line in lines[start : start + period])
+        indent = "    " if times > 1 else ""
+        yield from (indent + line for line in lines[start : start + period])
         start += period * times
 
 

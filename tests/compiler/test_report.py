@@ -6,11 +6,13 @@ from itertools import combinations
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import soar
 from soar import pipeline
 from soar.dump import Dump
-from soar.dump.page import Row, side_by_side
+from soar.dump.page import DiffLine, model_title, side_by_side
+from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from tests.support.browser import find_chromium, open_browser
 from tests.support.small_graphs import as_model, f, norm, project
@@ -42,11 +44,11 @@ def report(tiny, tmp_path_factory):
 
 
 def report_with_text(text, folder, monkeypatch):
-    """The text is in module paths, a weight's name, a file's name, a line of source, and a rule's name and reason."""
+    """The text is in the title, module paths, a weight's and a file's name, a line of source, and a rule and reason."""
     folder.mkdir()
     (folder / "model.py").write_text(f"# {text}\n")
     monkeypatch.setitem(sys.modules, "a_model", SimpleNamespace(__file__=str(folder / "model.py")))
-    graph, dump = as_model(lambda x: f("exp", norm(project(x, text)))), Dump(folder)
+    graph, dump = as_model(lambda x: f("exp", norm(project(x, text)))), Dump(folder, text)
     for node in graph.nodes():
         node.module, node.lines = f"layers.0.{text}", ("model.py:1", f"{text}:2")
     see = dump.graph
@@ -82,6 +84,36 @@ def test_it_holds_every_kernel_whole(report):
     assert kernels and [file.name for file in kernels if file.read_text() not in text] == []
 
 
+def test_it_is_titled_by_its_model(tiny, report):
+    name = tiny("qwen3").folder.name
+    assert f"<title>{name} · " in report.read_text("utf-8") and f"<h1>{name}</h1>" in report.read_text("utf-8")
+
+
+def test_a_title_names_any_kind_of_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    models = ["Qwen/Qwen3-0.6B", tmp_path, ".", torch.nn.SiLU(), torch.sigmoid]
+    assert [*map(model_title, models)] == ["Qwen/Qwen3-0.6B", tmp_path.name, tmp_path.name, "SiLU", "sigmoid"]
+
+
+def test_it_shows_the_buckets_kernels_and_buffers_of_the_stored_plan(report):
+    plan = Artifact(report.parent.parent / "artifact").plan("cpu")
+    page = Parsed(report)
+    launched = {f"#{launch.kernel}" for program in plan.programs for launch in program.launches}
+    assert launched <= set(page.values("href"))
+    assert "mixed" + ", ".join(str(each.rows) for each in plan.programs if each.stage == "mixed") in page.text
+    assert f"arena{plan.buffers['arena']:,}" in page.text
+
+
+def test_each_target_has_its_own_plan(tmp_path):
+    dump = Dump(tmp_path)
+    graph = pipeline.optimise(as_model(lambda x: norm(project(x, "w"))), dump=dump)
+    for target in ("cpu", "sm90"):
+        pipeline.plan(graph, TARGETS[target], dump=dump)
+    page = Parsed(tmp_path / "report.html")
+    assert [each for each in page.values("id") if each.startswith("plan-")] == ["plan-cpu", "plan-sm90"]
+    assert set(page.values("href")) <= {f"#{each}" for each in page.values("id")}
+
+
 def test_a_rebuild_names_source_lines_but_does_not_quote_them(report, tmp_path):
     soar.compile(report.parent.parent / "artifact", tmp_path / "artifact", target="cpu", dump=tmp_path / "dump")
     text = Parsed(tmp_path / "dump" / "report.html").text
@@ -98,8 +130,8 @@ def test_it_is_written_with_every_optional_pass_disabled(tiny, tmp_path):
 
 def test_side_by_side_pairs_lines_and_leaves_out_long_equal_runs():
     rows = list(side_by_side("a123456b", "A123456"))
-    same = [[Row("same", each, each) for each in part] for part in ("12", "56")]
-    assert rows == [Row("changed", "a", "A"), *same[0], Row("gap"), *same[1], Row("changed", "b", None)]
+    same = [[DiffLine("same", each, each) for each in part] for part in ("12", "56")]
+    assert rows == [DiffLine("changed", "a", "A"), *same[0], DiffLine("gap"), *same[1], DiffLine("changed", "b", None)]
 
 
 @pytest.fixture(scope="module")
@@ -153,6 +185,14 @@ def test_a_pass_opens_side_by_side(tab, report):
     cells = tab.each("[open] .changed td", "[e.innerText, e.getBoundingClientRect().left < innerWidth / 3]")
     assert any("= rsqrt(" in text and is_left for text, is_left in cells)
     assert any("= norm(" in text and not is_left for text, is_left in cells)
+
+
+def test_clicks_lead_from_the_summary_to_a_plan_to_a_kernel(tab, report):
+    tab.open(report)
+    tab.click("#summary tr:last-child a")
+    assert target(tab).startswith("Buckets for cpu")
+    tab.click(".selection[open] a:nth-child(3)")
+    assert "@triton.jit" in target(tab)
 
 
 def test_markup_in_a_model_is_shown_as_text(tab, tmp_path, monkeypatch):
