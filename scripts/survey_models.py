@@ -30,18 +30,20 @@ from tests.support.small_graphs import assert_generates_like
 
 ROOT = Path(__file__).parent.parent
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-KINDS = {  # a heading of the page, by a phrase of the refusal
+KINDS = {  # a phrase of a refusal, and the row of the page that lists its types
     "mixture-of-experts": "Mixture of experts",
     "state-space": "State-space or recurrent",
     "multimodal": "Multimodal",
     "encoder-decoder": "Encoder-decoder",
+    "attends outside": "Attention outside transformers' attention interface",
+    "no checkpoint holds": "A buffer that no checkpoint holds",
 }
 INTRODUCTION = """\
 # Supported models
 
 <!-- Written by `make survey`. Do not edit. -->
 
-Each of the {count} causal-LM types of transformers {version}, by the `model_type` in its `config.json`.
+This page lists the {count} causal-LM types of transformers {version}, by the `model_type` in its `config.json`.
 SOAR judges a model by its config and its traced code, not by this list, so a checkpoint with unusual settings may fare
 otherwise. [Models](models.md) gives the rules.
 
@@ -52,12 +54,15 @@ the `cpu` backend and from the emitted kernels in Triton's interpreter.
 """
 
 
-class Result(NamedTuple):
+class SurveyResult(NamedTuple):
+    """The survey keeps one result for each model type."""
+
     verdict: str  # right, refused, untried, wrong or crashed
     detail: str = ""
 
 
-def survey(model_type: str, folder: Path) -> Result:
+def survey(model_type: str, folder: Path) -> SurveyResult:
+    """Compiles a tiny model of one type in `folder`, and compares both CPU backends with transformers."""
     try:
         # At full depth, since the first layers of a mixture of experts are often dense.
         check_kind(full_config(model_type), "It")
@@ -66,7 +71,7 @@ def survey(model_type: str, folder: Path) -> Result:
     except Exception as error:
         if isinstance(error, soar.SoarError) and error.__cause__ is None:
             return _refused(error)
-        return Result("untried", _first_line(error.__cause__ or error))
+        return SurveyResult("untried", _first_line(error.__cause__ or error))
     try:
         artifact = soar.compile(folder / "model", folder / "artifact", target="cpu")
     except soar.SoarError as error:
@@ -75,19 +80,21 @@ def survey(model_type: str, folder: Path) -> Result:
         assert_generates_like(model, artifact, "cpu", lengths=(150, 19, 1))
         assert_generates_like(model, artifact, "interpreter", lengths=(13,))
     except AssertionError as error:
-        return Result("wrong", " ".join(str(error).split()))
-    return Result("right")
+        return SurveyResult("wrong", " ".join(str(error).split()))
+    return SurveyResult("right")
 
 
-def _refused(error: soar.SoarError) -> Result:
-    return Result("refused", re.sub(r"^It \(.*?\)", "It", str(error)).partition(" See docs/")[0])
+def _refused(error: soar.SoarError) -> SurveyResult:
+    return SurveyResult("refused", re.sub(r"^It \(.*?\)", "It", str(error)))
 
 
 def _first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".partition("\n")[0]
 
 
-def page(results: Mapping[str, Result]) -> str:
+def page(results: Mapping[str, SurveyResult]) -> str:
+    """Returns the supported-models page as Markdown."""
+
     def having(verdict: str) -> dict[str, str]:
         return {name: result.detail for name, result in sorted(results.items()) if result.verdict == verdict}
 
@@ -121,13 +128,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", help="model types to try again")
     parser.add_argument("--results", type=Path, default=ROOT / "build" / f"survey-{transformers.__version__}.json")
-    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "supported-models.md")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "reference" / "supported-models.md")
     given = parser.parse_args(arguments)
     if unknown := set(given.types) - set(TYPES):
         parser.error(f"transformers has no causal-LM type {', '.join(sorted(unknown))}")
     given.results.parent.mkdir(parents=True, exist_ok=True)
     saved = json.loads(given.results.read_bytes()) if given.results.exists() else {}
-    results = {name: Result(*result) for name, result in saved.items()}
+    results = {name: SurveyResult(*result) for name, result in saved.items()}
     for name in given.types or [name for name in TYPES if name not in results]:
         results[name] = _guarded_survey(name)
         given.results.write_text(json.dumps(results, indent=1))
@@ -137,14 +144,14 @@ def main(arguments: list[str] | None = None) -> int:
     return int(any(result.verdict in ("wrong", "crashed") for result in results.values()))
 
 
-def _guarded_survey(model_type: str) -> Result:
+def _guarded_survey(model_type: str) -> SurveyResult:
     torch.compiler.reset()  # Dynamo keeps every model that it has seen
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             return survey(model_type, Path(folder))
         except Exception as error:
             traceback.print_exc()
-            return Result("crashed", _first_line(error))
+            return SurveyResult("crashed", _first_line(error))
 
 
 if __name__ == "__main__":

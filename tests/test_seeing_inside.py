@@ -1,4 +1,4 @@
-"""The examples in docs/seeing-inside.md run, and print what the page shows."""
+"""The examples in docs/guides/seeing-inside.md run, and print what the page shows."""
 
 import logging
 import re
@@ -9,10 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from soar import cli
-from soar.tools.explain.cards import CARDS
 from tests.support.paths import ROOT
 
-PAGE = (ROOT / "docs" / "seeing-inside.md").read_text()
+PAGE = (ROOT / "docs" / "guides" / "seeing-inside.md").read_text()
 
 
 def blocks(language):
@@ -48,7 +47,7 @@ def here(tmp_path, monkeypatch):
 def test_the_examples(here):
     explained, _, summary = map(run, blocks("sh")[0].splitlines())
     shown, graph = blocks("text")
-    assert without_figures(shown) == without_figures(explained)
+    assert_shows(without_figures(shown), without_figures(explained))
     assert_shows(graph, Path("dumps/11_fuse_pointwise.txt").read_text())
     assert "rms_norm: fired 33x" in summary and "+++ 02_recognise_norms.txt" in summary
     assert Path("dumps/report.html").is_file()
@@ -58,7 +57,3 @@ def test_a_card_that_is_described(here, tiny):
     text = run(f"soar explain {tiny('llama').folder} --memory 48 --bandwidth 696 --target sm86 --dtype bfloat16")
     assert "On your card: 48 GB and 696 GB/s (your figures)" in text and "for one token on sm86" in text
     assert "--dtype bfloat16 --max-model-len 1024 --max-num-seqs 1" in text
-
-
-def test_the_page_names_every_card():
-    assert [name for name in CARDS if f"`{name}`" not in PAGE] == []

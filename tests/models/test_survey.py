@@ -16,9 +16,16 @@ def test_it_resumes_and_then_writes_the_page(run, tmp_path, capsys):
     assert run("mixtral") == 0 and not (tmp_path / "page.md").exists()
     assert run() == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["mixtral", "bloom", "llama"]
-    right, by_kind, others = (tmp_path / "page.md").read_text().split("\n## ")[1:]
+    right, by_kind = (tmp_path / "page.md").read_text().split("\n## ")[1:]
     assert "`llama`" in right and "| Mixture of experts | `mixtral` |" in by_kind
-    assert "| `bloom` | It attends outside transformers' attention interface, in transformer.h.0" in others
+    assert "| Attention outside transformers' attention interface | `bloom` |" in by_kind
+
+
+def test_a_refusal_of_no_known_kind_is_listed_with_its_reason():
+    page = survey_models.page({"odd": survey_models.SurveyResult("refused", "It takes <s>.")})
+    assert page.endswith(
+        "## Refused for another reason (1)\n\n| type | why |\n|---|---|\n| `odd` | It takes \\<s>. |\n"
+    )
 
 
 @pytest.mark.parametrize(("reference", "verdict"), [("relu", "wrong"), ("absent", "crashed")])
