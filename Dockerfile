@@ -1,5 +1,5 @@
 # syntax=docker/dockerfile:1
-# UNTESTED: no image has been built from this file. docs/deployment.md has its use, and what has been checked.
+# UNTESTED: no image has been built from this file. docs/guides/deployment.md has its use.
 
 # Serves artifacts. It holds nothing of CUDA: NVIDIA's container runtime mounts the driver, with NVML for the metrics.
 FROM python:3.11-slim-bookworm AS runtime
@@ -25,7 +25,7 @@ CMD ["soar", "--help"]
 # Also compiles, which needs only torch's CPU build.
 FROM runtime AS full
 ARG TORCH=2.13.0
-# The release that this torch's CUDA build names. docs/testing.md lists those whose kernels have passed on a GPU.
+# The release that this torch's CUDA build names. docs/internals/testing.md lists those whose kernels have passed on a GPU.
 ARG TRITON=3.7.1
 USER 0
 RUN --mount=target=/source,rw \

@@ -1,4 +1,4 @@
-# SOAR as a custom backend of GPUStack. UNTESTED in GPUStack itself: see docs/deployment.md.
+# SOAR as a custom backend of GPUStack. UNTESTED in GPUStack itself: see docs/guides/deployment.md.
 backend_name: soar-custom
 description: Compiles a model to fused GPU kernels as it starts, and serves the OpenAI API.
 # Without this, GPUStack counts a custom backend as ready while it is still compiling.

@@ -81,7 +81,7 @@ def compile(
         if (old.model.ranks if old else changes.ranks) > 1:
             _check_split(changes, deterministic, tune)
         planned = [replace(each, deterministic=deterministic) for each in target]
-        additions, dumper = _Additions(_added_passes(changes, old), kernel_files(kernels, old)), Dump(dump)
+        additions, dumper = _Additions(_added_passes(changes, old), kernel_files(kernels, old)), Dump(dump, model)
         optimised = optimise(dumper)
         if tune:
             tuner.tune(optimised.info, optimised.graph, tuner.local_target(planned), tune_seconds)

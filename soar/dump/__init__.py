@@ -9,9 +9,9 @@ from soar.codegen.source import Source
 from soar.dump.folder import REPORT, SUMMARY, DumpFolder
 from soar.dump.listing import Listing, Names
 from soar.dump.misses import misses_of
-from soar.dump.page import Page
+from soar.dump.page import HtmlReport
 from soar.dump.plans import bucket_lines, plan_lines
-from soar.dump.steps import Step, for_one_token, summary_lines
+from soar.dump.steps import PassRecord, for_one_token, summary_lines
 from soar.passes.rewrite import Report
 from soar.planning.bucket_shapes import Bucket
 from soar.runtime.artifact.plan import Plan
@@ -21,10 +21,10 @@ from soar.runtime.graph import Graph
 class Dump:
     """Keeps each pass's report, and writes files if it has a folder. A pass's time is that between two calls."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, model: object = None) -> None:
         self.folder, self.reports = DumpFolder(folder) if folder else None, dict[str, Report]()
-        self._steps, self._numbers = list[Step](), dict[str, int]()
-        self._names, self._page = Names(), Page()
+        self._steps, self._numbers = list[PassRecord](), dict[str, int]()
+        self._names, self._page = Names(), HtmlReport(model)
         self._started = time.perf_counter()
 
     def graph(self, name: str, graph: Graph, report: Report) -> None:
@@ -40,7 +40,9 @@ class Dump:
             diff = difflib.unified_diff(last.lines, listing.lines, f"{last.name}.txt", f"{stem}.txt", lineterm="")
             self._write(f"diffs/{stem}.diff", diff)
         launches = sum(not kernel[0].is_static for kernel in listing.kernels)
-        step = Step(stem, seconds, len(listing.nodes), launches, listing.lines, report.fired, misses_of(graph, report))
+        step = PassRecord(
+            stem, seconds, len(listing.nodes), launches, listing.lines, report.fired, misses_of(graph, report)
+        )
         self._finish(step, listing.lines)
 
     def buckets(self, name: str, target: str, buckets: list[Bucket]) -> None:
@@ -48,12 +50,17 @@ class Dump:
             launches = sum(len(bucket.calls) for bucket in buckets if for_one_token(bucket))
             seconds = self._elapsed() if launches else None  # more than a pass may have run before the first buckets
             self._page.see_buckets(target, buckets)
-            self._finish(Step(f"{self._stem(name)}.{target}", seconds, None, launches or None), bucket_lines(buckets))
+            self._finish(
+                PassRecord(f"{self._stem(name)}.{target}", seconds, None, launches or None), bucket_lines(buckets)
+            )
 
     def plan(self, name: str, plan: Plan) -> None:
         if self.folder:
             launches = sum(len(program.launches) for program in plan.programs if for_one_token(program))
-            self._finish(Step(f"{self._stem(name)}.{plan.target}", self._elapsed(), None, launches), plan_lines(plan))
+            self._page.see_plan(plan)
+            self._finish(
+                PassRecord(f"{self._stem(name)}.{plan.target}", self._elapsed(), None, launches), plan_lines(plan)
+            )
 
     def kernels(self, sources: list[Source]) -> None:
         if self.folder:
@@ -69,7 +76,7 @@ class Dump:
     def _stem(self, name: str) -> str:
         return f"{self._numbers.setdefault(name, len(self._numbers)):02}_{name}"
 
-    def _finish(self, step: Step, lines: Iterable[str]) -> None:
+    def _finish(self, step: PassRecord, lines: Iterable[str]) -> None:
         self._steps.append(step)
         self._write(f"{step.name}.txt", lines)
         self._write(SUMMARY, summary_lines(self._steps))

@@ -66,7 +66,7 @@ def test_the_plain_llama_has_the_kernels_of_transformers(llama, tiny, dtype):
 
 
 def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
-    page = (ROOT / "docs/own-modules.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/extending.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": __name__})

@@ -376,7 +376,7 @@ def test_other_mistakes_have_their_own_status(server):
 
 
 def test_the_examples_in_the_docs(server):
-    page = (ROOT / "docs" / "serving.md").read_text().replace("http://127.0.0.1:8000", server.url)
+    page = (ROOT / "docs/guides/serving.md").read_text().replace("http://127.0.0.1:8000", server.url)
     examples = re.findall(r"```(python|sh)\n((?:curl|from openai).*?)```", page.replace("smol", NAME), re.DOTALL)
     assert {language for language, _ in examples} == {"python", "sh"}
     for language, code in examples:
@@ -387,7 +387,9 @@ def test_the_examples_in_the_docs(server):
 
 
 def test_the_async_example_in_the_docs(artifact, capsys):
-    (code,) = re.findall(r"```python\n(import asyncio.*?)```", (ROOT / "docs" / "serving.md").read_text(), re.DOTALL)
+    (code,) = re.findall(
+        r"```python\n(import asyncio.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.DOTALL
+    )
     exec(code.replace('"artifact"', f"{str(artifact)!r}, backend='cpu'"), {})
     assert re.search(r"\bw\d+", capsys.readouterr().out)
 
