@@ -8,6 +8,7 @@ from soar.cli.flags import FlagGroup, Keywords
 from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import headline
+from soar.runtime.errors import explain_missing_packages
 from soar.tools.verify.options import VERIFIED_OPTIONS, VerifyOptions
 
 
