@@ -20,7 +20,6 @@ from soar.failures import saved_on_failure
 from soar.formats import FORMATS
 from soar.models.folder import open_model
 from soar.options import CompileOptions
-from soar.planning.tuning import tuner
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.checks import choice
@@ -29,6 +28,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.options import takes_options
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
+from soar.tuning import tuner
 
 StrPath = str | os.PathLike[str]
 
@@ -62,7 +62,7 @@ def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Pat
         _check_split(options)
         targets = [replace(each, deterministic=bool(options.deterministic)) for each in targets]
         additions = _Additions(_added_passes(changes, old), kernel_files(options.kernels, old))
-        dump = Dump(dump_folder)
+        dump = Dump(dump_folder, model)
         optimised = optimise(dump)
         if options.tune:
             tuner.tune(optimised.info, optimised.graph, tuner.local_target(targets), options.tune_seconds)

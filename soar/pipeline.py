@@ -34,7 +34,7 @@ from soar.planning.executable import Executable
 from soar.planning.language_model import engine_harness
 from soar.planning.plan_memory import plan_memory, sources_of
 from soar.planning.select_kernels import select_kernels
-from soar.planning.tuning.table import with_known_tiles
+from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.checks import choice
 from soar.runtime.graph import Graph
 from soar.targets import Target

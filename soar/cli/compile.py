@@ -8,6 +8,7 @@ from soar.cli.flags import FlagGroup, Keywords
 from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import headline
+from soar.runtime.errors import explain_missing_packages
 from soar.tools.verify.options import VERIFIED_OPTIONS, VerifyOptions
 
 
@@ -18,7 +19,8 @@ def compile(
     options: Annotated[Keywords, FlagGroup(CompileOptions)],
 ) -> None:
     """Compile a model into an artifact. This needs no GPU."""
-    from soar import compiler
+    with explain_missing_packages("soar.compile"):
+        from soar import compiler
 
     compiler.compile(model, output, **options)
     print(f"Wrote {output}: {headline(Artifact(output))}")
