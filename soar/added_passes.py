@@ -37,7 +37,7 @@ class AddedPass:
 def runs_after(name: str) -> Callable[[GraphPass], AddedPass]:
     """Makes a function a pass, whose place is after the pass `name`, or after "capture"."""
     if not isinstance(name, str):
-        raise SoarError(f'runs_after takes the name of a pass, as in @runs_after("canonicalise").')
+        raise SoarError('runs_after takes the name of a pass, as in @runs_after("canonicalise").')
     return lambda function: AddedPass(function, name)
 
 

@@ -1,7 +1,7 @@
 """The compiler's passes, in order."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -49,11 +49,12 @@ class Pass(NamedTuple):
     applies: bool = True
 
 
-class Weights(NamedTuple):
+@dataclass(frozen=True)
+class Weights:
     """What passes know of the tensors that a graph's weights name."""
 
-    checkpoint: Checkpoint = {}  # empty if they will be random
-    published: Grids = {}
+    checkpoint: Checkpoint = field(default_factory=dict)  # empty if they will be random
+    published: Grids = field(default_factory=dict)
     weight_format: QuantisedFormat | None = None
     can_repack: bool = True  # False if kernels read them where their owner keeps them, and may change them
 
@@ -61,8 +62,8 @@ class Weights(NamedTuple):
 def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
     """Returns every pass in order, with whether it applies to this compile."""
     ranks = options.tensor_parallel_size or 1
-    checkpoint, published, weight_format, can_repack = weights
-    quantising = {"weight_format": weight_format, "checkpoint": checkpoint, "published": published}
+    checkpoint, weight_format, can_repack = weights.checkpoint, weights.weight_format, weights.can_repack
+    quantising = {"weight_format": weight_format, "checkpoint": checkpoint, "published": weights.published}
     return [
         _optional(canonicalise),
         _optional(recognise_norms),

@@ -1,4 +1,4 @@
-"""Writes what each pass did: numbered text, a diff, a summary, and one HTML report. docs/seeing-inside.md has more."""
+"""Writes what each pass did: numbered text, a diff, a summary, and one HTML report."""
 
 import difflib
 import time
@@ -22,28 +22,33 @@ class Dump:
     """Keeps each pass's report, and writes files if it has a folder. A pass's time is that between two calls."""
 
     def __init__(self, folder: Path | None, model: object = None) -> None:
-        self.folder, self.reports = DumpFolder(folder) if folder else None, dict[str, Report]()
-        self._steps, self._numbers = list[PassRecord](), dict[str, int]()
-        self._names, self._page = Names(), HtmlReport(model)
+        self.folder = DumpFolder(folder) if folder else None
+        self.reports: dict[str, Report] = {}
+        self._records: list[PassRecord] = []
+        self._numbers: dict[str, int] = {}
+        self._names = Names()
+        self._page = HtmlReport(model)
         self._started = time.perf_counter()
 
     def graph(self, name: str, graph: Graph, report: Report) -> None:
+        """Takes the graph after a pass, and that pass's report."""
         self.reports[name] = report
         if not self.folder:
             return
         seconds, stem = self._elapsed(), self._stem(name)
-        self._graph, listing = graph, Listing(graph, self._names)
+        self._graph = graph
+        listing = Listing(graph, self._names)
         if name == "capture":
             self._page.see_capture(listing)
-        if self._steps:
-            last = self._steps[-1]
+        if self._records:
+            last = self._records[-1]
             diff = difflib.unified_diff(last.lines, listing.lines, f"{last.name}.txt", f"{stem}.txt", lineterm="")
             self._write(f"diffs/{stem}.diff", diff)
         launches = sum(not kernel[0].is_static for kernel in listing.kernels)
-        step = PassRecord(
+        record = PassRecord(
             stem, seconds, len(listing.nodes), launches, listing.lines, report.fired, misses_of(graph, report)
         )
-        self._finish(step, listing.lines)
+        self._finish(record, listing.lines)
 
     def buckets(self, name: str, target: str, buckets: list[Bucket]) -> None:
         if self.folder:
@@ -59,16 +64,18 @@ class Dump:
             launches = sum(len(program.launches) for program in plan.programs if for_one_token(program))
             self._page.see_plan(plan)
             self._finish(
-                PassRecord(f"{self._stem(name)}.{plan.target}", self._elapsed(), None, launches), plan_lines(plan)
+                PassRecord(f"{self._stem(name)}.{plan.target}", self._elapsed(), None, launches or None),
+                plan_lines(plan),
             )
 
     def kernels(self, sources: list[Source]) -> None:
+        """Takes a target's kernels, and completes the report."""
         if self.folder:
             for source in sources:
                 self.folder.write(f"kernels/{source.key}.py", source.text)
             self._page.see_sources(sources)
             final = Listing(self._graph, self._names)  # afresh: planning labels the kernels if no pass has
-            self._write(REPORT, [self._page.render(self._steps, final)])
+            self._write(REPORT, [self._page.render(self._records, final)])
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -76,10 +83,10 @@ class Dump:
     def _stem(self, name: str) -> str:
         return f"{self._numbers.setdefault(name, len(self._numbers)):02}_{name}"
 
-    def _finish(self, step: PassRecord, lines: Iterable[str]) -> None:
-        self._steps.append(step)
-        self._write(f"{step.name}.txt", lines)
-        self._write(SUMMARY, summary_lines(self._steps))
+    def _finish(self, record: PassRecord, lines: Iterable[str]) -> None:
+        self._records.append(record)
+        self._write(f"{record.name}.txt", lines)
+        self._write(SUMMARY, summary_lines(self._records))
         self._started = time.perf_counter()
 
     def _write(self, name: str, lines: Iterable[str]) -> None:

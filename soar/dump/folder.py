@@ -18,7 +18,8 @@ class DumpFolder:
 
     def __init__(self, path: Path) -> None:
         """Removes the earlier dump."""
-        self._path, self._record = path, path / RECORD
+        self._path = path
+        self._record = path / RECORD
         self._written = set[str]()
         with suppress(FileNotFoundError):
             self._written = set(self._record.read_text("utf-8", "replace").splitlines())

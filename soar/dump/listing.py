@@ -16,7 +16,7 @@ Kernels = list[list[Node]]  # before fusion, each node is alone in its list
 
 
 class Names:
-    """A node keeps its name from pass to pass, and a new node takes the first that is free in its layer."""
+    """Names nodes. One keeps its name from pass to pass, and a new one takes the first that is free in its layer."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[Node, Layer], str] = {}
@@ -51,11 +51,12 @@ class Block:
 
 
 class Listing:
-    """The graph as it is now. The next pass may change the nodes, and only `lines` outlasts that."""
+    """A graph as text, by kernel and layer. The next pass may change the nodes, and only `lines` outlasts that."""
 
     def __init__(self, graph: Graph, names: Names | None = None) -> None:
         self.nodes = [node for node in graph.nodes() if node.inputs and node.op != "dequantise"]
-        self.home, self._users = homes(graph), graph.users()
+        self.home = homes(graph)
+        self._users = graph.users()
         self._names = (names or Names()).assign(self.home, self.nodes)
         self.is_fused = any(node.kernel is not None for node in self.nodes)
         self.kernels = Fusion(graph).kernels() if self.is_fused else [[node] for node in self.nodes]
@@ -68,7 +69,7 @@ class Listing:
         ]
 
     def typical(self) -> Block:
-        """The commonest kind of layer; for a model that has no numbered layers, all of it."""
+        """Returns the commonest kind of layer; for a model that has no numbered layers, all of it."""
         return max(self.kinds, key=lambda block: len(block.layers), default=Block([], self.kernels, []))
 
     def _divide(self) -> tuple[Kernels, dict[int, Kernels], Kernels]:
@@ -100,7 +101,7 @@ class Listing:
         ]
 
     def _entry(self, layer: int) -> Node | None:
-        """The value that a layer takes over, from the layer before it or from the embedding."""
+        """Returns the value that a layer takes over, from the layer before it or from the embedding."""
         inside = {node: None for kernel in self.layers[layer] for node in kernel}
         sources = (source for node in inside for source in node.inputs if source.inputs and source not in inside)
         for source in sources:
@@ -116,16 +117,17 @@ class Listing:
         for layer in layers:
             if entry := entries[layer]:
                 readers[self.name(entry, layer)].append(layer)
-        cases = [name + f" in {spans(where)}" * (len(readers) > 1) for name, where in readers.items()]
-        return [f"    %in = {'; '.join(cases)}"] * bool(cases)
+        cases = [f"{name} in {spans(where)}" if len(readers) > 1 else name for name, where in readers.items()]
+        return [f"    %in = {'; '.join(cases)}"] if cases else []
 
     def _body(self, kernels: Kernels, layer: Layer = None, entry: Node | None = None) -> Iterator[str]:
         for kernel in kernels:
-            yield from ["  kernel:"] * self.is_fused
+            if self.is_fused:
+                yield "  kernel:"
             yield from (f"    {self.line(node, layer, entry)}" for node in kernel)
 
     def line(self, node: Node, layer: Layer, entry: Node | None = None) -> str:
-        """The node as seen from a layer, which is called L."""
+        """Writes the node as seen from a layer, which is called L."""
         arguments = ["%in" if source is entry else self.name(source, layer) for source in node.inputs]
         for key, value in node.attrs.items():
             if value is not None:
@@ -142,7 +144,7 @@ class Listing:
         if node.op == "dequantise":
             return f"{node.attrs['format']}({self.name(node.inputs[0], layer)})"
         if not node.inputs:
-            name = node.attrs["name"] + ".T" * bool(node.attrs.get("transposed"))
+            name = node.attrs["name"] + (".T" if node.attrs.get("transposed") else "")
             return name if (own := layer_of(name)) is None else with_layer(name, _relative(own, layer))
         home = self.home[node]
         return f"%{self._names[node]}" if home is None else f"%{_relative(home, layer)}.{self._names[node]}"

@@ -12,6 +12,8 @@ from soar.runtime.graph import Graph, Node
 
 
 class Miss(NamedTuple):
+    """A rule that did not fire, for one reason, at the same place in some layers."""
+
     rule: str
     verdict: str  # declined, or nearly matched
     reason: str
@@ -23,7 +25,7 @@ class Miss(NamedTuple):
 
     @property
     def module(self) -> str:
-        """As `model.layers.{0-15}.mlp`."""
+        """The module, with its layers, as `model.layers.{0-15}.mlp`."""
         module = self.nodes[0].module
         return with_layer(module, f"{{{spans(self.layers)}}}") if len(self.layers) > 1 else module
 
@@ -33,14 +35,14 @@ class Miss(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{self.nodes[0].op} in {self.module}" + f" ({brief(self.lines)})" * bool(self.lines)
+        return f"{self.nodes[0].op} in {self.module}" + (f" ({brief(self.lines)})" if self.lines else "")
 
     def __str__(self) -> str:
         return f"{self.rule}: {self.verdict} at {self.place}: {self.reason}"
 
 
 def misses_of(graph: Graph, report: Report) -> list[Miss]:
-    """Those of the pass that has just made this graph."""
+    """Returns the misses of the pass that has just made this graph."""
     find_near_misses(graph, report)
     alike = defaultdict(list)
     for verdict, found in ("declined", report.reasons), ("nearly matched", report.near_misses):

@@ -113,7 +113,7 @@ def _constants(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _hollow_copy(module: nn.Module, constants: dict[str, Tensor], dtype: torch.dtype | None) -> nn.Module:
-    """Copies a module with its tensors unwritten. Constants keep their dtype: 16 bits would spoil rotary frequencies."""
+    """Copies a module with its tensors unwritten. Constants keep their dtype: 16 bits would spoil rotary angles."""
     stand_ins = {id(tensor): torch.empty(tensor.shape, dtype=tensor.dtype) for tensor in constants.values()}
     for weight in module.parameters():
         empty = torch.empty(weight.shape, dtype=dtype if dtype and weight.is_floating_point() else weight.dtype)

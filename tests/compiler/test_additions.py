@@ -8,13 +8,13 @@ import pytest
 import soar
 from soar import SoarError, ops, pipeline
 from soar.added_passes import runs_after
+from soar.planning.executable import build
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text
-from soar.runtime.graph import Graph
 from soar.targets import TARGETS
 from tests.support.folders import contents
 from tests.support.planted import edit_kernel, swap_activation, texts_of
-from tests.support.small_graphs import assert_generates_like
+from tests.support.small_graphs import assert_generates_like, graph_of
 
 SAME_SILU = "norm_matvec_silu", "even * tl.sigmoid(even)", "even / (1.0 + tl.exp(-even))"
 
@@ -63,7 +63,7 @@ def test_a_rebuild_keeps_a_pass_and_cannot_add_one(compile):
 
 
 def _negate(graph):
-    graph.output = ops.pointwise("neg", [graph.output], "float32")
+    graph.outputs["logits"] = ops.pointwise("neg", [graph.outputs["logits"]], "float32")
     return graph
 
 
@@ -76,8 +76,8 @@ def _rename_weight(graph):
     ("after", "function", "cause"),
     [
         ("capture", lambda graph: None, "returned NoneType"),
-        ("capture", lambda graph: Graph(ops.take(graph.output, [0, 1])), "shape or the dtype"),
-        ("pack_weights", lambda graph: Graph(graph.output), "must return the graph"),
+        ("capture", lambda graph: graph_of(ops.take(graph.outputs["logits"], [0, 1])), "shape or the dtype"),
+        ("pack_weights", lambda graph: graph_of(graph.outputs["logits"]), "must return the graph"),
         ("pack_weights", _rename_weight, "before pack_weights"),
         ("fuse_norms", _negate, "before fuse_norms"),
         ("select_kernels", _negate, "Choose from capture, canonicalise"),
@@ -171,7 +171,7 @@ def test_a_kernel_gets_its_own_cubin_or_a_clear_error(tiny, tmp_path):
     def cubin(files):
         planned = pipeline.plan(graph, target, kernels=files)
         own = [source for source in planned.sources if source.key == key]
-        return pipeline.build(replace(planned, sources=own), target).cubins[key]
+        return build(replace(planned, sources=own), target).cubins[key]
 
     graph = Artifact(tiny("llama").artifact).graph()
     target = replace(TARGETS["sm80"], decode_buckets=(1,), mixed_buckets=(16,))

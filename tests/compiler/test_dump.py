@@ -18,10 +18,10 @@ from soar.dump.listing import Listing, Names
 from soar.dump.plans import fold_repeats
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import describe
-from soar.runtime.graph import Graph, in_order
+from soar.runtime.graph import in_order
 from tests.support.families import tiny_config
 from tests.support.folders import contents
-from tests.support.small_graphs import f, hidden, project
+from tests.support.small_graphs import f, graph_of, hidden, project
 
 
 def read(folder):
@@ -60,11 +60,11 @@ def stack(*layers):
         x = layer(x, f"layers.{number}")
         for node in in_order([x]):
             node.module = node.module or ("embedding" if node.op == "lookup" else f"layers.{number}")
-    return Graph(x)
+    return graph_of(x)
 
 
 def test_each_pass_has_a_numbered_file_and_a_diff(files):
-    names = [f"{number:02}_{each.name}" for number, each in enumerate(pipeline.GRAPH_PASSES, 1)]
+    names = [f"{number:02}_{name}" for number, name in enumerate(pipeline.PLACES[1:], 1)]
     planning = enumerate(("bucket_shapes", "select_kernels", "plan_memory"), len(names) + 1)
     assert sorted(name for name in files if not name.startswith("kernels/")) == [
         *(f"{name}.txt" for name in ("00_capture", *names, *(f"{number}_{name}.cpu" for number, name in planning))),
@@ -100,12 +100,12 @@ def test_each_value_has_one_name_and_is_defined(files):
 def test_a_name_outlasts_the_nodes_before_it():
     graph, names = stack(lambda x, _: f("exp", f("exp", x))), Names()
     Listing(graph, names)
-    graph.output.inputs = graph.output.inputs[0].inputs
+    graph.outputs["logits"].inputs = graph.outputs["logits"].inputs[0].inputs
     assert Listing(graph, names).lines[-1].startswith("    %L.exp_2:")
 
 
 def test_equal_layers_are_folded_after_every_pass(files):
-    assert [headings(text) for text in graphs(files)] == [["0-1"]] * (len(pipeline.GRAPH_PASSES) + 1)
+    assert [headings(text) for text in graphs(files)] == [["0-1"]] * len(pipeline.PLACES)
     assert "%in = %embed_tokens.lookup in 0; %L-1.add_2 in 1" in files["00_capture.txt"]
 
 
@@ -132,7 +132,7 @@ def test_a_layer_that_differs_is_not_folded(layer):
 
 
 def test_a_model_with_no_numbered_layers_is_written_whole():
-    assert [line.split(":")[0].strip() for line in Listing(Graph(f("exp", hidden()))).lines] == [
+    assert [line.split(":")[0].strip() for line in Listing(graph_of(f("exp", hidden()))).lines] == [
         "the model",
         "%lookup",
         "%exp",

@@ -21,7 +21,7 @@ from soar.added_passes import runs_after
 
 @runs_after("recognise_norms")
 def vandal(graph, report):
-    graph.output.inputs.clear()
+    graph.outputs["logits"].inputs.clear()
     return 1 / 0
 """
 
@@ -63,7 +63,7 @@ def test_a_pass_that_fails_halfway_through_its_edits(fail, tiny, tmp_path, monke
 
 
 def test_a_failure_after_the_passes_saves_the_fused_graph(fail, tiny, monkeypatch):
-    monkeypatch.setattr(pipeline, "plan_memory", lambda *_, reuse: 1 / 0)
+    monkeypatch.setattr(pipeline, "with_replacements", lambda *_: 1 / 0)
     note, folder = fail()
     assert "after fuse_pointwise" in note
     stored = Artifact(tiny("llama").artifact).checked("graph.json")

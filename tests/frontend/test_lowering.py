@@ -11,7 +11,15 @@ from soar import SoarError, pipeline
 from soar.frontend.capture import attention, capture
 from soar.frontend.lower import lower
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View
-from tests.support.small_graphs import TOKENS, assert_close, evaluate, hidden, interpret, op_names, weight
+from tests.support.small_graphs import (
+    TOKENS,
+    assert_close,
+    evaluate,
+    hidden,
+    interpret,
+    op_names,
+    weight,
+)
 
 
 class Block(nn.Module):
@@ -139,7 +147,7 @@ def test_gives_the_numbers_of_torch(name):
 def test_a_chain_of_views_is_one_take_that_knows_its_module():
     _, graph = lowered(lambda m, x: heads(x).transpose(2, 3).flatten(2)[..., 2:].flip(2).exp())
     assert op_names(graph) == ["lookup", "attention", "take", "exp", "lookup"]
-    assert graph.output.inputs[0].module == graph.output.inputs[0].inputs[0].module == "block"
+    assert graph.outputs["logits"].inputs[0].module == graph.outputs["logits"].inputs[0].inputs[0].module == "block"
 
 
 def changes_a_view(m, x):
@@ -264,7 +272,7 @@ def test_a_branch_on_values_is_refused_with_its_place(capsys):
 
 
 def test_a_buffer_with_no_value_is_refused_only_if_it_is_used():
-    assert lowered(lambda m, x: (m.table.exp(), x)[1], buffers=False)[1].output.width == 12
+    assert lowered(lambda m, x: (m.table.exp(), x)[1], buffers=False)[1].outputs["logits"].width == 12
     with pytest.raises(SoarError, match=r"block\.table: it is a tensor that no checkpoint holds"):
         lowered(lambda m, x: x * m.table[0], buffers=False)
 

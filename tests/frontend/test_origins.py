@@ -34,7 +34,7 @@ def test_a_rewritten_node_has_the_lines_of_all_that_it_replaced(op, words, tiny)
 
 
 def test_every_op_has_a_line_and_none_is_an_absolute_path(tiny):
-    nodes = json.loads((tiny("llama").artifact / GRAPH).read_text())
+    nodes = json.loads((tiny("llama").artifact / GRAPH).read_text())["nodes"]
     assert all(node["lines"] for node in nodes if node["inputs"])
     assert all(line.startswith("transformers/") for node in nodes for line in node["lines"])
 

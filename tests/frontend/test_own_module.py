@@ -14,6 +14,7 @@ from soar import LLM, SamplingParams, SoarError, model_sources, pipeline
 from soar.dump import Dump
 from soar.models.folder import open_model
 from soar.models.plain_llama import Llama, Sizes
+from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from tests.support.edge_values import PROBES, AfterAMatmul, Probe, assert_has_the_logits_of
@@ -59,9 +60,9 @@ def launches(model):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_the_plain_llama_has_the_kernels_of_transformers(llama, tiny, dtype):
-    ours = model_sources.from_module(llama, None, dtype, False, pipeline.Changes(), Dump(None))
+    ours = model_sources.from_module(llama, CompileOptions(dtype=dtype), Dump(None))
     assert launches(ours) == launches(
-        model_sources.from_model(open_model(tiny("llama").folder), dtype, pipeline.Changes(), Dump(None))
+        model_sources.from_model(open_model(tiny("llama").folder), CompileOptions(dtype=dtype), Dump(None))
     )
 
 

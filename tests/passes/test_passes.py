@@ -93,7 +93,7 @@ class TestCanonicalise:
         ],
     )
     def test_other_nodes_stay_two(self, pair):
-        first, second = after(f("add", *pair(hidden())), canonicalise)[0].output.inputs
+        first, second = after(f("add", *pair(hidden())), canonicalise)[0].outputs["logits"].inputs
         assert first is not second
 
 
@@ -339,7 +339,7 @@ class TestPackWeights:
     def test_arithmetic_on_constants_is_not_stored(self):
         graph, _ = after(f("mul", hidden(), f("exp", ALL / 16)), pack_weights)
         assert list(graph.recipes) == ["embedding"]
-        assert graph.output.inputs[1].attrs["values"] == pytest.approx(np.exp(ALL / 16))
+        assert graph.outputs["logits"].inputs[1].attrs["values"] == pytest.approx(np.exp(ALL / 16))
 
     def test_a_tied_weight_is_stored_once_and_as_it_is(self):
         x = hidden()

@@ -19,6 +19,7 @@ from tests.support.small_graphs import (
     interpret,
     kernels,
     norm,
+    optimised,
     project,
     turn,
     weight,
@@ -75,7 +76,7 @@ def test_passes_keep_the_numbers():
     for seed in range(300):
         graph = as_model(block := RandomBlock(seed))
         wanted = evaluate(graph)
-        assert_close(evaluate(pipeline.optimise(graph, block.disabled)), wanted)
+        assert_close(evaluate(optimised(graph, block.disabled)), wanted)
 
 
 @pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(100)])
@@ -88,7 +89,7 @@ def test_kernels_keep_the_numbers(seed, tmp_path):
 def test_chains_of_pointwise_ops_fuse_after_a_matmul_and_match_torch(seed, tmp_path):
     graph = as_model(RandomChains(seed))
     wanted = evaluate(graph)
-    graph = pipeline.optimise(graph, ["merge_projections"] * (seed % 2))
+    graph = optimised(graph, ["merge_projections"] * (seed % 2))
     assert {op for kernel in kernels(graph) if "linear" in kernel for op in kernel.split()} >= POINTWISE.keys()
     assert not POINTWISE.keys() & {op for kernel in kernels(graph) if "linear" not in kernel for op in kernel.split()}
     for got in interpret(graph, tmp_path):

@@ -5,8 +5,7 @@ import pytest
 from soar import ops
 from soar.passes.matcher import match, maybe, op
 from soar.passes.rewrite import Report, rewrite, rule
-from soar.runtime.graph import Graph
-from tests.support.small_graphs import f, hidden, op_names, reasons
+from tests.support.small_graphs import f, graph_of, hidden, op_names, reasons
 
 
 def captures(pattern, node):
@@ -15,7 +14,7 @@ def captures(pattern, node):
 
 def run(output, *rules):
     report = Report()
-    return rewrite(Graph(output), rules, report), report
+    return rewrite(graph_of(output), rules, report), report
 
 
 @rule(op("neg", op("neg", "x")))
@@ -110,7 +109,7 @@ def test_new_nodes_take_the_module_of_the_one_they_replace():
 
     node = f("abs", hidden())
     node.module = "layers.0.mlp"
-    output = run(node, expand)[0].output
+    output = run(node, expand)[0].outputs["logits"]
     assert output.module == output.inputs[0].module == "layers.0.mlp"
 
 
@@ -125,7 +124,7 @@ def test_a_replacement_must_keep_the_shape():
 
 def test_the_output_keeps_its_dtype():
     narrow = ops.pointwise("exp", [hidden()], "bfloat16")
-    output = run(f("neg", f("neg", narrow)), cancel)[0].output
+    output = run(f("neg", f("neg", narrow)), cancel)[0].outputs["logits"]
     assert (output.op, output.dtype) == ("exp", "float32")
 
 
@@ -135,4 +134,4 @@ def test_a_rule_that_never_ends_is_named():
         return ops.pointwise("neg", [m["x"]], "float32")
 
     with pytest.raises(AssertionError, match="the rule again fires on its own results"):
-        rewrite(Graph(ops.pointwise("neg", [ops.step_input("tokens")], "float32")), [again], Report())
+        rewrite(graph_of(ops.pointwise("neg", [ops.step_input("tokens")], "float32")), [again], Report())

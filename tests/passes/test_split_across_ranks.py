@@ -14,13 +14,21 @@ from soar.passes.rewrite import Report
 from soar.passes.split_across_ranks import split_across_ranks
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text
-from soar.runtime.graph import Graph
 from soar.runtime.ranks import start
 from tests.support.families import FAMILIES, MORE_FAMILIES, random_model, tiny_config
 from tests.support.fp8 import publish, rounded, with_fp8_weights
 from tests.support.paths import CONFIGS
 from tests.support.ranks import followers_as_threads
-from tests.support.small_graphs import assert_generates_like, f, hidden, norm, op_names, project, reasons
+from tests.support.small_graphs import (
+    assert_generates_like,
+    f,
+    graph_of,
+    hidden,
+    norm,
+    op_names,
+    project,
+    reasons,
+)
 
 NAMED = FAMILIES | MORE_FAMILIES
 WHOLE_ATTENTION = "olmo2", "stablelm"  # one norm for all heads; a module of its own for each head's norm
@@ -130,14 +138,14 @@ def test_a_size_that_does_not_divide_is_refused_with_those_that_do(changes, rank
 )
 def test_a_block_that_ranks_cannot_share_stays_whole(inside, caplog):
     report, block = Report(), project(inside(project(hidden(), "up", 16)), "down")
-    graph = split_across_ranks(Graph(project(f("add", hidden(), block), "head", 7)), report, 2)
+    graph = split_across_ranks(graph_of(project(f("add", hidden(), block), "head", 7)), report, 2)
     assert "all_reduce" not in op_names(graph)
     assert "columns of several ranks" in reasons(report, "split_block") and "Every rank computes" in caplog.text
 
 
 def test_a_matmul_of_the_stream_is_never_reduced():
     x = hidden()
-    graph = Graph(project(f("add", x, project(norm(x), "only", x.width)), "head", 7))
+    graph = graph_of(project(f("add", x, project(norm(x), "only", x.width)), "head", 7))
     assert "all_reduce" not in op_names(split_across_ranks(graph, Report(), 2))
 
 

@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 
 from soar import ops
-from soar.runtime.graph import Graph, reference
+from soar.runtime.graph import reference
 from soar.runtime.graph.columns import Columns
-from tests.support.small_graphs import assert_close, f, hidden
+from tests.support.small_graphs import assert_close, f, graph_of, hidden
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_deep_graph_is_ordered_without_recursion():
     chain = [hidden()]
     for _ in range(5000):
         chain.append(f("add", chain[-1], chain[-1]))
-    assert Graph(chain[-1]).nodes()[2:] == chain
+    assert graph_of(chain[-1]).nodes()[2:] == chain
 
 
 @pytest.mark.parametrize("window", [None, 1, 4, 20])

@@ -10,11 +10,13 @@ from soar import LLM, SamplingParams, ops, pipeline
 from soar.export.weights import write_weights
 from soar.export.writer import write_artifact
 from soar.models.checkpoint import read_checkpoint
+from soar.options import CompileOptions
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import Report
+from soar.planning.executable import build
 from soar.runtime.artifact.reader import WEIGHTS, ModelInfo
-from soar.runtime.graph import Graph, Node, in_order, reference
+from soar.runtime.graph import LOGITS, Graph, Node, in_order, reference
 from soar.targets import TARGETS
 from tests.support.families import logits, random_prompts
 
@@ -64,9 +66,17 @@ def pick(x):
     return ops.lookup(x, ops.step_input("logit_rows"))
 
 
+def graph_of(output):
+    return Graph({LOGITS: output})
+
+
+def optimised(graph, disabled=()):
+    return pipeline.optimise(graph, CompileOptions(disable_pass=disabled))
+
+
 def checkpoint(graph):
     """Random weights that depend only on their names."""
-    roots = graph.recipes.values() if isinstance(graph, PackedGraph) else [graph.output]
+    roots = graph.recipes.values() if isinstance(graph, PackedGraph) else graph.outputs.values()
     tensors = {}
     for node in (node for node in in_order(roots) if node.op == "weight"):
         noise = torch.randn(
@@ -80,11 +90,10 @@ def evaluate(graph, tensors=None, tokens=TOKENS):
     """The output for one sequence, at any stage of compilation."""
     tensors = checkpoint(graph) if tensors is None else tensors
     if isinstance(graph, PackedGraph):
-        tensors = {name: reference.run(Graph(recipe), {}, tensors) for name, recipe in graph.recipes.items()}
+        tensors = {name: reference.static_value(recipe, tensors) for name, recipe in graph.recipes.items()}
     inputs = dict.fromkeys(("positions", "slots", "logit_rows"), torch.arange(len(tokens)))
-    return reference.run(
-        graph, inputs | {"tokens": torch.tensor(tokens)}, tensors, reference.WholeSequences([len(tokens)])
-    )
+    inputs["tokens"] = torch.tensor(tokens)
+    return reference.run(graph, inputs, tensors, reference.WholeSequences([len(tokens)]))[LOGITS]
 
 
 def assert_close(got, wanted):
@@ -94,7 +103,7 @@ def assert_close(got, wanted):
 
 def after(output, *passes):
     """The graph after these passes, and the last one's report. Each must leave the numbers as they were."""
-    graph = Graph(output)
+    graph = graph_of(output)
     wanted = evaluate(graph)
     for each in passes:
         report = Report()
@@ -118,7 +127,7 @@ def reasons(report, rule):
 def as_model(block):
     """The block, behind the least that the runtime needs of a model."""
     x = hidden()
-    return Graph(pick(block(attend(x, hidden(name="keys"), x))))
+    return graph_of(pick(block(attend(x, hidden(name="keys"), x))))
 
 
 def interpret(graph, folder, target=TARGETS["cpu"]):
@@ -128,8 +137,8 @@ def interpret(graph, folder, target=TARGETS["cpu"]):
     save_file(checkpoint(graph), source / "model.safetensors")
     write_weights(artifact / WEIGHTS, graph.recipes, read_checkpoint(source))
     (artifact / "generation.json").write_text('{"eos_token_ids": [], "sampling": {}}')
-    info = ModelInfo("small", "float32", graph.output.width, 64, 0, graph.caches())
-    executable = pipeline.build(pipeline.plan(graph, target), target)
+    info = ModelInfo("small", "float32", graph.outputs[LOGITS].width, 64, 0, graph.caches())
+    executable = build(pipeline.plan(graph, target), target)
     write_artifact(artifact, info, graph, [executable], {}, {"disabled_passes": []})
     backend = "cuda" if target.capability else "interpreter"
     llm = LLM(artifact, backend=backend, max_num_seqs=2, max_num_batched_tokens=16, kv_cache_tokens=256)
@@ -144,7 +153,7 @@ def assert_kernels_agree(block, folder, disabled=()):
     """Compiles the block, and checks its kernels against the references of the graph as it was built."""
     graph = as_model(block)
     wanted = evaluate(graph)
-    graph = pipeline.optimise(graph, disabled)
+    graph = optimised(graph, disabled)
     assert_close(evaluate(graph), wanted)
     for got in interpret(graph, folder):
         assert_close(got, wanted[: len(got)])
