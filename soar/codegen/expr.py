@@ -42,7 +42,9 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Call:
+class Apply:
+    """A pointwise function of its operands."""
+
     function: str  # a row of POINTWISE
     operands: "tuple[Expr, ...]"
     name: str = ""  # for its variable, if it is to have one
@@ -50,7 +52,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Reduce:
-    """Over the columns of the tile."""
+    """A mean or a sum over the columns of the tile."""
 
     function: Literal["mean", "sum"]
     operand: "Expr"
@@ -67,12 +69,14 @@ class Half:
 
 
 @dataclass(frozen=True)
-class Weave:
+class Interleave:
+    """A tile made of its even and its odd columns."""
+
     even: "Expr"
     odd: "Expr"
 
 
-Expr = Constant | Tile | Load | Call | Reduce | Half | Weave
+Expr = Constant | Tile | Load | Apply | Reduce | Half | Interleave
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Store:
 
 @dataclass(frozen=True)
 class CacheStore:
-    """Into a layer of the KV pool, which is [page, keys or values, head, token, head size]."""
+    """A store into a layer of the KV pool, which is [page, keys or values, head, token, head size]."""
 
     value: Expr
     pointer: Pointer
@@ -103,23 +107,23 @@ class Section:
     group: int | None = None  # a tile must hold exactly this many columns, to reduce over them
 
 
-def call(function: str, *operands: Expr | float, name: str = "") -> Call:
-    return Call(function, tuple(Constant(each) if isinstance(each, int | float) else each for each in operands), name)
+def apply(function: str, *operands: Expr | float, name: str = "") -> Apply:
+    return Apply(function, tuple(Constant(each) if isinstance(each, int | float) else each for each in operands), name)
 
 
 def operands_of(expr: Expr) -> tuple[Expr, ...]:
     match expr:
-        case Call():
+        case Apply():
             return expr.operands
         case Reduce() | Half():
             return (expr.operand,)
-        case Weave():
+        case Interleave():
             return expr.even, expr.odd
     return ()
 
 
 def walk(*roots: Expr) -> list[Expr]:
-    """Each distinct expression under the roots, operands first."""
+    """Returns each distinct expression under the roots, operands first."""
     seen: dict[Expr, None] = {}
 
     def visit(expr: Expr) -> None:

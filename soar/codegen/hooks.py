@@ -12,14 +12,14 @@ from soar.codegen.expr import (
     Constant,
     Expr,
     Half,
+    Interleave,
     Load,
     Pointer,
     Reduce,
     Section,
     Store,
     Tile,
-    Weave,
-    call,
+    apply,
     walk,
 )
 from soar.formats.base import DENSE, WeightFormat
@@ -110,7 +110,7 @@ class _Translator:
             self._pointer(part, role)
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
-            load = call("mul", load, self._load(gain, "gain", paired=False))
+            load = apply("mul", load, self._load(gain, "gain", paired=False))
         ranges, stores = {core: range(core.width)}, defaultdict(list)
         for node in self.fused.nodes[len(self.fused.prologue) + 1 :]:
             section = section_of(node, ranges)
@@ -167,14 +167,14 @@ class _Translator:
                 return Load("entry", pointer, _in_order(node.width), node.width, paired, rows)
             case "write_kv":
                 value, scales = self._value(node.inputs[0], node, paired), node.inputs[2:]
-                return call("div", value, self._load(scales[0], "kv_scale", paired)) if scales else value
+                return apply("div", value, self._load(scales[0], "kv_scale", paired)) if scales else value
             case "mean" | "sum":
                 return Reduce(node.op, self._value(node.inputs[0], node, paired), node.attrs["group"], node.op + "s")
             case "norm":
                 return _norm(self._value(node.inputs[0], node, paired), **node.attrs)
             case "rotary":
                 return self._rotary(node, self._value(node.inputs[0], node, paired))
-        return call(node.op, *(self._value(source, node, paired) for source in node.inputs))
+        return apply(node.op, *(self._value(source, node, paired) for source in node.inputs))
 
     def _load(self, node: Node, role: str, paired: bool, columns: Columns | None = None) -> Expr:
         if (value := ops.scalar_value(node)) is not None and repr(value) != "-0.0":  # which would pass for 0.0
@@ -203,22 +203,22 @@ class _Translator:
             for name, offset, rest in (("cos", 0, 1.0), ("sin", count, 0.0))
         )
         even, odd = Half(x, odd=False), Half(x, odd=True)
-        return Weave(
-            call("sub", call("mul", even, cos), call("mul", odd, sin)),
-            call("add", call("mul", odd, cos), call("mul", even, sin)),
+        return Interleave(
+            apply("sub", apply("mul", even, cos), apply("mul", odd, sin)),
+            apply("add", apply("mul", odd, cos), apply("mul", even, sin)),
         )
 
 
 def any_layer(module: str) -> str:
-    """The path with * for its numbers, and nothing that could end a docstring."""
+    """Returns the path with * for its numbers, and nothing that could end a docstring."""
     return re.sub(r"[^\w.*]", "_", re.sub(r"\b\d+\b", "*", module))
 
 
 def _norm(x: Expr, group: int, eps: float, centred: bool) -> Expr:
     if centred:
-        x = call("sub", x, Reduce("mean", x, group, "mean"), name="centred")
-    variance = Reduce("mean", call("square", x), group, "mean_square")
-    return call("mul", x, call("rsqrt", call("add", variance, eps)), name="normed")
+        x = apply("sub", x, Reduce("mean", x, group, "mean"), name="centred")
+    variance = Reduce("mean", apply("square", x), group, "mean_square")
+    return apply("mul", x, apply("rsqrt", apply("add", variance, eps)), name="normed")
 
 
 def _in_order(width: int) -> Strided:

@@ -38,7 +38,7 @@ def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def unpack(first: tl.tensor, second: tl.tensor, third: tl.tensor, scale: tl.tensor) -> tuple:
-    """As `soar.formats.exact12_codec.quarters`."""
+    """Decodes four weights from each three words, as does `soar.formats.exact12_codec.quarters`."""
     last = tl.inline_asm_elementwise(_LAST_QUARTER, "=r,r,r,r", [first, second, third], tl.int16, True, 2)
     return (
         tl.inline_asm_elementwise(_DECODE_WORD, "=r,r,r", [first, scale], tl.bfloat16, True, 2),

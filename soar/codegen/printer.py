@@ -3,21 +3,22 @@
 import ast
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from soar.codegen.expr import (
+    Apply,
     CacheStore,
-    Call,
     Constant,
     Expr,
     Half,
+    Interleave,
     Load,
     Pointer,
     Reduce,
     Section,
     Store,
     Tile,
-    Weave,
     operands_of,
     walk,
 )
@@ -30,7 +31,7 @@ from soar.runtime.graph.pointwise import POINTWISE
 # A hook may not rebind a template's variable: Triton would take it for a change of type.
 TEMPLATE_NAMES = (
     *("acc", "x", "weights", "rows", "live", "col", "pair", "tile", "k", "squares", "part", "lane", "half"),
-    *("word", "begin", "end", "listed"),
+    *("word", "begin", "end", "exceptions"),
 )
 
 
@@ -48,22 +49,26 @@ class Scope:
     gluon: bool = False  # then a tile has the layout TILE, and its pairs have PAIRS, `pair_rows` and `pair_live`
 
     def lanes(self, paired: bool) -> str:
-        """Numbers the tile's columns, or its pairs."""
-        count = self.shape[1] + " // 2" * paired
+        """Returns code that numbers the tile's columns, or its pairs."""
+        count = f"{self.shape[1]} // 2" if paired else self.shape[1]
         if self.gluon:
             return f"gl.arange(0, {count}, gl.SliceLayout(0, {'PAIRS' if paired else 'TILE'}))[None, :]"
         return f"tl.arange(0, {count})[None, :]"
 
 
 class Printer:
+    """Gathers the lines that compute some expressions, with a variable for each that is shared."""
+
     def __init__(self, scope: Scope, roots: list[Expr]) -> None:
         self.scope, self.lines = scope, list[str]()
         self._text: dict[object, str] = {}
         self._taken = Counter(TEMPLATE_NAMES)
         self._uses = Counter(roots) + Counter(operand for expr in walk(*roots) for operand in operands_of(expr))
+        products = (expr for expr in walk(*roots) if isinstance(expr, Apply) and expr.function == "mul")
+        self._factors = {operand for product in products for operand in product.operands}
 
     def text(self, expr: Expr) -> str:
-        """An expression for the value, after adding the lines that it needs."""
+        """Returns an expression for the value, after adding the lines that it needs."""
         if expr not in self._text:
             self._text[expr] = self._print(expr)
         return self._text[expr]
@@ -76,7 +81,7 @@ class Printer:
                 return self.scope.accumulator if name == "acc" else self.scope.prefix + name
             case Load():
                 return self._bind(expr.name, self._load(expr))
-            case Call():
+            case Apply():
                 text = self._call(expr)
                 return self._bind(expr.name or "y", text) if expr.name or self._uses[expr] > 1 else text
             case Reduce():
@@ -89,10 +94,10 @@ class Printer:
                 return self._bind(expr.name, f"{total} / {expr.group}" if expr.function == "mean" else total)
             case Half():
                 return self._halves(expr.operand)[expr.odd]
-            case Weave():
+            case Interleave():
                 even, odd = (self._named(half, name) for half, name in ((expr.even, "first"), (expr.odd, "second")))
-                woven = f"tl.reshape(tl.join({even}, {odd}), [{', '.join(self.scope.shape)}])"
-                return self._bind("turned", f"gl.convert_layout({woven}, TILE)" if self.scope.gluon else woven)
+                joined = f"tl.reshape(tl.join({even}, {odd}), [{', '.join(self.scope.shape)}])"
+                return self._bind("rotated", f"gl.convert_layout({joined}, TILE)" if self.scope.gluon else joined)
 
     def _bind(self, role: str, text: str) -> str:
         name = self._fresh(role)
@@ -108,7 +113,7 @@ class Printer:
             self._text[expr] = self._bind(role, self.text(expr))
         return self._text[expr]
 
-    def _call(self, expr: Call) -> str:
+    def _call(self, expr: Apply) -> str:
         formula = POINTWISE[expr.function].triton
         operands = [
             self._named(operand, "y") if formula.count(f"{{{i}}}") > 1 else f"({self.text(operand)})"
@@ -119,12 +124,20 @@ class Printer:
     def _halves(self, expr: Expr) -> list[str]:
         if ("halves", expr) not in self._text:
             rows, columns = self.scope.shape
-            whole, names = self.text(expr), f"{self._fresh('even')}, {self._fresh('odd')}"
+            whole, names = self.text(expr), ", ".join(map(self._fresh, self._half_names(expr)))
             self.lines.append(f"{names} = tl.split(tl.reshape({whole}, [{rows}, {columns} // 2, 2]))")
             if self.scope.gluon:
                 self.lines += [f"{name} = gl.convert_layout({name}, PAIRS)" for name in names.split(", ")]
             self._text["halves", expr] = names
         return self._text["halves", expr].split(", ")
+
+    def _half_names(self, expr: Expr) -> tuple[str, str]:
+        """In a gated MLP, `up` is the half that is only a factor of the other's activation."""
+        halves = Half(expr, odd=False), Half(expr, odd=True)
+        even_is_up, odd_is_up = (self._uses[half] == 1 and half in self._factors for half in halves)
+        if even_is_up == odd_is_up:
+            return "even", "odd"
+        return ("up", "gate") if even_is_up else ("gate", "up")
 
     def _lane(self, paired: bool) -> tuple[str, str | None]:
         return ("pair", self.scope.pair_inside) if paired else (self.scope.column, self.scope.inside)
@@ -133,7 +146,7 @@ class Printer:
         return ("pair_rows", "pair_live") if paired and self.scope.gluon else ("rows", self.scope.live)
 
     def _row_values(self, pointer: Pointer, role: str, paired: bool) -> str:
-        """One 64-bit integer for each row."""
+        """Returns one 64-bit integer for each row."""
         rows, live = self._rows(paired)
         if (pointer, rows) not in self._text:
             loaded = f"tl.load({pointer} + {rows}{mask_arguments(live, other=0)}).to(tl.int64)"
@@ -153,7 +166,7 @@ class Printer:
         terms = [str(load.pointer), column]
         if load.stride is not None:
             row = self._row_values(load.row_index, load.row_index.role, load.paired) if load.row_index else rows
-            terms.insert(1, _times(row, load.stride))
+            terms.insert(1, _row_start(row, load.pointer, load.stride))
             masks.insert(0, live)
         cast = "" if load.pointer.dtype == "float32" else ".to(tl.float32)"
         return f"tl.load({_sum(terms)}{mask_arguments(*masks, other=other)}){cast}"
@@ -163,16 +176,16 @@ class Printer:
         (rows, live), (lane, inside) = self._rows(paired), self._lane(paired)
         value = self._named(store.value, "result")
         if isinstance(store, CacheStore):
-            slot, size, width = self._row_values(store.slots, "slot", paired), store.head_size, len(section.columns)
-            page = f"{slot} // {PAGE_TOKENS} * {2 * width * PAGE_TOKENS}"
-            head = _formula(
-                Strided(store.part * width * PAGE_TOKENS, ((width // size, PAGE_TOKENS * size), (size, 1))), lane
-            )
-            terms = [self._bind("token_at", f"{page} + {slot} % {PAGE_TOKENS} * {size}"), f"({head})"]
+            slot = self._row_values(store.slots, "slot", paired)
+            page_stride, values_offset, head_stride, head_size = _pool_strides(store, section)
+            token_at = self._bind("token_at", f"{slot} // PAGE * {page_stride} + {slot} % PAGE * {head_size}")
+            part = values_offset if store.part else "0"
+            head = f"{lane} // {head_size} * {head_stride}" if len(section.columns) > store.head_size else "0"
+            terms = [token_at, f"({_sum([part, head, f'{lane} % {head_size}'])})"]
         elif isinstance(store.value, Reduce):
-            terms, inside = [_times(rows, store.stride), "tile"], None
+            terms, inside = [_row_start(rows, store.pointer, store.stride), "tile"], None
         else:
-            terms = [_times(rows, store.stride), str(store.offset), lane]
+            terms = [_row_start(rows, store.pointer, store.stride), str(store.offset), lane]
         dtype = "float8e4nv" if store.pointer.dtype == FP8 else store.pointer.dtype
         cast = "" if dtype == "float32" else f".to(tl.{dtype})"
         self.lines.append(
@@ -187,8 +200,39 @@ def print_stores(section: Section, scope: Scope) -> list[str]:
     return printer.lines
 
 
+def strides(sections: Iterable[Section]) -> dict[str, int]:
+    """Returns the value of each constant by which the sections' loads and stores name a stride."""
+    found = [("PAGE", PAGE_TOKENS)]
+    for section in sections:
+        for store in section.stores:
+            loads = [expr for expr in walk(store.value) if isinstance(expr, Load)]
+            found += [(_stride_name(load.pointer), load.stride) for load in loads if load.stride]
+            if isinstance(store, Store):
+                found.append((_stride_name(store.pointer), store.stride))
+            else:
+                found += _pool_strides(store, section).items()
+    assert len(dict(found)) == len(set(found)), "a name has one value"
+    return dict(found)
+
+
+def _pool_strides(store: CacheStore, section: Section) -> dict[str, int]:
+    """Returns the sizes of a layer of the pool. If a kernel writes several, they are numbered as its pointers are."""
+    part = len(section.columns) * PAGE_TOKENS  # the keys of a page, or its values
+    sizes = {"PAGE_STRIDE": 2 * part, "VALUES_OFFSET": part}
+    sizes |= {"HEAD_STRIDE": PAGE_TOKENS * store.head_size, "HEAD_SIZE": store.head_size}
+    return {name + store.pointer.role.removeprefix("kv"): size for name, size in sizes.items()}
+
+
+def _stride_name(pointer: Pointer) -> str:
+    return f"{pointer.role.upper()}_STRIDE"
+
+
+def _row_start(row: str, pointer: Pointer, stride: int) -> str:
+    return row if stride == 1 else f"{row} * {_stride_name(pointer)}"
+
+
 def formula(expr: Expr, names: dict[str, str]) -> str:
-    """The value as mathematics, for a kernel's header. `names` spells out the template's tiles."""
+    """Returns the value as mathematics, for a kernel's header. `names` spells out the template's tiles."""
     inner = [formula(operand, names) for operand in operands_of(expr)]
     match expr:
         case Constant(value):
@@ -197,15 +241,15 @@ def formula(expr: Expr, names: dict[str, str]) -> str:
             return names[name]
         case Load():
             return f"{expr.name}[{expr.row_index.role}]" if expr.row_index else expr.name
-        case Call(name="normed"):
+        case Apply(name="normed"):
             return f"norm({formula(_normalised(expr), names)})"
-        case Call(function="add" | "sub" | "mul" | "div"):
+        case Apply(function="add" | "sub" | "mul" | "div"):
             return ast.unparse(ast.parse(POINTWISE[expr.function].triton.format(*(f"({text})" for text in inner))))
-        case Call() | Reduce():
+        case Apply() | Reduce():
             return f"{expr.function}({', '.join(inner)})"
         case Half():
             return f"{'odd' if expr.odd else 'even'}({inner[0]})"
-        case Weave():
+        case Interleave():
             return f"rotary({formula(next(e.operand for e in reversed(walk(expr)) if isinstance(e, Half)), names)})"
 
 
@@ -214,14 +258,14 @@ def _is_one_column(expr: Expr) -> bool:
     match expr:
         case Load(columns=Strided() as columns):
             return "col" not in _formula(columns, "col")
-        case Call():
+        case Apply():
             return all(map(_is_one_column, expr.operands))
     return isinstance(expr, Constant | Reduce)
 
 
-def _normalised(normed: Call) -> Expr:
+def _normalised(normed: Apply) -> Expr:
     x = normed.operands[0]
-    return x.operands[0] if isinstance(x, Call) and x.name == "centred" else x
+    return x.operands[0] if isinstance(x, Apply) and x.name == "centred" else x
 
 
 def _formula(columns: Strided, lane: str) -> str:

@@ -1,4 +1,4 @@
-"""A user's own Triton in place of emitted kernels. docs/debugging.md shows how."""
+"""A user's own Triton in place of emitted kernels."""
 
 import logging
 import os
@@ -24,7 +24,7 @@ logger = logging.getLogger("soar")
 
 @dataclass(frozen=True)
 class Replacement(Source):
-    """It keeps the emitted kernel's key, so the plan stays the same and a rebuild knows what it replaces."""
+    """A user's kernel. It keeps the emitted one's key, so the plan stays the same and a rebuild can find it."""
 
     path: Path
 
@@ -34,7 +34,7 @@ class Replacement(Source):
 
 
 def kernel_files(folder: str | os.PathLike[str] | None, old: Artifact | None = None) -> KernelFiles:
-    """The files in `folder`. With no folder, those that the artifact which is being rebuilt was given."""
+    """Returns the files in `folder`. With no folder, it returns those of the artifact that is being rebuilt."""
     keys = old.manifest["options"].get("replaced_kernels", []) if old else []
     if folder is None:
         return {key: old.checked(f"kernels/{key}.py") for key in keys} if old else {}

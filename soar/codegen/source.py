@@ -36,6 +36,8 @@ ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a bucket
 
 @dataclass(frozen=True)
 class Signature:
+    """A kernel's name and parameters. Templates know it as `kernel`."""
+
     name: str
     parameters: Mapping[str, str]  # Triton's type for each
     pdl: bool
@@ -53,7 +55,7 @@ class Source:
 
     @cached_property
     def key(self) -> str:
-        """Its file's stem: equal kernels have the same."""
+        """The stem of its file's name. Equal kernels have the same."""
         content = repr((self.text, self.types, self.warps, self.stages))
         return f"{self.function}_{hashlib.sha256(content.encode()).hexdigest()[:8]}"
 
@@ -115,19 +117,23 @@ def pointer_type(dtype: str) -> str:
 
 
 def descriptor_type(dtype: str, rows: int, columns: int, layout: str = "") -> str:
-    """Only Gluon takes a layout."""
+    """Returns the type of a TMA descriptor. Only Gluon takes a layout."""
     return f"tensordesc<{TRITON_TYPES[dtype]}[{rows}, {columns}]{layout and ','}{layout}>"
 
 
 def render(template: str, signature: Signature, warps: int, stages: int = 1, /, **values: Any) -> Source:
-    """Renders kernels/TEMPLATE.py.j2. Given a `format`, the template also gets that format's macros as `weights`."""
+    """Renders kernels/TEMPLATE.py.j2. Given a `format`, the template also gets that format's macros as `weights`.
+
+    The kernel can name the fields of the state's records, and any `strides`. Those that it does are defined above it.
+    """
     if "format" in values:
         values["weights"] = _format_macros(values)
     text = _environment().get_template(f"{template}.py.j2").render(kernel=signature, **values)
     text = re.sub(rf"^ *{_NOTHING}\n", "", text, flags=re.MULTILINE).strip() + "\n"
     jit, language = ("@gluon.jit", "gl") if "@gluon.jit" in text else ("@triton.jit", "tl")
-    if used := [name for name in _fields() if re.search(rf"\b{name}\b", text)]:
-        fields = "".join(f"{name} = {language}.constexpr({_fields()[name]})\n" for name in used)
+    known, words = _fields() | values.get("strides", {}), set(re.findall(r"\w+", text))
+    if used := [name for name in known if name in words]:
+        fields = "".join(f"{name} = {language}.constexpr({known[name]})\n" for name in used)
         text = text.replace(f"\n\n{jit}", f"\n{fields}\n\n{jit}", 1)
     if "intrinsics." not in text:
         text = text.replace("\nfrom soar.codegen import intrinsics\n", "")
@@ -188,5 +194,5 @@ def _environment() -> jinja2.Environment:
 
 @cache
 def at_most(size: sympy.Expr, limit: int) -> sympy.Expr:
-    """Every layer asks again, and sympy takes milliseconds to compare the two."""
+    """Returns the smaller of the two. Every layer asks again, and sympy takes milliseconds to compare the two."""
     return sympy.Min(size, limit)

@@ -146,7 +146,7 @@ def test_the_example_of_replacing_a_kernel(run):
     (mine,) = Path("mine").iterdir()
     assert re.search(rf"ok +{mine.stem} \(yours\)", verified) and verified.endswith("Nothing departs.")
     assert Artifact("artifact").checked(f"kernels/{mine.name}").read_text() == mine.read_text()
-    mine.write_text(mine.read_text().replace("-even", "even"))
+    mine.write_text(mine.read_text().replace("-gate", "gate"))
     status, out, _ = run("soar verify model --kernels mine")
     assert status == 1 and out.endswith(f"The first to depart is the kernel {mine.stem} (yours).\n")
 

@@ -142,7 +142,7 @@ def test_specialised_attention_builds_and_the_interpreter_refuses_it(tmp_path):
     target = replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(8192,))
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=target, random_weights=True)
     kernels = Artifact(artifact).plan("sm90").kernels.values()
-    assert [kernel.warps for kernel in kernels if kernel.function == "attend_chunks"] == [12]
+    assert [kernel.warps for kernel in kernels if kernel.function == "attend_prefill"] == [12]
     with pytest.raises(soar.SoarError, match="Gluon"):
         LLM(artifact, backend="interpreter", kv_cache_tokens=64).generate([[1, 2]])
 

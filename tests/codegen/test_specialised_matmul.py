@@ -121,7 +121,7 @@ def test_it_builds_with_the_store_hooks_of_every_family(family, tmp_path):
 @pytest.mark.parametrize("exceptions", [0, 64, 4099])
 def test_the_columns_of_exceptions_are_gathered_in_blocks(exceptions, tmp_path):
     found = sources("llama", "exact12", tmp_path, 64, intermediate_size=192, num_hidden_layers=1)
-    source = next(each for each in found if each.function == "gather_listed" and "[64, 192]" in each.text)
+    source = next(each for each in found if each.function == "gather_exceptions" and "[64, 192]" in each.text)
     (tmp_path / "kernel.py").write_text(source.text)
     rng, live, blocks = np.random.default_rng(0), 3, -(-exceptions // 64)
     x = torch.from_numpy(rng.normal(size=(4, 192))).bfloat16().view(torch.int16).numpy()

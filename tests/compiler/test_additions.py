@@ -16,7 +16,7 @@ from tests.support.folders import contents
 from tests.support.planted import edit_kernel, swap_activation, texts_of
 from tests.support.small_graphs import assert_generates_like
 
-SAME_SILU = "norm_matvec_silu", "even * tl.sigmoid(even)", "even / (1.0 + tl.exp(-even))"
+SAME_SILU = "norm_matvec_silu", "gate * tl.sigmoid(gate)", "gate / (1.0 + tl.exp(-gate))"
 
 
 @pytest.fixture
@@ -176,10 +176,10 @@ def test_a_kernel_gets_its_own_cubin_or_a_clear_error(tiny, tmp_path):
     graph = Artifact(tiny("llama").artifact).graph()
     target = replace(TARGETS["sm80"], decode_buckets=(1,), mixed_buckets=(16,))
     texts = {source.key: source.text for source in pipeline.plan(graph, target).sources}
-    key = edit_kernel(texts, tmp_path, "norm_matvec_silu", "* odd", "* odd * 2")
+    key = edit_kernel(texts, tmp_path, "norm_matvec_silu", "* up", "* up * 2")
     assert cubin({key: tmp_path / f"{key}.py"}) != cubin({})
-    nonsense = 'tl.inline_asm_elementwise("frob $0, $1;", "=f,f", [odd], tl.float32, True, 1)'
-    edit_kernel(texts, tmp_path, "norm_matvec_silu", "* odd", f"* {nonsense}")
+    nonsense = 'tl.inline_asm_elementwise("frob $0, $1;", "=f,f", [up], tl.float32, True, 1)'
+    edit_kernel(texts, tmp_path, "norm_matvec_silu", "* up", f"* {nonsense}")
     with pytest.raises(SoarError, match=f"{key}.py does not build for sm80"):
         cubin({key: tmp_path / f"{key}.py"})
 

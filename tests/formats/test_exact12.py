@@ -140,7 +140,7 @@ def test_a_rebuild_keeps_the_format_and_builds_for_the_oldest_card(artifact, tmp
     target = replace(TARGETS["sm80"], decode_buckets=(1,), mixed_buckets=(8192,))
     rebuilt = soar.compile(artifact, tmp_path / "again", target=target)
     assert (rebuilt / "weights.safetensors").read_bytes() == (artifact / "weights.safetensors").read_bytes()
-    assert len(list(rebuilt.glob("kernels/unpack_rows_*.sm80.cubin"))) == 1
+    assert len(list(rebuilt.glob("kernels/dequantise_rows_*.sm80.cubin"))) == 1
 
 
 def test_what_does_not_combine_is_refused(tiny, tmp_path):

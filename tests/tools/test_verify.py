@@ -171,15 +171,15 @@ def test_a_wrong_memory_plan_shows_end_to_end(verify, monkeypatch):
 
 
 FAULTS = {  # a kernel, an edit, and what verify says of it
-    "matvec": ("norm_matvec_silu", "* odd", "* odd * 1.02", "is off by"),
+    "matvec": ("norm_matvec_silu", "* up", "* up * 1.02", "is off by"),
     "few rows": ("norm_matmul_rotary_cache", "odd * cos + even * sin", "odd * cos - even * sin", "is off by"),
     "many rows": ("matmul_silu", "rows < live_rows", "rows < tl.minimum(live_rows, 60)", "missing or NaN"),
     "one logit": ("norm_matvec", "col < 101", "col < 100", "missing or NaN"),
     "head": ("norm_matmul", "squares += x * x", "squares += tl.abs(x)", "is off by"),
-    "attention": ("attend", "acc * decay[:, None]", "acc", "is off by"),
+    "attention": ("attend", "acc * rescale[:, None]", "acc", "is off by"),
     "page": ("attend", "key // PAGE,", "key // PAGE % 4,", "is off by"),
-    "chunks": ("attend_chunks", "<= position", "<= position + 1", ""),
-    "split": ("attend_split", "top + tl.log2(total)", "top", "is off by"),
+    "chunks": ("attend_prefill", "<= position", "<= position + 1", ""),
+    "split": ("attend_split", "row_max + tl.log2(row_sum)", "row_max", "is off by"),
     "merge": ("merge_splits", "tl.exp2(", "tl.exp(", "is off by"),
     "padding": ("matmul_residual", "rows < live_rows", "rows <= live_rows", "past the end"),
     "padding's KV": ("norm_matmul_rotary_cache", "rows < live_rows", "rows <= live_rows", "KV pool"),
@@ -203,7 +203,7 @@ def test_a_wrong_kernel_of_soars(verify, monkeypatch):
     def plan(*arguments, right=pipeline.plan, **options):
         executable = right(*arguments, **options)
         for source in (source for source in executable.sources if source.function == "matmul_silu"):
-            monkeypatch.setitem(vars(source), "text", source.text.replace("* odd", "* odd * 1.001"))
+            monkeypatch.setitem(vars(source), "text", source.text.replace("* up", "* up * 1.001"))
         return executable
 
     monkeypatch.setattr(pipeline, "plan", plan)
@@ -219,7 +219,7 @@ def sm90(artifact):
 
 
 def test_a_kernel_for_another_card_is_run_in_the_interpreter(verify, sm90, tmp_path):
-    key = edit_kernel(sm90, tmp_path, "matmul_silu", "* odd", "* even", having="weight_desc")
+    key = edit_kernel(sm90, tmp_path, "matmul_silu", "* up", "* gate", having="weight_desc")
     *verdict, out = verify(kernels=tmp_path, dtype="bfloat16")
     assert tuple(verdict) == departs(f"the kernel {key} (yours)") and "for sm90, in Triton's interpreter" in out
 
@@ -231,8 +231,8 @@ def test_a_users_kernel_is_run_in_its_largest_bucket_too(verify, tiny, tmp_path)
 
 
 def test_a_kernel_that_only_a_gpu_can_run_is_reported_as_unchecked(verify, sm90, tmp_path):
-    assembly = 'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [even], tl.float32, True, 1)'
-    key = edit_kernel(sm90, tmp_path, "norm_matvec_silu", "tl.sigmoid(even)", f"tl.sigmoid({assembly})")
+    assembly = 'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [gate], tl.float32, True, 1)'
+    key = edit_kernel(sm90, tmp_path, "norm_matvec_silu", "tl.sigmoid(gate)", f"tl.sigmoid({assembly})")
     status, last, _ = verify(kernels=tmp_path, dtype="bfloat16", layers=1)
     assert (status, last) == (1, f"Nothing departs, but not all could be checked: {key} (yours).")
 

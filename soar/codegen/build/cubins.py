@@ -27,7 +27,7 @@ class Cubin(NamedTuple):
 
 
 def build_cubins(sources: Sequence[Source], target: Target) -> dict[str, Cubin]:
-    """Each source's cubin, by its key."""
+    """Returns each source's cubin, by its key."""
     tools = (
         version("triton"),
         *((Path(__file__).parents[1] / name).read_text() for name in ("intrinsics.py", "hopper.py", "build/worker.py")),

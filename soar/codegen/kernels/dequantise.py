@@ -44,6 +44,6 @@ def _source(
     if indexed:
         parameters |= {"index_ptr": "*i32", "count_ptr": "*i32"}
     block = power_of_two(k)
-    signature = Signature("unpack_rows" if indexed else "widen", parameters, pdl)
+    signature = Signature("dequantise_rows" if indexed else "dequantise", parameters, pdl)
     values = {"format": weight_format, "dtype": dtypes[-1], "K": k, "block": block, "ragged": block > k}
     return render("dequantise", signature, min(ceil_div(block, 1024), 16), origin=origin, indexed=indexed, **values)

@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from soar.codegen.expr import CacheStore, Load, Pointer, Section, Weave, walk
-from soar.codegen.expr import Call as Function
+from soar.codegen.expr import Apply, CacheStore, Interleave, Load, Pointer, Section, walk
 from soar.codegen.hooks import Hooks
 from soar.codegen.printer import formula
 from soar.codegen.source import pointer_type
@@ -24,9 +23,9 @@ def name_of(template: str, hooks: Hooks) -> str:
     for expr in walk(*(store.value for store in stores)):
         if isinstance(expr, Load) and (expr.row_index or expr.name.startswith(("bias", "residual"))):
             words.append("lookup" if expr.row_index else expr.name.partition("_")[0])
-        elif isinstance(expr, Function) and (expr.name == "normed" or expr.function not in ARITHMETIC):
+        elif isinstance(expr, Apply) and (expr.name == "normed" or expr.function not in ARITHMETIC):
             words.append("norm" if expr.name else expr.function)
-        elif isinstance(expr, Weave):
+        elif isinstance(expr, Interleave):
             words.append("rotary")
     words += ["cache" for store in stores if isinstance(store, CacheStore)]
     return "_".join(dict.fromkeys(words))
@@ -36,7 +35,7 @@ def formulas(hooks: Hooks) -> list[str]:
     """Returns what the kernel computes, as mathematics for its docstring."""
     lines = []
     if hooks.matrix:
-        weight = "(weight * weight_scale)" if hooks.weight_format.name == "fp8" else "weight"
+        weight = f"{hooks.weight_format.name}(weight)" if hooks.weight_format.is_quantised else "weight"
         lines.append(f"acc = {formula(hooks.load, {'x': 'x' if hooks.eps is None else 'norm(x)'})} @ {weight}.T")
     for section in hooks.sections:
         whole = not hooks.matrix or section.columns.stop - section.columns.start == hooks.matrix[0]

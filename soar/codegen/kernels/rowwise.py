@@ -8,7 +8,7 @@ import sympy
 from soar.codegen.expr import Reduce, Section
 from soar.codegen.hooks import Fused, Hooks
 from soar.codegen.kernels.describe import PrintedSection, between, formulas, name_of, pointer_parameters, uses_pairs
-from soar.codegen.printer import Scope, print_stores
+from soar.codegen.printer import Scope, print_stores, strides
 from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import ROWS, Call, Signature, Source, count_of_rows, render
 from soar.passes.analysis.fusion import group_sizes
@@ -44,6 +44,7 @@ def _source(hooks: Hooks, tiles: RowTiles, pdl: bool) -> tuple[Source, sympy.Exp
     sections = [_section(section, sum(counts[:i]), sum(counts), tiles) for i, section in enumerate(hooks.sections)]
     signature = Signature(name_of("rows", hooks), pointer_parameters(hooks.pointers) | {"count_ptr": "*i32"}, pdl)
     values = {"hooks": hooks, "tiles": tiles, "sections": sections, "col_tiles": sum(counts)}
+    values["strides"] = strides(hooks.sections)
     source = render("rowwise", signature, tiles.warps, formulas=formulas(hooks), **values)
     return source, sympy.ceiling(ROWS / tiles.m) * sum(counts)
 

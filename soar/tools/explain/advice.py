@@ -38,7 +38,7 @@ def card_table(sizing: Sizing, load: Load) -> Iterator[str]:
 
 
 def card_lines(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -> Iterator[str]:
-    """`command` serves the model with default settings."""
+    """Says whether the load fits the card, and how to serve it. `command` serves the model with default settings."""
     yield f"On {card.name}: {card.gigabytes:g} GB and {card.bandwidth:,g} GB/s ({card.source})"
     share = sizing.share_needed(card, load)
     if share is None:

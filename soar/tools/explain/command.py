@@ -13,7 +13,7 @@ from soar.runtime.progress import progress
 from soar.targets import TARGETS
 from soar.tools.explain import advice
 from soar.tools.explain.cards import GPU_TARGETS, Card
-from soar.tools.explain.fusions import Notes, kernel_lines, unfused_lines
+from soar.tools.explain.fusions import Notes, kernel_lines, schedule_lines, unfused_lines
 from soar.tools.explain.sizing import MOST_SEQUENCES, Load, Sizing
 
 DEFAULT_CONTEXT = 4096
@@ -53,6 +53,7 @@ def explain(
     sections: list[Iterable[str]] = [
         [_headline(built.info)],
         kernel_lines(built.graph, notes.selected, target),
+        schedule_lines(built.graph, notes.selected, pipeline.switched(settings, built.disabled)),
         unfused_lines(None if artifact else notes.misses),
         advice.memory_lines(sizing, load),
         advice.card_lines(sizing, card, load, command) if card else advice.card_table(sizing, load),

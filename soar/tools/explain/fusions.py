@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
+from soar.codegen import schedules
 from soar.dump import Dump
 from soar.dump.layers import layers_text, with_layer
 from soar.dump.listing import Block, Listing
@@ -11,10 +12,11 @@ from soar.dump.misses import Miss, misses_of
 from soar.passes.rewrite import Report
 from soar.planning.bucket_shapes import Bucket
 from soar.runtime.graph import Graph, Node
+from soar.targets import Target
 
 
 class Notes(Dump):
-    """Writes nothing, and keeps the misses of every pass and the last buckets."""
+    """A dump that writes nothing, and keeps the misses of every pass and the last buckets."""
 
     def __init__(self) -> None:
         super().__init__(None)
@@ -45,14 +47,33 @@ def kernel_lines(graph: Graph, buckets: list[Bucket], target: str) -> Iterator[s
         yield f"  In {layers_text(other.layers)}: {_difference(other, block, names)}."
 
 
+def schedule_lines(graph: Graph, buckets: list[Bucket], target: Target) -> Iterator[str]:
+    """Yields the schedules that run each matmul and attention of a layer, and why the others never do."""
+    yield f"Schedules on {target.name}"
+    cores = {node for kernel in Listing(graph).typical().kernels for node in kernel}
+    for fused in (fused for fused in buckets[0].kernels if fused.core in cores):
+        assert fused.core
+        body = (bucket for bucket in buckets if bucket.stage in ("decode", "mixed"))
+        problems = [each for bucket in body for each in schedules.problems(fused, bucket.stage, bucket.rows, target)]
+        yield f"  {_op_text(fused.core)}"
+        for schedule in schedules.SCHEDULED_OPS[fused.core.op].schedules:
+            rows = [each.rows for each in problems if schedules.schedule_of(schedules.choose(each, target)) is schedule]
+            if rows:
+                span = " to ".join(f"{count:,}" for count in sorted({min(rows), max(rows)}))
+                yield f"      {schedule.name}: rows {span}"
+            else:
+                reasons = dict.fromkeys(schedule.declines(each, target) or "another comes first" for each in problems)
+                yield f"      {schedule.name} is not used: {'; '.join(reasons)}"
+
+
 def _functions(buckets: list[Bucket]) -> dict[Node, list[str]]:
-    """The launches of each kernel, by its first node."""
+    """Returns the launches of each kernel, by its first node."""
     calls_of = (pair for bucket in buckets for pair in bucket.calls_of.items())
     return {fused.nodes[0]: [call.source.function for call in calls] for fused, calls in calls_of}
 
 
 def _parts(kernel: list[Node]) -> Iterator[str]:
-    """A line for each module's ops. Takes only choose columns, so they are left out."""
+    """Yields a line for each module's ops. Takes only choose columns, so they are left out."""
     nodes = [node for node in kernel if node.op != "take"] or kernel
     for module, group in groupby(nodes, lambda node: with_layer(node.module, "\n").rpartition("\n")[2].lstrip(".")):
         counts = Counter(map(_op_text, group))

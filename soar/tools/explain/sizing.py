@@ -22,7 +22,7 @@ MOST_SEQUENCES = EngineOptions.max_num_batched_tokens  # each needs a row of the
 
 
 class Load(NamedTuple):
-    """So many sequences at once, each as long as the context."""
+    """A load is so many sequences at once, each as long as the context."""
 
     sequences: int
     context: int
@@ -54,7 +54,7 @@ class Sizing:
         self._attentions = [node.attrs for node in graph.nodes() if node.op == "paged_attention"]
 
     def fixed(self, load: Load) -> dict[str, int]:
-        """The bytes that are set aside before the KV pool takes the rest."""
+        """Returns the bytes that are set aside before the KV pool takes the rest."""
         return {
             "weights": self._weights,
             "workspace": self._workspace,
@@ -71,15 +71,15 @@ class Sizing:
             return 0
 
     def share_needed(self, card: Card, load: Load) -> float | None:
-        """The least `gpu_memory_utilization`, from the default up, at which no sequence is ever preempted."""
+        """Returns the least `gpu_memory_utilization`, from the default up, at which no sequence is ever preempted."""
         return next((share for share in SHARES if self.pool_pages(card, load, share) >= load.pages), None)
 
     def most_sequences(self, card: Card, context: int) -> int:
-        """At the default share of the card."""
+        """Returns how many sequences fit, at the default share of the card."""
         return _largest(lambda count: self._fits(card, Load(count, context)), MOST_SEQUENCES)
 
     def longest_context(self, card: Card, sequences: int) -> int:
-        """At the default share of the card."""
+        """Returns the longest context that fits, at the default share of the card."""
 
         def context(pages: int) -> int:
             return min(pages * PAGE_TOKENS, self.model.max_length)
@@ -91,7 +91,7 @@ class Sizing:
         return self.pool_pages(card, load, SHARES[0]) >= load.pages
 
     def kv_read(self, load: Load) -> int:
-        """The bytes of KV that a decode step reads. A layer with a window keeps every token, and reads only those."""
+        """Returns the bytes of KV that a decode step reads. A layer with a window reads only that many tokens."""
         layers = self.model.page_bytes()
         return load.sequences * sum(
             min(load.context, each["window"] or load.context) * layers[each["layer"]] // PAGE_TOKENS
@@ -99,7 +99,7 @@ class Sizing:
         )
 
     def token_limit(self, card: Card, load: Load) -> float:
-        """Tokens a second, over all the sequences, if steps took only the time to read their weights and KV."""
+        """Returns the tokens a second of all the sequences, if steps took only the time to read weights and KV."""
         return load.sequences * card.bandwidth * 1e9 / (self.weights_read + self.kv_read(load))
 
 
@@ -108,5 +108,5 @@ def _bytes(weight: Node) -> int:
 
 
 def _largest(holds: Callable[[int], bool], most: int) -> int:
-    """The largest number up to `most` for which it holds, or 0. It must hold for all that are smaller."""
+    """Returns the largest number up to `most` for which it holds, or 0. It must hold for all that are smaller."""
     return bisect_left(range(1, most + 1), True, key=lambda number: not holds(number))

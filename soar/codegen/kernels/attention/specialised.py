@@ -60,4 +60,4 @@ def _source(layer: Layer, tiles: KeyRingTiles, tokens: int, span_tokens: int, pd
     constants |= {"PAGE": PAGE_TOKENS, "BLOCK_T": tiles.keys, "STAGES": tiles.stages}
     constants |= {"TOKENS": tokens, "TILES": ceil_div(span_tokens, tokens)}
     values = {"layer": layer, "constants": constants, "log2_scale": layer.scale / math.log(2)}
-    return render("attention/specialised", Signature("attend_chunks", parameters, pdl), 4, **values)
+    return render("attention/specialised", Signature("attend_prefill", parameters, pdl), 4, **values)

@@ -146,7 +146,7 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
     inputs = layer.input_parameters(pool)
     out = {"out_ptr": pointer_type(layer.dtype)}
     if tiles.splits == 1:
-        signature = Signature("attend_chunks" if prefill else "attend", inputs | out, pdl)
+        signature = Signature("attend_prefill" if prefill else "attend", inputs | out, pdl)
         return render("attention/tiled", signature, tiles.warps, tiles.stages, **values), None
     shares = {"partial_ptr": "*fp32", "log_weight_ptr": "*fp32"}
     merge = Signature("merge_splits", shares | {"positions_ptr": "*i32", "count_ptr": "*i32"} | out, pdl)

@@ -46,7 +46,7 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
 
 
 def helpers(random_dtypes: Iterable[str], pdl: bool) -> dict[str, Source]:
-    """The kernels that the host launches itself, outside any program."""
+    """Returns the kernels that the host launches itself, outside any program."""
     parameters = {"message_ptr": "*i32", "state_ptr": "*i32", "pairs": "i32"}
     sources = {"receive": render("engine/receive", Signature("receive", parameters, False), 4, block=RECEIVE_BLOCK)}
     signature = Signature("probe", {"words_ptr": "*i32", "sums_ptr": "*i32"}, False)
@@ -78,14 +78,13 @@ def _call(
     scratch: dict[str, Scratch] | None = None,
     **values: int,
 ) -> Call:
-    """A kernel whose parameters are named after the buffers and numbers that they take."""
-    parameters = {
-        name if name in NUMBERS else f"{name}_ptr": "i32"
-        if name in NUMBERS
-        else "*fp32"
-        if name in FLOAT_BUFFERS
-        else "*i32"
-        for name in names.split()
-    }
+    """Emits a kernel whose parameters are named after the buffers and numbers that they take."""
+    parameters = dict(map(_parameter, names.split()))
     source = render(f"engine/{template}", Signature(template, parameters, target.pdl), warps, **values)
     return Call(source, programs, tuple((scratch or {}).get(name) or Argument(name) for name in names.split()))
+
+
+def _parameter(name: str) -> tuple[str, str]:
+    if name in NUMBERS:
+        return name, "i32"
+    return f"{name}_ptr", "*fp32" if name in FLOAT_BUFFERS else "*i32"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from soar.codegen.expr import Section
 from soar.codegen.hooks import Hooks
 from soar.codegen.kernels.describe import PrintedSection, between, formulas, uses_pairs
-from soar.codegen.printer import Printer, Scope, print_stores
+from soar.codegen.printer import Printer, Scope, print_stores, strides
 from soar.codegen.sizes import ceil_div
 
 
@@ -20,8 +20,9 @@ def template_values(hooks: Hooks, block_n: int, k_step: int, scope: Scope) -> di
         "N": n,
         "K": k,
         "ragged": ragged,
-        "listed": _load_hook(hooks, Scope(scope.shape, None, "listed_k", prefix="listed_")),
+        "at_exceptions": _load_hook(hooks, Scope(scope.shape, None, "exception_k", prefix="exception_")),
         "sections": print_sections(hooks, block_n, scope),
+        "strides": strides(hooks.sections),
         "formulas": formulas(hooks),
     }
 

@@ -120,7 +120,7 @@ def _gather_source(hooks: Hooks, width: int, pdl: bool) -> Source:
     values = pointer_type(hooks.dtype)
     parameters = {"x_ptr": values, "starts_ptr": "*i32", "columns_ptr": "*i32", "out_ptr": values, "count_ptr": "*i32"}
     sizes = {"N": n, "K": k, "block": power_of_two(k), "width": width}
-    return render("matmul/gather_exceptions", Signature("gather_listed", parameters, pdl), 8, hooks=hooks, **sizes)
+    return render("matmul/gather_exceptions", Signature("gather_exceptions", parameters, pdl), 8, hooks=hooks, **sizes)
 
 
 @cache
@@ -132,7 +132,7 @@ def _source(hooks: Hooks, tiles: RingTiles, pdl: bool) -> Source:
     words = weight_bytes // (tiles.n * weights.planes * ITEM_BYTES[stored])  # of one plane, in a step
     descriptors = {"x_desc": _block(hooks.dtype, tiles.m, tiles.k), "weight_desc": _block(stored, tiles.n, words)}
     if weights.has_exceptions:
-        descriptors["listed_desc"] = descriptors["x_desc"]
+        descriptors["gathered_desc"] = descriptors["x_desc"]
     parameters = descriptors | pointer_parameters(_pointers(hooks)) | {"count_ptr": "*i32"}
     if tiles.split > 1:
         parameters |= {"partial_ptr": "*fp32", "arrivals_ptr": "*i32"}
