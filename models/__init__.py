@@ -1,1 +1,1 @@
-"""Reads Hugging Face model folders, and adapts transformers models for capture."""
+"""Reads Hugging Face model folders: their configs, checkpoints and tokenizers."""

@@ -52,15 +52,8 @@ class LLM:
         options, backend = given.for_engine(), given.backend
         config = None if given.speculative_config is None else SpeculativeConfig.read(given.speculative_config)
         self.phases = Phases()
-        find = partial(
-            find_artifact,
-            backend=backend,
-            load_format=given.load_format,
-            max_num_batched_tokens=options.max_num_batched_tokens,
-            download_dir=given.download_dir,
-        )
-        self.artifact = find_artifact(model, **vars(given))
-        draft = find(config.model, revision=config.revision) if config and config.model else None
+        self.artifact = find_artifact(model, given)
+        draft = find_artifact(config.model, given.for_draft(config.revision)) if config and config.model else None
         self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
         make_engine: Callable[..., Engine] = Engine

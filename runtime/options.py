@@ -7,7 +7,7 @@ arguments of the Ray builder and the reference page all derive from those fields
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Self, TypeVar, get_args, get_origin
@@ -19,7 +19,6 @@ from soar.runtime.checks import (
     SEEDS,
     Check,
     boolean,
-    check_number,
     choice,
     integer,
     one_of,
@@ -124,10 +123,6 @@ def dtype_name(dtype: object) -> str:
 def kv_cache_name(dtype: object) -> str:
     """Returns auto or fp8."""
     return choice("kv_cache_dtype", dtype, ("auto", "fp8", "fp8_e4m3")).removesuffix("_e4m3")
-
-
-def rank_count(size: object) -> int | None:
-    return None if size is None else check_number("tensor_parallel_size", size, 1, whole=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,6 +243,10 @@ class LLMOptions(EngineOptions, ModelOptions):
 
     def for_engine(self) -> EngineOptions:
         return EngineOptions(**{spec.name: getattr(self, spec.name) for spec in EngineOptions.specs()})
+
+    def for_draft(self, revision: str | None) -> Self:
+        """Returns the options of a draft model, which has its own dtypes and is never split."""
+        return replace(self, revision=revision, dtype="auto", kv_cache_dtype="auto", tensor_parallel_size=None)
 
 
 def host_memory() -> tuple[int, int]:

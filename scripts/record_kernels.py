@@ -21,7 +21,7 @@ from scripts.tiny_configs import tiny_config
 from soar import model_sources, pipeline
 from soar.codegen.source import Source
 from soar.export import weights
-from soar.models.adapter import CausalLM
+from soar.frontend.adapter import CausalLM
 from soar.planning.bucket_shapes import bucket_shapes
 from soar.planning.plan_memory import sources_of
 from soar.planning.select_kernels import select_kernels

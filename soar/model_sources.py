@@ -19,10 +19,10 @@ from soar.export.weights import write_weights
 from soar.formats import FORMATS
 from soar.formats.base import QuantisedFormat
 from soar.formats.fp8 import Fp8
+from soar.frontend.adapter import CausalLM
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
 from soar.frontend.own_module import OwnModule
-from soar.models.adapter import CausalLM
 from soar.models.folder import ModelFolder
 from soar.models.quantised import grid
 from soar.models.text import export_text, export_tokenizer

@@ -16,7 +16,6 @@ from soar.runtime.graph.dtypes import FP8
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 
-BACKENDS = ("auto", "cuda", "cpu", "interpreter")
 WITHOUT_THE_GPU = (
     'To run on the CPU instead, give --backend cpu, or backend="cpu" in Python. '
     "To compile here, name the target: --target cpu, or that of the GPU which will serve."

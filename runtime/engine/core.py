@@ -116,7 +116,14 @@ class Engine:
     def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:
         if self.tokenizer is None or not params.detokenize:
             return None
-        return Detokenizer.for_request(self.tokenizer, prompt, params)
+        return Detokenizer(
+            self.tokenizer,
+            prompt,
+            stop=params.stop or (),
+            skip_special_tokens=params.skip_special_tokens,
+            include_stop_str_in_output=params.include_stop_str_in_output,
+            keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
+        )
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)

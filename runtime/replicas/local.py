@@ -53,7 +53,7 @@ def serve(model: str, engine: LLMOptions, options: ServerOptions, replicas: int)
         backend, _ = choose_backend(engine.backend, targets)
         settings = replace(settings, engine=replace(engine, backend=backend))
         gpus_each = _gpus_each(settings)
-        find_artifact(model, **vars(settings.engine))  # so that a bad model is refused before Ray starts
+        find_artifact(model, settings.engine)  # so that a bad model is refused before Ray starts
         folder = session.make_folder()
         logger.info("Starting %d replicas. Ray's logs are in %s until the server stops.", replicas, folder)
         return _supervise(DriverJob(settings, gpus_each, listener.fileno(), folder), listener)

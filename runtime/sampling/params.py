@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any, Self
 
 from soar.runtime.artifact.state import MAX_BIASES, MAX_LOGPROBS
-from soar.runtime.checks import check_field, check_flags, check_number
+from soar.runtime.checks import SEEDS, check_field, check_flags, check_number
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 
 GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 MAX_STOP_TOKENS = 128
 MAX_CHOICES = 16384
-SEEDS = -(2**63), 2**64 - 1  # signed or unsigned
 
 
 class RequestOutputKind(Enum):

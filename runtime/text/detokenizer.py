@@ -7,7 +7,6 @@ character, and cannot be flushed.
 import codecs
 from collections.abc import Container, Sequence
 
-from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.text.tokenizer import Tokenizer
 
 MAX_PARTIAL_BYTES = 3  # of an unfinished UTF-8 character
@@ -43,17 +42,6 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for token in prompt_ids[-MAX_PARTIAL_BYTES:]:  # a character that the prompt leaves open goes to the reply
             self._utf8.decode(tokenizer.token_bytes(token, skip_special_tokens))
-
-    @classmethod
-    def for_request(cls, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams) -> "Detokenizer":
-        return cls(
-            tokenizer,
-            prompt_ids,
-            stop=params.stop or (),
-            skip_special_tokens=params.skip_special_tokens,
-            include_stop_str_in_output=params.include_stop_str_in_output,
-            keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
-        )
 
     @property
     def text(self) -> str:

@@ -5,9 +5,9 @@ import torch
 from transformers import masking_utils
 
 from soar import SoarError
+from soar.frontend.adapter import CausalLM
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
-from soar.models.adapter import CausalLM
 from tests.support.families import logits, random_model, random_prompts, tiny_config
 from tests.support.small_graphs import assert_close, evaluate
 

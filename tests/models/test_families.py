@@ -7,8 +7,8 @@ import pytest
 
 import soar
 from soar import pipeline
+from soar.frontend.adapter import CausalLM
 from soar.model_sources import captured_graph
-from soar.models.adapter import CausalLM
 from soar.models.folder import open_model
 from soar.passes.rewrite import Report
 from soar.runtime.artifact.reader import Artifact

@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import soar
 from soar import LLM, SamplingParams
+from soar.frontend.adapter import CausalLM
 from soar.model_sources import captured_graph
-from soar.models.adapter import CausalLM
 from soar.models.folder import open_model
 from soar.runtime.graph import reference
 from tests.support.families import GROUPED, logits, random_model, random_prompts, tiny_config

@@ -4,7 +4,7 @@ import pytest
 
 import soar
 from soar import LLM, SamplingParams, SoarError
-from soar.models.adapter import CausalLM
+from soar.frontend.adapter import CausalLM
 from soar.runtime.artifact.reader import Artifact
 from tests.support.families import logits, random_model, random_prompts, tiny_config
 from tests.support.folders import edit_json

@@ -13,8 +13,8 @@ import pytest
 
 from soar import pipeline
 from soar.dump import Dump
+from soar.frontend.adapter import CausalLM
 from soar.model_sources import captured_graph
-from soar.models.adapter import CausalLM
 from soar.models.folder import open_model
 from tests.support.families import FAMILIES, MORE_FAMILIES, random_model, tiny_config
 from tests.support.paths import DATA

@@ -19,12 +19,11 @@ from urllib.parse import urlsplit
 
 import h11
 
-from soar.runtime.checks import check_field
 from soar.runtime.errors import SoarError
 from soar.tools.bench import report
+from soar.tools.bench.options import LoadOptions
 from soar.tools.bench.workloads import Result
 
-URL = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(/[!-~]*)?"
 TIMEOUT_SECONDS = 600  # of one request
 SAFE_VOCABULARY = 10_000  # ids that any model has, for a server that does not give its vocabulary's size
 WORDS = ("time", "year", "way", "day", "man", "world", "life", "hand", "part", "child", "eye", "place", "work", "week")
@@ -145,31 +144,11 @@ class Measured:
         return [*(Result(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
 
 
-@dataclass(frozen=True)
-class Load:
-    """By default, the requests of the offline throughput workload."""
-
-    url: str
-    requests: int = 256
-    concurrency: int | None = None
-    rate: float | None = None
-    input_len: str = "100-1024"
-    output_len: str = "100-1024"
-    temperature: float = 0.6
-    ignore_eos: bool = True
-    chat: bool = False
-    served_model_name: str | None = None
-    api_key: str | None = None
+class Load(LoadOptions):
+    """Makes the requests that its options describe, and sends them."""
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(URL, self.url, re.ASCII):
-            raise SoarError(f"--url must be like http://127.0.0.1:8000, not {self.url!r}.")
-        if self.api_key and not re.fullmatch("[!-~]+( +[!-~]+)*", self.api_key):
-            raise SoarError("--api-key must be printable ASCII, with no space or line break around it.")
-        check_field(self, "requests", 1, whole=True)
-        check_field(self, "concurrency", 1, whole=True, optional=True)
-        check_field(self, "rate", 0, above=True, optional=True)
-        check_field(self, "temperature", 0)
+        super().__post_init__()
         self.lengths()
 
     def lengths(self) -> list[tuple[int, int]]:

@@ -15,15 +15,15 @@ from soar.dump import Dump
 from soar.export.writer import write_artifact
 from soar.models.folder import ModelFolder, open_model
 from soar.models.text import export_text
+from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
 from soar.runtime.backends.plan_runner import PlanRunner
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
-from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
-from soar.runtime.options import EngineOptions, dtype_name, host_memory
+from soar.runtime.options import EngineOptions, host_memory
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
@@ -31,6 +31,7 @@ from soar.tools.verify import engine
 from soar.tools.verify.end_to_end import check_end_to_end
 from soar.tools.verify.findings import Departure, Findings
 from soar.tools.verify.kernels import check_kernels
+from soar.tools.verify.options import VERIFIED_OPTIONS, VerifyOptions
 from soar.tools.verify.oracle import Oracle, dequantised, first_layers, with_plain_index
 from soar.tools.verify.passes import check_passes, check_weights
 from soar.tools.verify.rig import Rig
@@ -50,37 +51,23 @@ class Subject(NamedTuple):
     keys: Sequence[str]
 
 
-def verify(
-    model: str | os.PathLike[str],
-    *,
-    layers: int | None = None,
-    tokens: int = 96,
-    target: Iterable[str | Target] = (),
-    dtype: str = "auto",
-    weight_format: str = "auto",
-    kv_cache_dtype: str = "auto",
-    deterministic: bool = False,
-    disable_pass: Iterable[str] = (),
-    add_pass: Iterable[Any] = (),
-    kernels: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
-    download_dir: str | None = None,
-) -> int:
-    """Prints what it finds, and returns the exit status."""
-    check_number("tokens", tokens, 8, whole=True)
-    if layers is not None:
-        check_number("layers", layers, 1, whole=True)
-    targets, dtype = [replace(each, deterministic=deterministic) for each in _targets(target)], dtype_name(dtype)
-    changes, files = pipeline.Changes.of(disable_pass, add_pass, weight_format, kv_cache_dtype), kernel_files(kernels)
+def verify(model: str | os.PathLike[str], **keywords: Any) -> int:
+    """Prints what it finds, and returns the exit status. It takes `VerifyOptions` and the `VERIFIED_OPTIONS`."""
+    options = CompileOptions(**{name: keywords.pop(name) for name in VERIFIED_OPTIONS if name in keywords})
+    checks = VerifyOptions.from_keywords("verify", keywords)
+    targets = [replace(each, deterministic=bool(options.deterministic)) for each in _targets(checks.target)]
+    changes = pipeline.Changes.of(options.disable_pass, options.add_pass, options.weight_format, options.kv_cache_dtype)
+    files = kernel_files(options.kernels)
     if is_artifact(model):
         raise SoarError(f"{model} is an artifact, which transformers cannot run. Give the model that it was made from.")
-    folder, info = _cut(open_model(model, revision=revision, download_dir=download_dir), layers, dtype)
+    whole = open_model(model, revision=options.revision, download_dir=options.download_dir)
+    folder, info = _cut(whole, checks.layers, options.dtype)
     findings = Findings()
     try:
         with tempfile.TemporaryDirectory(prefix="soar-") as scratch:
-            oracle = _oracle(folder, info, tokens, Path(scratch))
+            oracle = _oracle(folder, info, checks.tokens, Path(scratch))
             findings.heading("Passes: the logit error against transformers, both in float32")
-            optimised = check_passes(folder, dtype, changes, oracle, findings)
+            optimised = check_passes(folder, options.dtype, changes, oracle, findings)
             _check_plans(optimised, _subjects(optimised, targets, files), oracle, Path(scratch), findings)
     except Departure as departure:
         print(f"\nThe first to depart is {departure}.")

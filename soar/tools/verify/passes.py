@@ -8,7 +8,7 @@ from torch import Tensor
 
 from soar import model_sources, pipeline
 from soar.formats import FORMATS
-from soar.models.adapter import CausalLM
+from soar.frontend.adapter import CausalLM
 from soar.models.folder import ModelFolder
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.quantise_cache import quantise_cache
