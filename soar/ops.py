@@ -9,6 +9,7 @@ from torch import Tensor
 
 from soar.formats import format_of
 from soar.formats.base import DENSE, Part, QuantisedFormat, WeightFormat
+from soar.formats.column_major import ColumnMajor
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
 from soar.runtime.graph.columns import Columns
 
@@ -117,7 +118,10 @@ def dequantise(parts: Sequence[Node], weight_format: QuantisedFormat, shape: tup
 
 
 def weight_format(matrix: Node) -> WeightFormat:
-    return format_of(matrix.attrs) if matrix.op == "dequantise" else DENSE
+    """Returns the format in which kernels find a matrix of a packed graph."""
+    if matrix.op == "dequantise":
+        return format_of(matrix.attrs)
+    return ColumnMajor() if matrix.attrs.get("transposed") else DENSE
 
 
 def dequantises_rows(node: Node) -> bool:

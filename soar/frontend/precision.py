@@ -91,6 +91,8 @@ class Precision:
                 return [operand(*pair) for pair in zip(source, value, strict=True)]
             if isinstance(value, Node) and value.dtype == "float32" and _is_cast_by_its_readers(call):
                 return value  # a matmul stores it in the dtype that it multiplies in, and a lookup rounds its rows
+            if isinstance(value, View) and source.meta.get("role") == "number" and call.name not in ROUND_NUMBERS:
+                return value
             if isinstance(value, View | Node):
                 fits = source.meta["val"].dtype in (dtype, torch.bool)
                 return _rounded(value, dtype) if not fits and (rounds or source in self._positional) else value

@@ -111,7 +111,7 @@ class _Memory:
             if isinstance(node, Scratch):  # of 16-bit values
                 height = _evaluate(node.nbytes, bucket.rows) // (2 * value.columns)
             elif node.is_static:
-                height = node.width
+                height = node.shape[1] if node.attrs.get("transposed") else node.width
             else:  # the caller's buffers have as many rows as fit
                 height = 0 if node.op in ("input", "write_kv") or node in self._outputs else rows
             return self._argument(node, offsets, bucket, rows)._replace(matrix=(height, value.columns))

@@ -17,7 +17,9 @@ from torch._guards import CompileContext
 from soar import pipeline
 from soar.dump import Dump
 from soar.dump.folder import SUMMARY, DumpFolder
+from soar.frontend.aten import TRANSPOSES
 from soar.frontend.origins import brief, source_lines
+from soar.frontend.traced import op_name
 from soar.frontend.views import Unsupported
 from soar.options import CompileOptions
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
@@ -26,6 +28,7 @@ from soar.runtime.checks import boolean, choice
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import TOKENS
 from soar.targets import TARGETS
+from soar.torch_backend.flattening import is_mutation
 from soar.torch_backend.regions import Region, find_regions, target_name
 from soar.torch_backend.runners import KernelRunner, ReferenceRunner, Runner
 from soar.torch_backend.tracing import marked_dynamic, trace
@@ -60,6 +63,8 @@ def compile_graph(
         compiled.append(f"{name} compiles {', '.join(node.name for node in region.members)}")
         dump = Dump(folder / name, f"{folder.name}, {name}") if folder else Dump(None)
         _put_in_place(_compile_region(region, settings, interpret, dump))
+    for node in [node for node in eager if op_name(node) in TRANSPOSES and not (node.users or is_mutation(node))]:
+        traced.graph.erase_node(node)  # a kernel reads its source instead
     _write_summary(folder, [*compiled, *_eager_lines(traced.graph, eager)])
     traced.recompile()
     return traced.forward if compiled else module.forward

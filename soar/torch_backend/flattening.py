@@ -33,7 +33,7 @@ MATMULS = {"linear": 0, "matmul": 0, "mm": 0, "addmm": 1}  # the place of x amon
 KNOWN = BROADCASTS | RESHAPES | ALONG_AXES | NORMS | COPIES | MATMULS.keys()
 MAX_WIDTH = 1 << 20  # lowering labels every column
 
-Role = Literal["activation", "vector", "matrix"]
+Role = Literal["activation", "vector", "matrix", "number"]
 Shape = Sequence[int | SymInt]
 
 
@@ -46,7 +46,11 @@ class Flattener:
         self.graph = fx.Graph()
         self.copies: dict[fx.Node, fx.Node] = {}
         self.placeholders: dict[tuple[fx.Node, Role, torch.dtype, tuple[int, ...]], fx.Node] = {}
-        self._dynamic = {*dynamic, *free_symbols(self.lead)}
+        # Dynamo may give an input's rows and width one symbol, only because they are equal in its first call.
+        widths = [
+            each.shape[-1:] for node in first.all_input_nodes if node.op == "placeholder" for each in _tensors(node)
+        ]
+        self._dynamic = {*dynamic, *(free_symbols(self.lead) - free_symbols(widths))}
         self._mode = FakeTensorMode(shape_env=(sizes := ShapeEnv()))
         self._rows = sizes.create_unbacked_symint()
 
@@ -80,6 +84,8 @@ class Flattener:
         first = node.all_input_nodes[0]
         if name == "getitem" and first in self.copies:
             return node.target, (self.copies[first], node.args[1]), {}
+        if name == "view" and result.dtype != first.meta["val"].dtype:
+            raise Unsupported("reads bits as another type")
         if name in RESHAPES or (name == "slice" and _is_same(first.meta["val"].shape, result.shape)):
             return torch.ops.aten.reshape.default, (self._activation(first), [-1, *self._inner(result)]), {}
         if name in COPIES and name != "dropout":
@@ -111,7 +117,7 @@ class Flattener:
         name, value, result = op_name(node), source.meta["val"], _results(node)[0]
         if not isinstance(value, Tensor):
             varies = name in BROADCASTS and name != "pow" and free_symbols(value)
-            return self._placeholder(source, "vector", [], torch.float32) if varies else self._fixed(value)
+            return self._placeholder(source, "number", [], torch.float32) if varies else self._fixed(value)
         if name in MATMULS and place == MATMULS[name] + 1:
             if value.ndim != 2 or result.ndim != len(self.lead) + 1:
                 raise Unsupported("is not a product of rows and one matrix")
@@ -140,7 +146,7 @@ class Flattener:
         if key not in self.placeholders:
             self.placeholders[key] = self.graph.placeholder(f"{role}{len(self.placeholders)}")
             sizes = [self._rows, *key[3]] if role == "activation" else key[3]
-            self.placeholders[key].meta["val"] = self._example(sizes, dtype)
+            self.placeholders[key].meta = {"val": self._example(sizes, dtype), "role": role}
         return self.placeholders[key]
 
     def _example(self, shape: Shape, dtype: torch.dtype) -> Tensor:

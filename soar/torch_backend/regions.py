@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor, fx
 
 from soar import ops
-from soar.frontend.aten import MOVEMENTS
+from soar.frontend.aten import MOVEMENTS, TRANSPOSES
 from soar.frontend.lower import attribute, lower_op
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
@@ -36,7 +36,7 @@ class Port(NamedTuple):
     shape: tuple[int, ...]  # of one row, unless it is a weight
     is_weight: bool  # whether all rows share it
     is_number: bool  # whether it is a Python number that changes between calls
-    is_transposed: bool = False  # whether kernels read its transpose
+    is_transposed: bool = False  # whether it is its transpose that is contiguous
 
 
 @dataclass
@@ -58,11 +58,23 @@ class Region:
         """Returns the region with its graph after the passes, and an operand for each weight of that."""
         assert isinstance(graph, PackedGraph)
         ports = {port.name: port for port in self.operands}
-        weights = [
-            ports[recipe.attrs["name"]]._replace(name=name, is_transposed=bool(recipe.attrs.get("transposed")))
-            for name, recipe in graph.recipes.items()
-        ]
+        packed = (node for node in graph.nodes() if node.op == "weight")
+        weights = [_in_place(node, graph.recipes[node.attrs["name"]], ports) for node in packed]
         return replace(self, graph=graph, operands=[*(ports[name] for name in graph.inputs()), *weights])
+
+
+def _in_place(weight: Node, recipe: Node, ports: Mapping[str, Port]) -> Port:
+    """Returns the port of a packed weight. It marks a matrix as transposed if that is how it lies in memory."""
+    assert recipe.op == "weight", "nothing of a weight is computed ahead"
+    port = ports[recipe.attrs["name"]]._replace(name=weight.attrs["name"])
+    if len(weight.shape) == 1:
+        return port
+    example = port.source.meta["val"]
+    flips = not example.is_contiguous() and example.T.is_contiguous()
+    weight.attrs = weight.attrs | {"transposed": flips != bool(recipe.attrs.get("transposed"))}
+    if flips and op_name(port.source) in ("t", "numpy_T", "mT") and port.source.all_input_nodes[0].op == "placeholder":
+        return port._replace(source=port.source.all_input_nodes[0])  # which saves making two views in each call
+    return port._replace(is_transposed=flips)
 
 
 class _Declined(Exception):
@@ -87,8 +99,8 @@ def find_regions(graph: fx.Graph, dynamic: Collection[sympy.Symbol], eager: dict
 def _grow(first: fx.Node, dynamic: Collection[sympy.Symbol], eager: Collection[fx.Node]) -> Flattener:
     """Takes ops from `first` on. It passes over one that it cannot take, if that may as well run before them all."""
     try:
-        if op_name(first) in RESHAPES:
-            raise Unsupported("only reshapes, which needs no kernel")
+        if op_name(first) in RESHAPES | TRANSPOSES:
+            raise Unsupported("only reshapes or transposes, which needs no kernel")
         flat = Flattener(first, dynamic)
         _check_device(flat.device)
         flat.add(first)
@@ -131,7 +143,7 @@ def _lower(flat: Flattener) -> Region:
     results = [node for node in flat.copies if any(user not in flat.copies for user in node.users)]
     _check_results(results, flat)
     flat.graph.output([flat.copies[node] for node in results])
-    values: dict[fx.Node, Any] = {copy: _leaf(copy, role) for (_, role, *_), copy in flat.placeholders.items()}
+    values: dict[fx.Node, Any] = {copy: _leaf(copy) for copy in flat.placeholders.values()}
     operand_dtypes = {source.meta["val"].dtype for source, *_ in flat.placeholders if not _is_number(source)}
     precision = Precision(list(flat.copies.values()), (), operand_dtypes.intersection(HALVES))
     for node, copy in flat.copies.items():
@@ -172,12 +184,12 @@ def _check_groups(node: fx.Node, lowered: Node) -> None:
         raise _Declined(node, f"reduces over more than {MAX_GROUP} values")
 
 
-def _leaf(placeholder: fx.Node, role: str) -> View | Node:
+def _leaf(placeholder: fx.Node) -> View | Node:
     shape, row_axis = layout(placeholder.meta["val"])
     name, dtype = placeholder.name, FLOATS[placeholder.meta["val"].dtype]
-    if role == "matrix":
+    if placeholder.meta["role"] == "matrix":
         return ops.weight(name, tuple(shape), dtype)
-    if role == "vector":
+    if row_axis is None:
         return View.of(ops.weight(name, (math.prod(shape),), dtype), shape, None)
     return View.of(ops.graph_input(name, math.prod(shape[1:]), dtype), shape, row_axis)
 

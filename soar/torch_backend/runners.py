@@ -25,7 +25,7 @@ from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.device import Action, Buffer
 from soar.runtime.backends.launcher import Launcher
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import reference
+from soar.runtime.graph import Node, reference
 from soar.targets import Target
 from soar.torch_backend.regions import Port, Region
 
@@ -46,8 +46,9 @@ class Runner(ABC):
     def call(self, *values: Any) -> list[Tensor]:
         region = self.region
         operands = list(map(self._dense, values, region.operands))
-        leading = operands[0].shape[: region.leading_rank]
-        results = [torch.empty(leading + each.shape, dtype=each.dtype, device=region.device) for each in region.results]
+        first = operands[0]
+        leading = first.shape[: region.leading_rank]
+        results = [first.new_empty(leading + each.shape, dtype=each.dtype) for each in region.results]
         if rows := leading.numel():
             self._run(rows, operands + results)
         return results
@@ -82,11 +83,13 @@ class ReferenceRunner(Runner):
     @torch.autocast("cpu", enabled=False)
     def _run(self, rows: int, tensors: list[Tensor]) -> None:
         named = {port.name: tensor for port, tensor in zip(self.region.ports, tensors, strict=True)}
-        values = self._routine(
-            {node: named[node.attrs["name"]].view(-1, node.shape[-1]).float() for node in self._leaves}
-        )
+        values = self._routine({node: _as_rows(named[node.attrs["name"]], node).float() for node in self._leaves})
         for name, node in self.region.graph.outputs.items():
             named[name].view(rows, -1).copy_(values[node])
+
+
+def _as_rows(tensor: Tensor, node: Node) -> Tensor:
+    return tensor.T if node.attrs.get("transposed") else tensor.view(-1, node.shape[-1])
 
 
 class _Bucket(NamedTuple):

@@ -8,15 +8,19 @@ import sympy
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.autograd import forward_ad, grad_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._pytree import tree_leaves
 
 from soar.frontend.views import Unsupported
 
-# The calls that give no value, and that a trace keeps.
-STATEMENTS = (operator.setitem, torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast)
+INFERENCE_BLOCK = grad_mode._enter_inference_mode, grad_mode._exit_inference_mode
+# The calls that give no value, and that a trace either keeps or can do without.
+STATEMENTS = (
+    *(operator.setitem, torch._C._set_grad_enabled, torch._C._log_api_usage_once),
+    *(torch.amp._enter_autocast, torch.amp._exit_autocast, *INFERENCE_BLOCK),
+)
 
 
 def trace(module: fx.GraphModule) -> fx.GraphModule:
@@ -54,6 +58,11 @@ def _tensors(value: Any) -> list[Tensor]:
 
 class _Retracer(fx.Interpreter):
     """Runs Dynamo's graph, and checks each result's dtype. The tracer records an autocast block without entering it."""
+
+    def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if target in INFERENCE_BLOCK:  # the tracer would not see it
+            return get_proxy_mode().tracer.create_node("call_function", target, args, kwargs)  # type: ignore[union-attr]
+        return super().call_function(target, args, kwargs)
 
     def run_node(self, n: fx.Node) -> Any:
         value = super().run_node(n)

@@ -183,7 +183,7 @@ REFUSED = {  # the block, the op, and the reason
         "conv1d",
         UNKNOWN,
     ),
-    "softmax over tokens": (lambda m, x: x.softmax(1), "softmax", UNKNOWN),
+    "softmax over tokens": (lambda m, x: x.softmax(1), "softmax", "mixes tokens"),
     "roll": (lambda m, x: x.roll(SAMPLE_TOKENS, 1), "roll", UNKNOWN),
     "flip": (lambda m, x: x.flip(1), "flip", MIXES),
     "mean over tokens": (lambda m, x: x - x.mean(1, keepdim=True), "mean", MIXES),

@@ -8,8 +8,10 @@ import torch
 from torch.nn import functional
 
 from soar import ops
-from soar.runtime.graph import reference
+from soar.runtime.graph import COLLECTIVES, reference
 from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.op_table import OPS
+from soar.runtime.graph.pointwise import POINTWISE
 from tests.support.small_graphs import assert_close, f, graph_of, hidden
 
 
@@ -50,3 +52,9 @@ def test_the_last_queries_attend_as_in_the_whole_sequence(count, window):
     node = ops.attention(hidden(32), hidden(), hidden(), 8, 0.7, window, None, "float32")
     got = reference.attend(node, q.transpose(0, 1).flatten(1)[-count:], k, v)
     assert_close(got, wanted.transpose(0, 1).flatten(1)[-count:])
+
+
+def test_the_table_of_ops_and_the_references_name_the_same_ops():
+    computed = {name for name, op in OPS.items() if op.kind in ("row", "core")}
+    assert computed <= {*reference.REFERENCES, *POINTWISE} <= OPS.keys()
+    assert all(hasattr(reference.Collectives, name) and hasattr(ops, name) for name in COLLECTIVES)

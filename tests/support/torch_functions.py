@@ -118,6 +118,7 @@ CASES = {
         lambda x, w, bias: functional.gelu(functional.linear(x, w, bias)) + x, [X, SQUARE, VECTOR], launches=1
     ),
     "columns_first": Example(lambda x, w, bias: torch.relu(x @ w + bias), [X, (WIDTH, 40), (40,)], 1),
+    "transposed": Example(lambda x, w: (x @ w.T).tanh(), [X, (40, WIDTH)], 1),
     "both_ways": Example(lambda x, w: functional.linear(x @ w, w), [X, (WIDTH, 7)], 2),
     "norm_and_matmul": Example(lambda x, gain, w: functional.linear(rms_norm(x, gain), w), [X, VECTOR, SQUARE]),
     "gated_mlp": Example(gated_mlp, [X, (40, WIDTH), (40, WIDTH), (WIDTH, 40)], 3),
@@ -258,6 +259,7 @@ def other_dtypes(compiler):
 
     x = compiler.randn(3, WIDTH)
     compiler.check(function, (x, (x * 9).long(), x < 0.5, x.double() / 3))
+    compiler.check(lambda x: (x + 1).view(torch.bfloat16) * 2, (x.half().floor(),))
     assert all(dtype in compiler.summary for dtype in ("int64", "bool", "float64"))
 
 
@@ -293,6 +295,34 @@ def numbers_that_change(compiler):
     compiler.assert_all_compiled()
 
 
+def a_changing_factor_keeps_its_precision(compiler):
+    x = compiler.randn(9, WIDTH, dtype=torch.bfloat16)
+    compiler.check(lambda x, factor: (x * factor).sin(), (x, 100.2), (x, 200.4))
+
+
+def blocks_without_gradients(compiler):
+    block, x = MlpBlock().to(compiler.device), compiler.randn(5, WIDTH)
+    for mode in torch.no_grad, torch.inference_mode:
+
+        def function(x, mode=mode):
+            with mode():
+                return block(x)
+
+        got, wanted = compiler.compile(function)(x), function(x)
+        assert_like(got, wanted)
+        assert (got.is_inference(), torch.is_grad_enabled()) == (wanted.is_inference(), True)
+    compiler.assert_all_compiled()
+
+
+def rows_that_depend_on_data(compiler):
+    def function(x):
+        return wave(x[x[:, 0] > 0]) * x.sum().item()
+
+    x = compiler.randn(9, WIDTH)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True):
+        compiler.check(function, (x,), (-x,), (-x.abs(),), fullgraph=True)
+
+
 def values_that_are_not_finite(compiler):
     def function(x, w):
         return x.amax(-1), x.softmax(-1), functional.linear(x, w).clamp(-1, 1), torch.maximum(x, w[0])
@@ -318,6 +348,8 @@ def everything_dynamic(compiler):
     compiler.check(block, *((compiler.randn(*lead, WIDTH),) for lead in [(2, 3), (5, 7), (3, 3)]), dynamic=True)
     compiler.assert_all_compiled()
     assert compiler.graphs == 1
+    compiler.check(wave, (compiler.randn(8, 8),), (compiler.randn(5, 8),), dynamic=True)
+    compiler.assert_all_compiled()
 
 
 def gradients(compiler):
@@ -361,6 +393,9 @@ HAZARDS = (
     promotion,
     autocast,
     numbers_that_change,
+    a_changing_factor_keeps_its_precision,
+    blocks_without_gradients,
+    rows_that_depend_on_data,
     values_that_are_not_finite,
     vectors_and_scalars,
     widths_that_change,
