@@ -84,7 +84,7 @@ def test_no_rule_table_or_candidate_changes_the_order_of_a_sum(name):
 
 
 def test_explain_shows_its_kernels(artifact):
-    assert "matmul" in (text := explain(str(artifact))) and "matvec" not in text
+    assert "matmul" in (text := explain(str(artifact)).partition("Schedules on")[0]) and "matvec" not in text
 
 
 @pytest.mark.slow
