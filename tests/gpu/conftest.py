@@ -1,3 +1,6 @@
+"""Shares one GPU among xdist's workers, and gives the gate its kernels if another machine built them."""
+
+import fcntl
 import gc
 import os
 from contextlib import nullcontext
@@ -5,18 +8,39 @@ from pathlib import Path
 
 import pytest
 import torch
+from cuda.bindings import driver as cu
 
+from soar.codegen.build import cubins
 from soar.runtime.backends import choose_backend, cuda
+from soar.runtime.backends.cuda_driver import check
 from soar.targets import TARGETS
 from tests.support.elsewhere import storing, taking
 
 GATE_FOLDER = os.environ.get("SOAR_TEST_GATE")  # of the artifacts that the gate takes its kernels from
 BUILD_FOR = os.environ.get("SOAR_TEST_BUILD_FOR")  # a target. With one, the gate fills that folder and runs nothing.
+GPU_BYTES_PER_WORKER = 6 << 30  # a test at real widths holds a float32 model, a narrow copy or an engine, and a context
+BUILDERS_PER_WORKER = 3  # processes that build cubins; each worker would otherwise start one for every core
+
+
+def pytest_xdist_auto_num_workers():
+    """Returns as many workers as the cores and the GPU's memory allow, for `pytest -n auto tests/gpu`."""
+    if isinstance(reason := cuda.find_gpu(), str):
+        raise pytest.UsageError(f"These tests need an NVIDIA GPU: {reason}.")
+    gpu_bytes = check(cu.cuDeviceTotalMem(check(cu.cuDeviceGet(0))))
+    cores = len(os.sched_getaffinity(0))
+    return max(1, min(cores - 1, gpu_bytes // GPU_BYTES_PER_WORKER))
+
+
+def pytest_collection_modifyitems(items):
+    """Puts the tests that need the whole GPU last, where their wait for it holds up no other."""
+    items.sort(key=lambda item: item.get_closest_marker("whole_gpu") is not None)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _gpu():
     with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setattr(cubins, "MAX_WORKERS", BUILDERS_PER_WORKER)
         if BUILD_FOR:
             patch.setattr(cuda, "find_gpu", lambda: cuda.Gpu("GPU elsewhere", BUILD_FOR))
         if isinstance(reason := cuda.find_gpu(), str):
@@ -35,10 +59,13 @@ def _kernels_built_elsewhere(request):
 
 
 @pytest.fixture(autouse=True)
-def _free_the_gpu():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
+def _share_the_gpu(request, run_folder):
+    """Holds a lock on the GPU, which a `whole_gpu` test shares with no other, until the test's memory is free."""
+    with (run_folder / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if request.node.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import os
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,12 +17,13 @@ from soar.targets import TARGETS
 from tests.support.families import greedy
 from tests.support.fp8 import publish, with_fp8_weights
 from tests.support.gate import GATE, Sweep, failing
-from tests.support.paths import ROOT
+from tests.support.paths import DATA, ROOT
 from tests.support.wide_models import LIMITS, WIDE, assert_passes, sweep, wide_model
 
 pytestmark = pytest.mark.gpu
 
 PYTHIA = os.environ.get("SOAR_TEST_PYTHIA", "EleutherAI/pythia-14m")  # a folder, on a machine that is offline
+TEXT = DATA / "sample.txt"  # prose, code and numbers; the errors that are measured depend on it
 
 
 @pytest.mark.gate
@@ -55,7 +55,7 @@ def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, rea
 def test_every_bucket_with_real_weights(dtype, tmp_path, oracle_device):
     """The rows of one sequence share most of a real model's error, so each bucket gets many rows and several sweeps."""
     model = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
-    text = AutoTokenizer.from_pretrained(PYTHIA)((ROOT / "LICENSE").read_text() + Path(__file__).read_text()).input_ids
+    text = AutoTokenizer.from_pretrained(PYTHIA)(TEXT.read_text("utf-8")).input_ids
     artifact = soar.compile(PYTHIA, tmp_path / "artifact", dtype=dtype)
     done, *others = (sweep(artifact, text, 256, seed, kv_cache_tokens=400_000) for seed in range(4))
     for label, rows in (item for other in others for item in other.rows.items()):
@@ -136,12 +136,12 @@ def test_kernels_chosen_for_older_cards(older, tmp_path, oracle_device):
 def attention_in_blocks(module, query, key, value, mask, scaling, **_):
     """Transformers' eager attention, a block of queries at a time. All at once it would need 137 GB."""
     parts = []
-    for first in range(0, query.shape[2], 512):
+    for first in reversed(range(0, query.shape[2], 512)):  # the largest first, so that torch can reuse its memory
         block = query[:, :, first : first + 512]
         seen = first + block.shape[2]
         mask = torch.full((block.shape[2], seen), -torch.inf, dtype=query.dtype, device=query.device).triu(first + 1)
         parts.append(eager_attention_forward(module, block, key[:, :, :seen], value[:, :, :seen], mask, scaling)[0])
-    return torch.cat(parts, 1), None
+    return torch.cat(parts[::-1], 1), None
 
 
 def long_sweep(artifact):

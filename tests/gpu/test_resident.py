@@ -113,6 +113,7 @@ def test_with_no_word_from_the_host_the_loop_ends_when_its_ring_is_full(compiled
     assert llm.engine.rings.has_ended and llm.engine.rings.published == RING_TURNS
 
 
+@pytest.mark.whole_gpu
 def test_ctrl_c_and_a_kill_leave_the_gpu_free(compiled):
     command, root = [sys.executable, "-c", ENDLESS, compiled[1]], Path(soar.__file__).parents[1]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=root) as child:

@@ -87,6 +87,7 @@ def test_sampling_kernels_match_their_references(tmp_path):
     assert differing == 0
 
 
+@pytest.mark.whole_gpu
 def test_pages_from_the_top_of_a_pool_that_fills_the_card(tmp_path):
     """One layer takes the whole pool, so its offsets pass 32 bits."""
     model, folder = saved(tiny_config("llama", num_hidden_layers=1, num_key_value_heads=4, head_dim=128), tmp_path)

@@ -13,6 +13,7 @@ from tests.support.soak import soak
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.whole_gpu
 def test_soak(tiny, tmp_path):
     artifact = soar.compile(copy_with_tokenizer(tiny("llama").folder, tmp_path / "model"), tmp_path / "artifact")
     limits = "--kv-cache-tokens=1024", "--max-num-seqs=16", "--max-num-batched-tokens=96"

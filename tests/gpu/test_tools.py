@@ -22,6 +22,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
+@pytest.mark.whole_gpu
 def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog):
     """It launches one program where it needs many, so it would win on time."""
     wrong, model_calls = tiles.MatmulTiles(1, 2, 128), trials.model_calls

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 
+import torch
 from transformers import AutoConfig
 
 from soar import LLM
@@ -50,6 +51,7 @@ WIDE = {  # two layers at the widths of published models; vocabularies are cut, 
 
 def wide_model(name, folder, device, **changes):
     model = random_model(AutoConfig.for_model(**WIDE[name] | {"num_hidden_layers": 2} | changes), device=device)
+    torch.cuda.empty_cache()  # the random numbers took up to twice the model's memory, which other workers need
     model.save_pretrained(folder)
     return model
 
