@@ -17,25 +17,31 @@ MODEL_TESTS = tests/models tests/frontend tests/passes/test_rule_counts.py tests
 IS_SUPPORTED = -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for each in python3.12 python3.11 python3; do \
 	$$each $(IS_SUPPORTED) 2>/dev/null && echo $$each && break; done)
+# To use a Python that has the packages already: make test-gpu RUN="python -m" --old-file=setup
 RUN = $(VENV)/bin/python -m
+EXTRAS =
+SELECTION =
 
-.PHONY: demo test test-all test-gpu gate-artifacts test-gate test-models test-oldest survey lint setup
+.PHONY: demo test test-all pytest test-gpu gate-artifacts test-gate test-models test-oldest survey lint setup
 
-demo: setup
+demo: $(VENV)/.installed-demo
 	$(RUN) soar compile "$(MODEL)" -o artifact
 	$(RUN) soar generate artifact --chat -p "$(PROMPT)"
 
-test: lint
-	$(RUN) pytest -n auto $(PYTEST_ARGS)
+# The linters run beside the tests, since mypy uses one core.
+test test-all: setup
+	@$(MAKE) --no-print-directory --old-file=setup --jobs=2 --keep-going lint pytest SELECTION='$(SELECTION)'
 
-test-all: lint
-	$(RUN) pytest -n auto -m "not gpu" $(PYTEST_ARGS)
+test-all: SELECTION = -m "not gpu"
 
-# In one process, since each engine sizes its KV pool from the GPU's free memory.
+# The tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile SOAR again.
+pytest: setup
+	$(RUN) compileall -q soar runtime models tests/support
+	$(RUN) pytest -n auto --dist worksteal $(SELECTION) $(PYTEST_ARGS)
+
+# tests/gpu/conftest.py chooses the number of workers. They take one test at a time, since the longest come first.
 test-gpu: setup
-	@$(VENV)/bin/python -c 'import sys; from soar.runtime.backends.cuda import find_gpu; gpu = find_gpu(); \
-	sys.exit(f"make test-gpu needs an NVIDIA GPU, and found none: {gpu}." if isinstance(gpu, str) else 0)'
-	$(RUN) pytest -m gpu $(PYTEST_ARGS)
+	$(RUN) pytest -n auto --maxschedchunk 1 -m gpu tests/gpu $(PYTEST_ARGS)
 
 # Needs no GPU. In one process, since each compile uses every core.
 gate-artifacts: setup $(GATE_TRITON:%=build/triton-%)
@@ -67,9 +73,13 @@ lint: setup
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml setup.py | $(VENV)/bin/pip
-	$(RUN) pip install "$(TORCH)" $(PINS) --editable ".[dev]"
-	touch $@
+# pip would compile bytecode on one core, and for the packages' own tests too. A few of torch's files never compile.
+$(VENV)/.installed $(VENV)/.installed-demo: pyproject.toml setup.py | $(VENV)/bin/pip
+	$(RUN) pip install --no-compile "$(TORCH)" $(PINS) --editable ".$(EXTRAS)"
+	$(RUN) compileall -qq -j 0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
+	touch $@ $(VENV)/.installed-demo
+
+$(VENV)/.installed: EXTRAS = [dev]
 
 $(VENV)/bin/pip:
 	@test -n "$(PYTHON)" || { echo "SOAR needs Python 3.11 or later. Name one: make PYTHON=/path/to/python" >&2; exit 1; }
