@@ -8,7 +8,7 @@ PINS ?=
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France?
 PYTEST_ARGS ?=
-# For docs/testing.md's gate: where its artifacts go, the GPU that they are for, and a Triton other than $(VENV)'s.
+# For the accuracy gate: where its artifacts go, the GPU that they are for, and a Triton other than $(VENV)'s.
 GATE ?= build/gate
 GATE_TARGET ?= sm90
 GATE_TRITON ?=
@@ -77,7 +77,7 @@ setup: $(VENV)/.installed
 $(VENV)/.installed $(VENV)/.installed-demo: pyproject.toml setup.py | $(VENV)/bin/pip
 	$(RUN) pip install --no-compile "$(TORCH)" $(PINS) --editable ".$(EXTRAS)"
 	$(RUN) compileall -qq -j 0 -x 'site-packages/.*/tests/' $(VENV)/lib || true
-	touch $@ $(VENV)/.installed-demo
+	touch $(sort $@ $(VENV)/.installed-demo)
 
 $(VENV)/.installed: EXTRAS = [dev]
 

@@ -1,4 +1,4 @@
-"""What every test shares. Fixtures import torch themselves, since xdist starts no worker until it has read this file."""
+"""What every test shares. Fixtures import torch themselves, since xdist starts no worker until this file is read."""
 
 import gc
 import os
