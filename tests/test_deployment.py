@@ -38,7 +38,7 @@ def runtime_requirements():
 
 
 def installed_for(requirements):
-    """The distributions here that pip would install for these."""
+    """Yields the distributions here that pip would install for these."""
     for requirement in requirements:
         yield (found := distribution(requirement.name))
         extras = [{"extra": extra} for extra in ("", *requirement.extras)]
@@ -87,7 +87,7 @@ def test_the_requirements_are_the_projects_without_the_compilers():
 
 
 def check_that_it_serves(python, artifact):
-    """With the image's command and its health check, through all of the CUDA path above the driver."""
+    """Serves with the image's command and its health check, through all of the CUDA path above the driver."""
     probe = "import sys; from importlib.util import find_spec; print(list(filter(find_spec, sys.argv[1:])))"
     assert run(python, "-c", probe, "numpy", "pytest", *HEAVY).stdout == "['numpy']\n"
     entrypoint = last_in_dockerfile("ENTRYPOINT")

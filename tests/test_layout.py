@@ -91,7 +91,7 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(checkout, tmp_path_factory):
-    """Built from the source distribution, so that this too must be whole."""
+    """The wheel, built from the source distribution so that this too must be whole."""
     work = tmp_path_factory.mktemp("wheel")
     source = shutil.copytree(checkout, work / "source", symlinks=True)
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", work, source, cwd=work)
@@ -122,7 +122,7 @@ def test_installed_outside_the_checkout(origin, request, tiny, tmp_path):
     assert contents(site / "soar").keys() == {name.removeprefix("soar/") for name in package_files()}
 
     def soar(*arguments):
-        """Without `site`, so that an editable install cannot make up for a missing file."""
+        """Runs the installed command without `site`, so that an editable install cannot make up for a missing file."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), sysconfig.get_path("purelib")])}
         return run(sys.executable, "-S", site / "bin" / "soar", *arguments, cwd=tmp_path, env=environment)
 

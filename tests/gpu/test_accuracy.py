@@ -44,7 +44,7 @@ def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, read
 @pytest.mark.gate
 @pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "bfloat16"), ("gpt2", "float16")])
 def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, reads_fp8):
-    """Against transformers with the same rounded weights."""
+    """The oracle is transformers with the same rounded weights."""
     model = with_fp8_weights(wide_model(name, tmp_path / "model", oracle_device))
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype=dtype, weight_format="fp8")
     assert_passes(sweep(artifact).ratios(model, getattr(torch, dtype)))
@@ -124,7 +124,7 @@ def test_bits_do_not_depend_on_buffer_reuse_overlap_or_graphs(name, tmp_path, or
 @pytest.mark.gate
 @pytest.mark.parametrize("older", ["sm80", "sm86", "sm89"])
 def test_kernels_chosen_for_older_cards(older, tmp_path, oracle_device):
-    """Their source and tiles, without PDL or TMA and within their shared memory, built for the card at hand."""
+    """Builds their source and tiles, without PDL or TMA and within their shared memory, for the card at hand."""
     here = TARGETS[choose_backend("cuda")[1]]
     limit = min(here.shared_bytes, TARGETS[older].shared_bytes)
     target = replace(TARGETS[older], name=here.name, capability=here.capability, shared_bytes=limit)
@@ -134,7 +134,7 @@ def test_kernels_chosen_for_older_cards(older, tmp_path, oracle_device):
 
 
 def attention_in_blocks(module, query, key, value, mask, scaling, **_):
-    """Transformers' eager attention, a block of queries at a time. All at once it would need 137 GB."""
+    """Runs transformers' eager attention, a block of queries at a time. All at once it would need 137 GB."""
     parts = []
     for first in reversed(range(0, query.shape[2], 512)):  # the largest first, so that torch can reuse its memory
         block = query[:, :, first : first + 512]

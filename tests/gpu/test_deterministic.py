@@ -48,6 +48,6 @@ def test_one_set_of_logprobs_in_100_loads(name, weight_format, always, tmp_path,
 
 
 def test_the_usual_kernels_give_several_sets(always, tmp_path, oracle_device):
-    """So these loads would show a dependence on the batch."""
+    """This shows that the loads would reveal a dependence on the batch."""
     wide_model("llama", tmp_path / "model", oracle_device, vocab_size=16_000)
     assert len(results_of_100_loads(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16"))) > 1

@@ -37,7 +37,7 @@ def test_every_bucket(name, changes, tmp_path, oracle_device):
 
 
 def test_the_kernel_gives_back_every_finite_value(tmp_path, monkeypatch):
-    """Each lies in the embedding under four scales, the least and the greatest among them."""
+    """Each value lies in the embedding under four scales, the least and the greatest among them."""
     monkeypatch.setattr(exact12, "MOST_EXCEPTIONS", 1)
     values = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).nan_to_num().view(-1, 64)
     table = torch.cat(

@@ -51,7 +51,7 @@ def split_in_one(graph, report):
 
 
 def sweep_on_every_rank(path, folder, **options):
-    """Each makes the same steps by itself. Returns rank 0's."""
+    """Makes the same steps on each rank, with no leader, and returns the sweep of rank 0."""
     artifact, options = Artifact(path), EngineOptions(max_num_seqs=320, kv_cache_tokens=140_000, **options)
 
     def sweep(rank):

@@ -36,7 +36,7 @@ print("served")
 
 @pytest.fixture
 def compiled(tmp_path, monkeypatch):
-    """At widths that few tiles divide. With exact12, a tile has many steps of exceptions."""
+    """Compiles a model at widths that few tiles divide. With exact12, a tile has many steps of exceptions."""
     monkeypatch.setattr(exact12, "MOST_EXCEPTIONS", 1)
 
     def build(family, weight_format, dtype):

@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 @pytest.mark.whole_gpu
 def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog):
-    """It launches one program where it needs many, so it would win on time."""
+    """The wrong kernel launches one program where it needs many, so it would win on time."""
     wrong, model_calls = MatvecTiles(2, 128), trials.model_calls
 
     def calls_with_a_fault(bucket, target):

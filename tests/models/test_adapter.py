@@ -12,6 +12,7 @@ from tests.support.families import logits, random_model, random_prompts, tiny_co
 from tests.support.small_graphs import assert_close, evaluate
 
 ONE_LAYER = {"num_hidden_layers": 1}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 
 
@@ -27,7 +28,7 @@ def graph_of(model):
     ("family", "changes"),
     [
         ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
-        ("llama", ONE_LAYER | {"rope_parameters": rope("yarn", factor=4.0, original_max_position_embeddings=256)}),
+        pytest.param("llama", ONE_LAYER | {"rope_parameters": rope("yarn", **YARN)}, marks=pytest.mark.slow),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
     ids=["a window in one layer", "scaled rotary", "a scale for each layer"],

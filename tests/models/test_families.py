@@ -23,7 +23,7 @@ QUICK = [("llama", "interleave_weights"), ("gpt_neox", "recognise_rotary"), ("qw
 
 @pytest.fixture(scope="module")
 def captured(tiny):
-    """A fresh copy of a family's graph, as capture leaves it."""
+    """`captured(family)` is a fresh copy of its graph, as capture leaves it."""
 
     @cache
     def stored(family):

@@ -28,7 +28,7 @@ ONE_LAYER = GROUPED | {"num_hidden_layers": 1}
 
 
 def narrowed(name):
-    """With the published spelling, head size, group of heads, rotary and window."""
+    """Returns a small config with the published spelling, head size, group of heads, rotary and window."""
     settings = json.loads(CONFIGS[name].read_text())
     group = settings["num_attention_heads"] // settings["num_key_value_heads"]
     width = 64 if "head_dim" in settings else settings["hidden_size"] // settings["num_key_value_heads"]

@@ -16,7 +16,7 @@ from tests.support.families import greedy
 GPT2 = "openai-community/gpt2"
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "EleutherAI/pythia-14m",
+    pytest.param("EleutherAI/pythia-14m", marks=pytest.mark.slow),
     pytest.param(GPT2, marks=pytest.mark.slow),
 ]
 STORY = (

@@ -20,7 +20,7 @@ def longrope(pairs):
 
 
 def saved_as_published(folder, family, settings, rope_scaling):
-    """In the layout of transformers 4, which most models on the hub have."""
+    """Saves a model in the layout of transformers 4, which most models on the hub have."""
     scaling = {"rope_scaling": rope_scaling, "rope_theta": 100.0} | settings
     model = random_model(tiny_config(family, **ONE_LAYER | scaling | {"rope_scaling": dict(rope_scaling)}))
     model.save_pretrained(folder)
@@ -35,7 +35,7 @@ CAPPED = {  # the family, its settings, its rope_scaling
 }
 
 
-@pytest.mark.parametrize("name", CAPPED)
+@pytest.mark.parametrize("name", [pytest.param("Phi-3-mini-128k", marks=pytest.mark.slow), "Phi-4-mini", "dynamic"])
 def test_the_context_ends_where_the_frequencies_would_change(name, tmp_path, caplog):
     model = saved_as_published(tmp_path / "model", *CAPPED[name])
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")

@@ -26,7 +26,7 @@ def digits_apart():
 
 
 def prepending():
-    """The layout of Llama 2's file, in which a space follows every special token."""
+    """Gives the layout of Llama 2's file, in which a space follows every special token."""
     backend = sentencepiece()
     backend.pre_tokenizer = None
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

@@ -1,4 +1,4 @@
-"""Runs the gate on kernels that another machine built, with its own Triton. docs/testing.md has the commands.
+"""Runs the gate on kernels that another machine built, with its own Triton. See `make gate-artifacts`.
 
 Weights at real widths are too large to carry. So the machine that builds stores each artifact without them, beside the
 graph that it captured, which depends on its torch and transformers. The machine with the GPU compiles that graph again

@@ -45,7 +45,7 @@ def tiny_config(family, **changes):
 
 
 def random_model(config, seed=0, device="cpu"):
-    """In float32, with values that bfloat16 holds exactly.
+    """Returns a float32 model, with values that bfloat16 holds exactly.
 
     Transformers' own initialisation has gains of 1, biases of 0 and flat attention, which would hide a dropped gain,
     bias, rotation or page. Here projections amplify, so that attention is peaked.
@@ -69,13 +69,13 @@ def random_prompts(lengths, vocab=TINY["vocab_size"], seed=0):
 
 
 def logits(model, tokens):
-    """[len(tokens), vocabulary], in float32."""
+    """Returns transformers' logits in float32, as [len(tokens), vocabulary]."""
     with torch.no_grad():
         return model(torch.tensor([tokens], device=model.device)).logits[0].float()
 
 
 def greedy(model, prompt, count):
-    """Transformers' greedy continuation, past any end token."""
+    """Returns transformers' greedy continuation, past any end token."""
     ids = torch.tensor([prompt], device=model.device)
     settings = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
     return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, len(prompt) :].tolist()

@@ -11,7 +11,7 @@ PROJECT = ("soar", "runtime", "models", "setup.py", "pyproject.toml", "README.md
 
 
 def package_files():
-    """Each file of the package, by its path once installed."""
+    """Returns each file of the package, by its path once installed."""
     walk = os.walk(ROOT / "soar", followlinks=True)
     paths = [Path(folder, name) for folder, _, names in walk if "__pycache__" not in folder for name in names]
     return {path.relative_to(ROOT).as_posix(): path for path in paths if not path.name.startswith(".")}

@@ -58,7 +58,7 @@ class Server:
         return self.http.stream("POST", "/v1/completions", json={"prompt": prompt, "stream": True, **fields})
 
     def metrics(self):
-        """By name, without the prefix, and with the value of any label after a colon."""
+        """Returns the metrics by name, without the prefix, and with the value of any label after a colon."""
         samples = (
             each for family in text_string_to_metric_families(self.http.get("/metrics").text) for each in family.samples
         )
@@ -71,7 +71,7 @@ class Server:
         return 1024 * int(re.search(r"VmHWM:\s+(\d+)", self._proc("status").read_text())[1])
 
     def reset_peak_memory(self):
-        """Returns what it holds now."""
+        """Restarts the count of peak memory, and returns the bytes that the server holds."""
         self._proc("clear_refs").write_text("5")
         return self.peak_memory()
 
@@ -80,7 +80,7 @@ class Server:
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
     def wait_until_idle(self):
-        """Until nothing runs or waits, and every page is free."""
+        """Waits until nothing runs or waits, and every page is free."""
         gauges = "num_requests_running", "num_requests_waiting", "kv_cache_usage_ratio"
         until(lambda: not any(map(self.metrics().get, gauges)))
 
@@ -106,14 +106,14 @@ def started(*command, **environment):
 
 
 def events(lines):
-    """The JSON of each server-sent event. The last must be [DONE]."""
+    """Returns the JSON of each server-sent event. The last must be [DONE]."""
     *data, last = (line.removeprefix("data: ") for line in lines if line and not line.startswith(":"))
     assert last == "[DONE]"
     return [json.loads(each) for each in data]
 
 
 def byte_folder(folder, template, special=()):
-    """A tokenizer in which each byte is the token of that number. Special tokens follow, and the first ends a reply."""
+    """Writes a config and a tokenizer with a token for each byte. Special tokens follow; the first ends a reply."""
     config = tiny_config("llama", vocab_size=256 + len(special), max_position_embeddings=16384)
     config.save_pretrained(folder)
     backend = tokenizers.Tokenizer(
@@ -129,6 +129,6 @@ def byte_folder(folder, template, special=()):
 
 @cache
 def byte_artifact(parent):
-    """Random weights, a context of 16,384 tokens, and the tokenizer of `byte_folder`."""
+    """Returns an artifact with random weights, a context of 16,384 tokens, and the tokenizer of `byte_folder`."""
     folder = byte_folder(parent / "bytes", "{{ greeting }}" + TEMPLATE)
     return soar.compile(folder, parent / "bytes-artifact", target="cpu", random_weights=True)

@@ -61,7 +61,7 @@ def joined(chunks):
 
 
 def post_and_stay(server, body):
-    """A connection that has sent a request, and reads nothing."""
+    """Returns a connection that has sent a request, and reads nothing."""
     connection, content = socket.socket(), json.dumps(body)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     connection.connect(("127.0.0.1", httpx.URL(server.url).port))

@@ -41,7 +41,7 @@ def client(artifact):
 
 
 def ask(client, n=6, **fields):
-    """Each choice's content, calls and finish reason, which a stream gives too."""
+    """Returns each choice's content, calls and finish reason, which a stream gives too."""
     asked = {"model": NAME, "messages": HELLO, "n": n, "seed": 1} | fields
     plain = client.chat.completions.create(**asked)
     with client.chat.completions.stream(**asked) as stream:

@@ -79,7 +79,7 @@ def client(server):
 
 
 def ask(client, *replies, **fields):
-    """Each choice's summary, having checked that the client adds up the same from a stream, and that ids differ."""
+    """Returns each choice's summary. Checks that the client adds up the same from a stream, and that ids differ."""
     asked = {"model": NAME, "messages": saying(*replies), "tools": TOOLS, "n": len(replies)} | fields
     plain = client.chat.completions.create(**asked)
     with client.chat.completions.stream(**asked) as stream:
