@@ -23,7 +23,7 @@ class Bucket:
 
     @property
     def rows(self) -> int:
-        return int(self.guard.sup)
+        return int(self.guard.stop) - 1  # not `sup`, which sympy takes 100 times as long to find
 
 
 def bucket_shapes(graph: Graph, target: Target, max_tokens: int) -> list[Bucket]:
