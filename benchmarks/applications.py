@@ -33,7 +33,7 @@ Message = dict[str, str]
 
 
 def chat_messages(llm: LLM, cached: int) -> tuple[list[Message], list[Message]]:
-    """A long chat and the turns that follow it, in the words of the project's README."""
+    """Returns a long chat and the turns that follow it, in the words of the project's README."""
     tokenizer, rng = llm.get_tokenizer(), random.Random(0)
     words = (Path(__file__).parents[1] / "README.md").read_text().split()
 

@@ -50,7 +50,7 @@ def start_sglang(model: str, cpu: bool) -> Generate:
 
 
 def start_transformers(model: str, cpu: bool, **options: Any) -> Generate:
-    """It serves one batch of equal lengths, so it runs only `decode` and `latency`."""
+    """Starts transformers, which serves one batch of equal lengths, and so runs only `decode` and `latency`."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 

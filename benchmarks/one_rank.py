@@ -11,20 +11,21 @@ from statistics import median
 
 from cuda.bindings import driver as cu
 
+from soar.runtime.artifact.plan import SAMPLE_STAGE
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends.cuda import CudaDevice, check, find_gpu
 from soar.runtime.backends.device import Action
 from soar.runtime.backends.model_runner import ModelRunner
+from soar.runtime.engine.synthetic import StepShape, run_step
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
-from soar.tools.bench.card import Card
-from soar.tools.bench.steps import StepShape, run_step
+from soar.tools.bench.meter import GpuMeter
 
 STEPS = ("1x1+208", "8x1+208", "32x1+208", "128x1+208", "1x512+0")
 
 
 class Alone:
-    """The rank's own share stands in for those of the others."""
+    """Links in which the rank's own shard stands in for those of the others."""
 
     def __init__(self, device: CudaDevice, ranks: int) -> None:
         self._stream, self._ranks = device.stream, ranks
@@ -38,8 +39,8 @@ class Alone:
 
 
 def milliseconds(runner: ModelRunner, device: CudaDevice, shape: StepShape) -> float:
-    work = run_step(runner, shape, runner.model.vocab_size)
-    programs = runner.body(work), *(runner.launcher.fitting(stage, shape.sequences) for stage in ("head", "draw"))
+    step = run_step(runner, shape, runner.model.vocab_size)
+    programs = runner.body(step), *(runner.launcher.fitting(stage, shape.sequences) for stage in ("head", SAMPLE_STAGE))
     return 1e3 * sum(median(device.time(program.run, 9)) for program in programs)
 
 
@@ -50,8 +51,8 @@ def main(path: str) -> None:
     with closing(CudaDevice()) as device:
         links = Alone(device, artifact.model.ranks)
         runner = ModelRunner(device, artifact, artifact.plan(gpu.target), EngineOptions(), Phases(), links)
-        card = Card(runner, device)
-        print(f"Reading the rank's weights takes {1e3 * card.step_bytes(0) / card.bandwidth:.2f} ms on {card.name}.")
+        meter = GpuMeter(runner.launcher, device, runner.model, runner.pages)
+        print(f"Reading the rank's weights takes {1e3 * meter.step_bytes(0) / meter.bandwidth:.2f} ms on {meter.name}.")
         for step in STEPS:
             print(f"{step:12}{milliseconds(runner, device, StepShape.parse(step)):8.2f} ms")
 

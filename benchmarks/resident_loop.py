@@ -26,7 +26,7 @@ POOL_TOKENS = 320_000
 
 @contextmanager
 def holding_the_gil() -> Iterator[None]:
-    """Another thread takes the GIL whenever it can, and keeps it for 20 ms."""
+    """Runs a thread that takes the GIL whenever it can, and keeps it for 20 ms."""
     done, sleep_with_gil = threading.Event(), ctypes.PyDLL(None).usleep
 
     def hold() -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import soar
-from soar.runtime import llm
+from soar.runtime.engine import start as engine_start
 from soar.tools.bench.load import Load
 from tests.support import parrot
 from tests.support.folders import edit_json
@@ -64,7 +64,7 @@ CASES = {
 
 
 def measure_server(artifact: Path, send: Callable[[Server, int], object], size: int) -> tuple[float, float]:
-    """The seconds for a request, and the most megabytes beyond an idle server's."""
+    """Returns the seconds for a request, and the most megabytes beyond an idle server's."""
     with serving(artifact, "--no-enable-prefix-caching", parrot_step=0) as server:
         send(server, 2)
         idle, began = server.reset_peak_memory(), server.processor_seconds()
@@ -89,7 +89,7 @@ def main() -> None:
         for name, (size, send) in CASES.items():
             (seconds, memory), (more_seconds, more_memory) = (measure_server(artifact, send, size * x) for x in (1, 10))
             print(f"{name:30}{size:7}{1e3 * seconds:8.0f}{memory:6.0f}{1e3 * more_seconds:9.0f}{more_memory:6.0f}")
-        llm.open_backend = parrot.opener(0)
+        engine_start.open_backend = parrot.opener(0)
         engine = soar.LLM(artifact)
         seconds, more_seconds = (measure_stream(engine, size) for size in (4000, 40_000))
         print(f"{'LLM.stream with logprobs':30}{4000:7}{1e3 * seconds:8.0f}{'':6}{1e3 * more_seconds:9.0f}")

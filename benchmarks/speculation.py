@@ -56,7 +56,7 @@ def full_drafts() -> AbstractContextManager[Any]:
 
 
 def replies(llm: LLM, task: str, temperature: float) -> tuple[list[list[int]], float]:
-    """One request at a time, and the seconds that they took."""
+    """Runs one request at a time, and returns the replies and the seconds that they took."""
     params = SamplingParams(temperature=temperature, max_tokens=96, seed=0)
     llm.engine.reset()
     began = time.perf_counter()
@@ -83,7 +83,7 @@ def acceptance(plain: LLM, speculating: dict[str, LLM]) -> None:
 
 
 def step_ms(llm: LLM, tokens: int) -> list[float]:
-    """The times from one step's tokens to the next's, at batch 1 and a short context."""
+    """Returns the times from one step's tokens to the next's, at batch 1 and a short context."""
     params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
     times = [time.perf_counter() for _ in llm.stream(list(range(10, 138)), params)]
     return [1e3 * (later - earlier) for earlier, later in pairwise(times)]

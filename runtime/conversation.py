@@ -1,4 +1,4 @@
-"""Conversations that keep their KV between turns. docs/conversations.md describes them.
+"""Conversations that keep their KV between turns.
 
 A conversation holds no pages. Each turn is an ordinary request that leaves all its KV in the prefix cache, the last
 part-filled page too. So an idle one is evicted like anything else there, and is then computed again.
@@ -8,26 +8,37 @@ from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Many
 from copy import copy, deepcopy
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
+from soar.runtime.cache.allocation import ByGroup, common_length
 from soar.runtime.checks import check_number
-from soar.runtime.engine.request import Request
-from soar.runtime.engine.sequence import PageKey, Sequence, common_length
+from soar.runtime.engine.core import Engine
+from soar.runtime.engine.request import Prompt, Request
+from soar.runtime.engine.sequence import Sequence
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
 from soar.runtime.sampling.params import MAX_CHOICES, SamplingParams
 from soar.runtime.text.transcript import Message, Transcript
 
-if TYPE_CHECKING:
-    from soar.runtime.llm import LLM
+
+class RequestRunner(Protocol):
+    """The part of `LLM` that a conversation uses."""
+
+    engine: Engine
+
+    def params_for(self, prompts: int, sampling_params: Any) -> Many[SamplingParams]: ...
+
+    def make_request(self, prompt: Prompt, params: SamplingParams) -> Request: ...
+
+    def run(self, requests: list[Request]) -> None: ...
 
 
 class Conversation:
-    """Made by `LLM.conversation`. A call that fails leaves it as it was."""
+    """A text or a chat that grows, made by `LLM.conversation`. A call that fails leaves it as it was."""
 
-    def __init__(self, llm: "LLM", render: Callable[[list[Message]], str]) -> None:
+    def __init__(self, llm: RequestRunner, render: Callable[[list[Message]], str]) -> None:
         self._llm, self._transcript = llm, Transcript(llm.engine.tokenizer, render)
-        self._last_page: PageKey | None = None
+        self._bookmarks: ByGroup = {}  # where the latest turn ended in the cache
         self.num_cached_tokens = 0  # that the latest call did not have to compute
 
     @property
@@ -63,7 +74,7 @@ class Conversation:
         return Branches([self]).generate(sampling_params)[0]
 
     def score(self, choices: Many[str]) -> list[float]:
-        """The log-probability that each text comes next."""
+        """Returns the log-probability that each text comes next."""
         requests = self._scoring(choices)
         self._llm.run(requests)
         self._resume_from(requests[0].sequences[0])
@@ -74,21 +85,23 @@ class Conversation:
         return Branches([self]).select(choices)[0]
 
     def fork(self, count: int) -> "Branches":
-        """Copies that go their own ways, and share the pages that they have in common."""
+        """Returns copies that go their own ways, and share the pages that they have in common."""
         return Branches(copy(self) for _ in range(check_number("count", count, 1, MAX_CHOICES, whole=True)))
 
     def _request(self, ids: list[int], params: SamplingParams, first_scored: int = 1) -> Request:
         request = self._llm.make_request({"prompt_token_ids": ids}, params)
         (sequence,) = request.sequences
-        sequence.keeps_kv, sequence.last_page, sequence.first_scored = True, self._last_page, first_scored
-        sequence.score_rest_of_prompt()
+        sequence.first_scored = first_scored
+        sequence.allocation.is_kept = True
+        sequence.allocation.bookmarks = self._bookmarks
         return request
 
     def _resume_from(self, sequence: Sequence) -> None:
-        self._last_page, self.num_cached_tokens = sequence.last_page, sequence.cached_tokens or 0
+        self._bookmarks = sequence.allocation.bookmarks
+        self.num_cached_tokens = sequence.cached_tokens or 0
 
     def _scoring(self, choices: Many[str]) -> list[Request]:
-        """A choice may merge with the text before it, so all are scored from the first token that any changes."""
+        """Returns a request for each choice. One may merge with the text, so all are scored from the first change."""
         if not isinstance(choices, list | tuple) or not choices or not all(isinstance(c, str) and c for c in choices):
             raise SoarError(f"choices must be a list of strings, none of them empty, not {choices!r}.")
         context, texts = self.token_ids, [self._transcript.with_text(choice).ids() for choice in choices]
@@ -99,7 +112,7 @@ class Conversation:
 
 
 class Branches(tuple[Conversation, ...]):
-    """Made by `Conversation.fork`. Each method runs all the branches as one batch, and returns a result for each."""
+    """The forks of a conversation. Each method runs them all as one batch, and returns a result for each."""
 
     __slots__ = ()
 

@@ -1,17 +1,65 @@
 """Reads an artifact of format 1 as one of today's. Nothing else knows that there were others, and no file changes."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from soar.formats.exact12 import Exact12
 from soar.formats.fp8 import Fp8
+from soar.runtime.artifact import minimum_driver
+from soar.runtime.artifact.plan import Plan
+from soar.runtime.errors import SoarError
 
 FORMAT = 2
 
 Json = dict[str, Any]
 
+DEFAULT_OPTIONS: Json = {"disabled_passes": [], "deterministic": False, "added_passes": [], "replaced_kernels": []}
+
+
+def migrate_manifest(manifest: Json, read_graph: Callable[[], list[Json]], folder: Path) -> Json:
+    """Returns a manifest with every key of today's. It keeps its own `soar_format`, which the graph needs."""
+    if manifest["soar_format"] == FORMAT:
+        return manifest
+    return manifest | {
+        "model": _migrate_model(manifest["model"], read_graph()),
+        "options": DEFAULT_OPTIONS | manifest["options"],
+        minimum_driver.MANIFEST_KEY: manifest.get(minimum_driver.MANIFEST_KEY) or _read_drivers(manifest, folder),
+    }
+
+
+def _migrate_model(model: Json, nodes: list[Json]) -> Json:
+    """Gives each layer a cache spec. Format 1 had its shape, perhaps its dtype, and its window only in the graph."""
+    model = {"ranks": 1} | model
+    dtypes = model.pop("cache_dtypes", None) or [model["dtype"]] * len(model["caches"])
+    windows = {node["attrs"]["layer"]: node["attrs"]["window"] for node in nodes if node["op"] == "paged_attention"}
+    caches = [
+        {"heads": heads, "head_size": head_size, "dtype": dtypes[layer], "window": windows[layer]}
+        for layer, (heads, head_size) in enumerate(model["caches"])
+    ]
+    return model | {"caches": caches}
+
+
+def _read_drivers(manifest: Json, folder: Path) -> Json:
+    """Returns each target's minimum driver, from its cubins. They are not checked, since a rebuild needs none."""
+    drivers = {}
+    for target in manifest["targets"]:
+        cubins = ((folder / name).read_bytes() for name in manifest["files"] if name.endswith(f".{target}.cubin"))
+        if driver := minimum_driver.of_cubins(cubins):
+            drivers[target] = driver._asdict()
+    return drivers
+
+
+def require_kernels(
+    plan: Plan, name: str, feature: str, artifact: str = "This artifact", rebuild: str = "soar compile DIR -o DIR"
+) -> None:
+    """Refuses a feature that is newer than a plan, which then lacks the stage or the helper of this name."""
+    if name not in plan.helpers and all(program.stage != name for program in plan.programs):
+        raise SoarError(f"{artifact} has no kernel for {feature}. Rebuild it: {rebuild}")
+
 
 def migrate_graph(nodes: list[Json], version: int) -> list[Json]:
-    """Format 1 had an op `unpack` for exact12, and gave a `linear` the scales of an FP8 matrix as a third input."""
+    """Adds `dequantise` nodes. Format 1 had `unpack` for exact12, and FP8 scales as a third input of `linear`."""
     if version == FORMAT:
         return nodes
     migrated: list[Json] = []

@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from soar.runtime.artifact.reader import Artifact
-
 MANIFEST_KEY = "minimum_drivers"
 FIRST_DRIVERS = {12: 525, 13: 580}  # of each major release of CUDA
 ELF_ABI_VERSION, ELF_VERSION = 8, 20  # offsets in the header
@@ -23,21 +21,13 @@ class MinimumDriver(NamedTuple):
 
 
 def of_cubins(cubins: Iterable[bytes]) -> MinimumDriver | None:
-    """None if there is no cubin, or none names its ptxas."""
+    """Returns None if there is no cubin, or none names its ptxas."""
     cuda = max(filter(None, map(_cuda_of_ptxas, cubins)), default=None)
     return MinimumDriver(cuda, FIRST_DRIVERS.get(cuda)) if cuda else None
 
 
-def of_artifact(artifact: Artifact, target: str) -> MinimumDriver | None:
-    """The record is optional, and the cubins say the same."""
-    if recorded := artifact.manifest.get(MANIFEST_KEY, {}).get(target):
-        return MinimumDriver(**recorded)
-    names = (name for name in artifact.files if name.endswith(f".{target}.cubin"))
-    return of_cubins(artifact.checked(name).read_bytes() for name in names)
-
-
 def _cuda_of_ptxas(cubin: bytes) -> int | None:
-    """Up to version 7 of CUDA's ELF ABI, the header's version is 128 for ptxas 12.8. From 8 on, a note names it."""
+    """Reads the release from the header (128 for ptxas 12.8), or from a note since version 8 of CUDA's ELF ABI."""
     if cubin[ELF_ABI_VERSION] <= 7:
         return cubin[ELF_VERSION] // 10
     note = re.search(rb"Cuda compilation tools, release (\d+)\.", cubin)

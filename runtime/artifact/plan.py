@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 GPU_TARGETS = ("sm80", "sm86", "sm89", "sm90")  # those that the compiler plans for
 FP8_TARGETS = ("sm89", "sm90")
-SAMPLING_STAGES = ("adjust", "mask", "filter", "draw", "logprobs")  # in the order that they run
+SAMPLE_STAGE = "draw"  # as plans store it
+SAMPLING_STAGES = ("adjust", "mask", "filter", SAMPLE_STAGE, "logprobs")  # in the order that they run
 RECEIVE_BLOCK = 256  # pairs that one program of the helper `receive` takes
 PROBE_BLOCK = 8192  # words that one program of the helper `probe` reads
 FILL_BLOCK = 4096  # elements that one program of a `fill` helper takes
 
 
 class Argument(NamedTuple):
-    """A name that the loader binds to a buffer or to a number. docs/artifact.md lists the names."""
+    """A name that the loader binds to a buffer or to a number."""
 
     name: str
     offset: int = 0  # bytes into the buffer
@@ -20,6 +21,8 @@ class Argument(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """One call of a kernel or of a collective."""
+
     kernel: str  # its key, or the name of a collective
     programs: int  # the size of the grid; for a collective, the bytes that each rank gives
     arguments: tuple[Argument, ...]
@@ -27,7 +30,7 @@ class Launch(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its source is kernels/KEY.py, and its binary kernels/KEY.TARGET.cubin, for its key in `Plan.kernels`."""
+    """How to launch a kernel. Its source is kernels/KEY.py, and its binary kernels/KEY.TARGET.cubin."""
 
     function: str
     parameters: list[str]  # Triton's types
@@ -50,6 +53,8 @@ class Program:
 
 @dataclass(frozen=True)
 class Plan:
+    """The kernels, programs and workspace of one graph on one target."""
+
     target: str
     overlaps: bool  # whether launches are chained by programmatic dependent launch
     span_tokens: int  # the most tokens in a span

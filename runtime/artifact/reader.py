@@ -1,4 +1,4 @@
-"""Opens an artifact, and checks each file against the manifest as it is read. docs/artifact.md gives the format."""
+"""Opens an artifact, and checks each file against the manifest as it is read."""
 
 import json
 import os
@@ -7,17 +7,19 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from soar.runtime.artifact import state
-from soar.runtime.artifact.migration import FORMAT, migrate_graph
+from soar.runtime.artifact.migration import FORMAT, migrate_graph, migrate_manifest
+from soar.runtime.artifact.minimum_driver import MANIFEST_KEY, MinimumDriver
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
+from soar.runtime.cache.spec import CacheSpec, layers_in
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import CacheShape, Graph
-from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+from soar.runtime.graph import Graph
+from soar.runtime.graph.dtypes import FP8
 
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
 BLOCK_BYTES = 16 << 20  # each block has its own checksum, so that threads can check weights as they load them
@@ -39,40 +41,27 @@ class RandomWeight(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What the runtime knows of a model without reading its graph."""
+
     model_type: str
     dtype: str
     vocab_size: int
     max_length: int
     parameters: int
-    caches: list[CacheShape]  # of one rank
+    caches: list[CacheSpec]  # by layer
     ranks: int = 1
-    cache_dtypes: list[str] = field(default_factory=list)  # by layer. With none, each is `dtype`.
-
-    def cache_dtype(self, layer: int) -> str:
-        return self.cache_dtypes[layer] if self.cache_dtypes else self.dtype
-
-    @property
-    def fp8_caches(self) -> list[int]:
-        return [layer for layer, dtype in enumerate(self.cache_dtypes) if dtype == FP8]
 
     def weight_files(self) -> list[str]:
-        """By rank."""
+        """Returns the name of each rank's file of weights."""
         return [WEIGHTS] if self.ranks == 1 else [f"weights.{rank}.safetensors" for rank in range(self.ranks)]
-
-    def page_bytes(self, dtype: str | None = None) -> list[int]:
-        """What one page takes in each layer."""
-        return [
-            2 * heads * state.PAGE_TOKENS * head_size * ITEM_BYTES[dtype or self.cache_dtype(layer)]
-            for layer, (heads, head_size) in enumerate(self.caches)
-        ]
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "ModelInfo":
-        return replace(cls(**data), caches=[CacheShape(*each) for each in data["caches"]])
+        return replace(cls(**data), caches=[CacheSpec(**each) for each in data["caches"]])
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:
-    """Whether the folder is an artifact, perhaps a damaged one. Other programs use these file names too."""
+    """Returns whether a folder is an artifact, perhaps a damaged one. Other programs use these file names too."""
     folder = Path(path).expanduser()
     try:
         has_layout = (folder / GRAPH).is_file() and (folder / "plans").is_dir() and (folder / "kernels").is_dir()
@@ -94,18 +83,21 @@ def block_checksums(path: Path) -> list[int]:
 
 
 class Artifact:
+    """The folder that a compile writes. Opening it checks the manifest and the size of each file."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         if not is_artifact(path):
             raise SoarError(f"{path} is not a SOAR artifact. Make one with: soar compile MODEL -o DIR")
-        self.manifest = self._read_manifest()
-        self.model = ModelInfo.from_json(self.manifest["model"])
-        self.targets: list[str] = self.manifest["targets"]
-        self.deterministic: bool = self.manifest["options"].get("deterministic", False)
-        self.files: dict[str, dict[str, Any]] = self.manifest["files"]
-        self.random_weights = {name: RandomWeight(*each) for name, each in self.manifest["random_weights"].items()}
+        stored = self._read_manifest()
+        self.files: dict[str, dict[str, Any]] = stored["files"]
         for name, entry in self.files.items():
             self._check_size(name, entry["bytes"])
+        self.manifest = migrate_manifest(stored, self._stored_graph, self.path)
+        self.model = ModelInfo.from_json(self.manifest["model"])
+        self.targets: list[str] = self.manifest["targets"]
+        self.deterministic: bool = self.manifest["options"]["deterministic"]
+        self.random_weights = {name: RandomWeight(*each) for name, each in self.manifest["random_weights"].items()}
 
     @property
     def _quoted(self) -> str:
@@ -166,7 +158,7 @@ class Artifact:
             )
 
     def check_kv_cache(self, wanted: str) -> None:
-        if wanted == "fp8" and not self.model.fp8_caches:
+        if wanted == "fp8" and not layers_in(self.model.caches, FP8):
             raise SoarError(
                 f"{self.path} was compiled with kv_cache_dtype {self.model.dtype}, not {wanted}. "
                 f"Compile the model again: soar compile MODEL -o DIR --kv-cache-dtype {wanted}"
@@ -177,7 +169,7 @@ class Artifact:
             self.damaged(name, f"has checksum {checksum} in block {block}, and the manifest says {expected}")
 
     def checked(self, name: str) -> Path:
-        """The path of a file whose content is as the manifest says."""
+        """Returns the path of a file whose content is as the manifest says."""
         with self.reading(name) as path:
             checksums = block_checksums(path)
         for block, checksum in enumerate(checksums):
@@ -188,9 +180,16 @@ class Artifact:
         for name in self.files.keys() - self.model.weight_files():
             self.checked(name)
 
+    def _stored_graph(self) -> Any:
+        return json.loads(self.checked(GRAPH).read_bytes())
+
     def graph(self) -> Graph:
-        nodes = json.loads(self.checked(GRAPH).read_bytes())
-        return Graph.from_json(migrate_graph(nodes, self.manifest["soar_format"]))
+        return Graph.from_json(migrate_graph(self._stored_graph(), self.manifest["soar_format"]))
+
+    def minimum_driver(self, target: str) -> MinimumDriver | None:
+        """Returns None for a target that has no cubins."""
+        recorded = self.manifest[MANIFEST_KEY].get(target)
+        return recorded and MinimumDriver(**recorded)
 
     def plan(self, target: str) -> Plan:
         if self.manifest["state"] != state.describe():
@@ -198,7 +197,7 @@ class Artifact:
         return Plan.from_json(json.loads(self.checked(f"plans/{target}.json").read_bytes()))
 
     def tensors(self, rank: int = 0) -> dict[str, StoredTensor]:
-        """The stored weights, whose checksums the caller checks as it reads them."""
+        """Returns the stored weights, whose checksums the caller checks as it reads them."""
         if (name := self.model.weight_files()[rank]) not in self.files:
             return {}
         try:
@@ -209,5 +208,5 @@ class Artifact:
 
 
 def ranks_of(model: str, asked: int | None) -> int:
-    """How many would serve an artifact, a model folder or a hub id."""
+    """Returns the number of ranks that would serve an artifact, a model folder or a hub id."""
     return asked or (Artifact(model).model.ranks if is_artifact(model) else 1)

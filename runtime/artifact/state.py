@@ -1,7 +1,7 @@
 """The layout of the state that lives on the device, shared by the host and the engine's kernels.
 
-It is one array of 32-bit words. Each running sequence owns a row of `settings`, `history` and `page_table`; the other
-arrays describe the current step. The host changes it only by sending (index, word) pairs.
+It is one array of 32-bit words. Each running sequence has an index in the settings, the history and the block tables;
+the other arrays describe the current step. The host changes it only by sending (index, word) pairs.
 """
 
 import math
@@ -9,16 +9,21 @@ from enum import IntEnum
 
 import numpy as np
 
-from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 
 MAX_BIASES = 1024  # entries of logit_bias
 MAX_BANS = 256  # tokens that min_tokens holds back
 MAX_LOGPROBS = 20
-VOCAB_CHUNK = 2048  # a draw picks a chunk of the vocabulary, then a token in it
+VOCAB_CHUNK = 2048  # sampling picks a chunk of the vocabulary, then a token in it
+
+# Plans and kernels store these names of arrays, and the names of the records below and of their fields.
+DECODE_SPANS, PREFILL_SPANS, SAMPLES = "singles", "chunks", "draws"
 
 
 class Step(IntEnum):
+    """The sizes of the current step."""
+
     TOKENS = 0
     SINGLES = 1  # spans of one token
     CHUNKS = 2  # longer spans
@@ -29,7 +34,7 @@ class Step(IntEnum):
 class Span(IntEnum):
     """Neighbouring tokens of one sequence in a step."""
 
-    ROW = 0
+    ROW = 0  # the sequence's state index
     START = 1  # the first token's position in its sequence
     COUNT = 2
     OFFSET = 3  # the first token's row in the step
@@ -38,12 +43,12 @@ class Span(IntEnum):
 class Draw(IntEnum):
     """What to do with one row of logits."""
 
-    ROW = 0
-    POSITION = 1  # of the token that the logits predict; one inside the prompt is scored, not drawn
+    ROW = 0  # the sequence's state index
+    POSITION = 1  # of the token that the logits predict; one inside the prompt is scored, not sampled
 
 
 class Setting(IntEnum):
-    """Those from TEMPERATURE on are float32."""
+    """A sequence's sampling settings. Those from TEMPERATURE on are float32."""
 
     PROMPT_TOKENS = 0
     SEED_LOW = 1
@@ -81,14 +86,14 @@ FAILED = -1
 
 
 def describe() -> dict[str, object]:
-    """All that the engine's kernels assume of this layout. The manifest records it."""
+    """Returns all that the engine's kernels assume of this layout. The manifest records it."""
     records = {record.__name__: {field.name: int(field) for field in record} for record in RECORDS}
     sizes = {"PAGE_TOKENS": PAGE_TOKENS, "MAX_BIASES": MAX_BIASES, "MAX_BANS": MAX_BANS, "VOCAB_CHUNK": VOCAB_CHUNK}
     return records | sizes | {"RESULT_WORDS": RESULT_WORDS, "FAILED": FAILED}
 
 
 def mask_words(vocab_size: int) -> int:
-    """A mask has a bit for each token, lowest first, which is 1 if the token may be drawn."""
+    """Returns the words of a mask, which has a bit for each token, lowest first: 1 if it may be sampled."""
     return -(-vocab_size // 32)
 
 
@@ -100,10 +105,10 @@ class StateLayout:
         self.max_pages = pages_for(max_length)
         self.shapes = {
             "step": (len(Step),),
-            "singles": (max_tokens, len(Span)),
-            "chunks": (max_tokens, len(Span)),
+            DECODE_SPANS: (max_tokens, len(Span)),
+            PREFILL_SPANS: (max_tokens, len(Span)),
             "logit_rows": (max_tokens,),
-            "draws": (max_tokens, len(Draw)),
+            SAMPLES: (max_tokens, len(Draw)),
             "mask_rows": (max_tokens,),  # for each row of logits, its row of the masks, or -1
             "tokens": (max_tokens,),
             "positions": (max_tokens,),
@@ -111,7 +116,7 @@ class StateLayout:
             "settings": (max_seqs, len(Setting)),
             "biases": (max_seqs, MAX_BIASES, 2),  # token, bias
             "bans": (max_seqs, MAX_BANS),
-            "page_table": (max_seqs, self.max_pages),
+            BLOCK_TABLES: (max_seqs, self.max_pages),
             "history": (max_seqs, max_length),
         }
         self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}
@@ -125,11 +130,11 @@ class StateLayout:
             )
 
     def index(self, name: str, row: int = 0) -> int:
-        """The first word of a row of an array."""
+        """Returns the first word of a row of an array."""
         return self.offsets[name] + row * self._row_words[name]
 
     def arrays(self, words: np.ndarray) -> dict[str, np.ndarray]:
-        """Views of each array in a host copy of the state."""
+        """Returns views of each array in a host copy of the state."""
         return {
             name: words[self.offsets[name] :][: math.prod(shape)].reshape(shape) for name, shape in self.shapes.items()
         }

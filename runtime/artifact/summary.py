@@ -7,11 +7,13 @@ from dataclasses import asdict
 from typing import Any
 
 from soar.formats import format_of
-from soar.runtime.artifact import minimum_driver
+from soar.runtime.artifact.minimum_driver import MinimumDriver
+from soar.runtime.artifact.plan import SAMPLE_STAGE
 from soar.runtime.artifact.reader import Artifact, RandomWeight
 from soar.runtime.artifact.tensor_file import StoredTensor
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.cache.spec import PAGE_TOKENS, layers_in, page_bytes
 from soar.runtime.graph import Node
+from soar.runtime.graph.dtypes import FP8
 
 
 def headline(artifact: Artifact) -> str:
@@ -22,7 +24,7 @@ def headline(artifact: Artifact) -> str:
         weights += "" if artifact.random_weights else " on each rank"
         targets = f"{model.ranks} ranks on {targets or 'cpu'}"
     dtype = " and ".join([*dict.fromkeys(node.attrs["format"] for node in _quantised(artifact)), model.dtype])
-    cache = " with an FP8 KV cache" * bool(model.fp8_caches)
+    cache = " with an FP8 KV cache" if layers_in(model.caches, FP8) else ""
     return f"{model.model_type}, {model.parameters:,} parameters in {dtype} ({weights}){cache}, for {targets}"
 
 
@@ -35,7 +37,8 @@ def describe(artifact: Artifact) -> dict[str, Any]:
         "tools": manifest["tools"],
         "options": manifest["options"] | {"random_weights": bool(artifact.random_weights)},
         "model": {key: value for key, value in asdict(model).items() if key != "caches"}
-        | {"layers": len(model.caches), "kv_bytes_per_token": sum(model.page_bytes()) // PAGE_TOKENS},
+        | {"cache_dtypes": [spec.dtype for spec in model.caches], "layers": len(model.caches)}
+        | {"kv_bytes_per_token": page_bytes(model.caches) // PAGE_TOKENS},
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
         "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
         "tensors": {
@@ -54,9 +57,9 @@ def _quantised(artifact: Artifact) -> list[Node]:
 
 
 def _describe_target(artifact: Artifact, target: str) -> dict[str, Any]:
-    plan, driver = artifact.plan(target), minimum_driver.of_artifact(artifact, target)
+    plan, driver = artifact.plan(target), artifact.minimum_driver(target)
     one_token = [
-        program for program in plan.programs if program.stage in ("decode", "head", "draw") and program.rows == 1
+        program for program in plan.programs if program.stage in ("decode", "head", SAMPLE_STAGE) and program.rows == 1
     ]
     keys = (launch.kernel for program in one_token for launch in program.launches)
     functions = {key: kernel.function for key, kernel in plan.kernels.items()}  # a collective has none
@@ -76,23 +79,23 @@ def as_text(artifact: Artifact) -> str:
     model, tensors = facts["model"], facts["tensors"]
     parts = {part.attrs["name"] for node in _quantised(artifact) for part in node.inputs[1:]}
     dtypes = Counter(tensor["format"] for name, tensor in tensors.items() if name not in parts)
-    caches = Counter(map(artifact.model.cache_dtype, range(model["layers"])))
-    formats = ", ".join(f"{count} layer{'s' * (count > 1)} in {dtype}" for dtype, count in caches.most_common())
+    caches = Counter(model["cache_dtypes"])
+    formats = ", ".join(f"{count} layer{'s' if count > 1 else ''} in {dtype}" for dtype, count in caches.most_common())
     rows = [
         ("artifact", f"format {facts['format']}, {_size(facts['bytes'])}, checksums good"),
         ("model", headline(artifact)),
         ("shape", f"{model['layers']} layers, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
         ("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common())),
-        ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token" + " on each rank" * (model["ranks"] > 1)),
+        ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token" + (" on each rank" if model["ranks"] > 1 else "")),
         ("KV format", formats),
         ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
         ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),
     ]
     if artifact.deterministic:
         rows += [("deterministic", "a request's logits do not depend on its batch")]
-    if added := facts["options"].get("added_passes"):
+    if added := facts["options"]["added_passes"]:
         rows += [("added passes", ", ".join(each["name"] for each in added))]
-    if replaced := facts["options"].get("replaced_kernels"):
+    if replaced := facts["options"]["replaced_kernels"]:
         rows += [("replaced kernels", ", ".join(replaced))]
     for target, plan in facts["targets"].items():
         launches = plan["launches_for_one_token"]
@@ -101,7 +104,7 @@ def as_text(artifact: Artifact) -> str:
             ("target", f"{target}: {len(plan['kernels'])} kernels, workspace {_size(plan['workspace_bytes'])}"),
         ]
         if driver := plan["minimum_driver"]:
-            rows += [("NVIDIA driver", str(minimum_driver.MinimumDriver(**driver)))]
+            rows += [("NVIDIA driver", str(MinimumDriver(**driver)))]
         rows += [(f"{stage} buckets", " ".join(map(str, sizes))) for stage, sizes in plan["buckets"].items()]
         rows += [("one token", f"{sum(launches.values())} launches")]
         rows += [("", f"{count:4} {kernel}") for kernel, count in launches.items()]

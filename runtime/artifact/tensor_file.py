@@ -38,7 +38,7 @@ class StoredTensor:
     nbytes: int
 
     def map(self) -> np.ndarray:
-        """The tensor's bytes. They stay resident only while the array lives, and writes never reach the file."""
+        """Returns the tensor's bytes. They are resident while the array lives, and writes never reach the file."""
         return np.memmap(self.path, np.uint8, "c", self.offset, (self.nbytes,))
 
 
@@ -68,7 +68,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 
 def encode_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
-    """The start of a file whose tensors, given as (dtype, shape), follow in this order."""
+    """Returns the start of a file whose tensors, given as (dtype, shape), follow in this order."""
     header, offset = {}, 0
     for name, (dtype, shape) in tensors.items():
         end = offset + math.prod(shape) * ITEM_BYTES[dtype]

@@ -1,17 +1,13 @@
-"""Backends run the engine's steps. `cuda` and `interpreter` are one plan runner on two devices."""
+"""Backends run the engine's steps. `cuda` and `interpreter` are one model runner on two devices."""
 
 import logging
-from typing import Protocol
 
-import numpy as np
-
-from soar.runtime.artifact import minimum_driver
 from soar.runtime.artifact.plan import FP8_TARGETS, GPU_TARGETS
 from soar.runtime.artifact.reader import Artifact
-from soar.runtime.artifact.state import StateLayout
 from soar.runtime.backends.device import Device
-from soar.runtime.engine.messages import Wait, Work
-from soar.runtime.errors import SoarError, explain_missing_packages
+from soar.runtime.backends.interface import Backend
+from soar.runtime.cache.spec import layers_in
+from soar.runtime.errors import SoarError
 from soar.runtime.graph.dtypes import FP8
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -24,29 +20,8 @@ WITHOUT_THE_GPU = (
 logger = logging.getLogger("soar")
 
 
-class Backend(Protocol):
-    layout: StateLayout
-    pages: int  # in the KV pool
-    span_tokens: int
-    head_rows: int  # the most rows of logits at a time
-    masks: np.ndarray | None  # a row for each of `work.masked`; None if the artifact has no kernel for them
-
-    def forward(self, work: Work) -> None:
-        """Queues the body of a step. Its `sample` comes before the next."""
-
-    def sample(self, work: Work) -> Wait:
-        """Queues the rest of the step, which reads `masks`. The results have a row for each of `work.draws`."""
-
-    def logits(self, rows: int) -> np.ndarray:
-        """The first rows of the latest head's raw logits, for checking against a reference."""
-
-    def synchronise(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
 def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, str]:
-    """The backend and the target that a name means on this machine, for an artifact's targets if they are given."""
+    """Returns the backend and the target that a name means on this machine, for an artifact's targets if given."""
     if name in ("cpu", "interpreter"):
         return name, "cpu" if not targets or "cpu" in targets else targets[0]
     from soar.runtime.backends.cuda import find_gpu
@@ -73,21 +48,12 @@ def choose_backend(name: str, targets: list[str] | None = None) -> tuple[str, st
 
 
 def device_name(backend: Backend) -> str:
-    """What a backend computes on. For a split model, that is rank 0's."""
-    from soar.runtime.ranks.leader import on_this_rank
-
-    device = getattr(on_this_rank(backend), "device", None)
-    return getattr(device, "name", "CPU")
+    """Returns the name of what a backend computes on in this process."""
+    return backend.launcher.device.name if backend.launcher else "CPU"
 
 
-@explain_missing_packages("Running without a GPU")
-def open_backend(name: str, artifact: Artifact, options: EngineOptions, phases: Phases) -> Backend:
-    name, _ = choose_backend(name, artifact.targets)
-    if artifact.model.ranks > 1:
-        with explain_missing_packages("Tensor parallelism"):
-            from soar.runtime.ranks.start import start_ranks
-
-        return start_ranks(name, artifact, options, phases)
+def open_local_backend(name: str, artifact: Artifact, options: EngineOptions, phases: Phases) -> Backend:
+    """Loads a model that has one rank. `name` is one that `choose_backend` has returned."""
     if name == "cpu":
         from soar.runtime.backends.cpu import CpuBackend
 
@@ -107,7 +73,7 @@ def open_backend(name: str, artifact: Artifact, options: EngineOptions, phases: 
 
 
 def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, str]:
-    """Also returns the target whose plan it runs."""
+    """Returns the device for a backend's name, and the target whose plan it runs."""
     _, target = choose_backend(name, artifact.targets)
     if target not in artifact.targets:
         raise SoarError(
@@ -122,12 +88,12 @@ def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, st
     from soar.runtime.backends.cuda_driver import check_driver
 
     rebuild = artifact.rebuild_command(*(f"--target {each}" for each in artifact.targets))
-    check_driver(minimum_driver.of_artifact(artifact, target), f"rebuild: {rebuild}")
+    check_driver(artifact.minimum_driver(target), f"rebuild: {rebuild}")
     return CudaDevice(gpu), target
 
 
 def _how_to_retarget(artifact: Artifact, target: str) -> str:
     stored = {each.dtype for each in (artifact.tensors() or artifact.random_weights).values()}
-    if FP8 in (*stored, *artifact.model.cache_dtypes) and target not in (*FP8_TARGETS, "cpu"):
+    if (FP8 in stored or layers_in(artifact.model.caches, FP8)) and target not in (*FP8_TARGETS, "cpu"):
         return f"It cannot read FP8, so compile a model in 16 bits: soar compile MODEL -o DIR --target {target}"
     return f"Rebuild it: {artifact.rebuild_command('--target', target)}"

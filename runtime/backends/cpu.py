@@ -1,5 +1,7 @@
 """Runs the fused graph through the torch references, in float32."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,17 +9,20 @@ from torch import Tensor
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends import engine_reference
-from soar.runtime.cache.spec import PAGE_TOKENS
-from soar.runtime.engine.messages import Wait, Work
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, CacheShape, Node, reference
+from soar.runtime.backends.interface import Backend, StepInput, Wait
+from soar.runtime.cache.spec import CacheSpec, page_bytes
+from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, reference
 from soar.runtime.options import EngineOptions, host_memory
 
 
 class HostCache:
     """The KV pool. Its memory is committed only as pages are first written."""
 
-    def __init__(self, shapes: list[CacheShape], pages: int) -> None:
-        self.layers = [torch.empty(2, heads, pages * PAGE_TOKENS, size, dtype=torch.float32) for heads, size in shapes]
+    def __init__(self, specs: list[CacheSpec], pages: int) -> None:
+        self.layers = [
+            torch.empty(parts, heads, pages * tokens, size, dtype=torch.float32)
+            for parts, heads, tokens, size in (spec.page_shape for spec in specs)
+        ]
         self.spans: list[tuple[slice, Tensor | slice]] = []  # of the step: its rows, and the slots that they see
 
     def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor:
@@ -32,7 +37,10 @@ class HostCache:
         return out
 
 
-class CpuBackend:
+class CpuBackend(Backend):
+    """The backend that needs no kernels."""
+
+    launcher = None
     span_tokens = 128  # bounds the memory that attention's scores take
     head_rows = 256
 
@@ -45,8 +53,9 @@ class CpuBackend:
         nodes, tensors = graph.nodes(), _load_weights(artifact, group.rank if group else 0)
         stored = {node: tensors.pop(node.attrs["name"]) for node in nodes if node.op == "weight"}
         self._weights = reference.Routine([node for node in nodes if node.is_static and node not in stored])(stored)
-        self.pages = options.pool_pages(sum(model.page_bytes("float32")), *host_memory())
-        self.cache = HostCache(model.caches, self.pages)
+        specs = [replace(spec, dtype="float32") for spec in model.caches]
+        self.pages = options.pool_pages(page_bytes(specs), *host_memory())
+        self.cache = HostCache(specs, self.pages)
         self._inputs = [node for node in nodes if node.op == "input"]
         body, head = (
             [node for node in nodes if node.rows == rows and node.op != "input"] for rows in (TOKENS, LOGIT_ROWS)
@@ -56,34 +65,35 @@ class CpuBackend:
         self._hidden: dict[Node, Tensor] = {}
         self._logits = np.empty((0, model.vocab_size), np.float32)
         mask_rows = max(self.layout.max_seqs, self.head_rows)
-        self.masks: np.ndarray | None = np.zeros((mask_rows, mask_words(model.vocab_size)), np.int32)
+        self.masks = np.zeros((mask_rows, mask_words(model.vocab_size)), np.int32)
 
     @torch.inference_mode()
-    def forward(self, work: Work) -> None:
-        self._receive(work.message)
+    def forward(self, step: StepInput) -> None:
+        self._receive(step.message)
         engine_reference.prepare(self.state)
-        spans, inputs = engine_reference.spans(self.state), self._step_inputs(TOKENS, work.tokens)
+        spans, inputs = engine_reference.spans(self.state), self._step_inputs(TOKENS, step.tokens)
         if self._row_by_row:
             self._hidden = self._forward_by_row(spans, inputs)
             return
         self.cache.spans = [
-            (slice(offset, offset + count), self._context(row, start + count)) for row, start, count, offset in spans
+            (slice(offset, offset + count), self._context(index, start + count))
+            for index, start, count, offset in spans
         ]
         self._hidden = self._body(self._weights | inputs)
 
     def _forward_by_row(self, spans: list[list[int]], inputs: dict[Node, Tensor]) -> dict[Node, Tensor]:
         results = []
-        for row, start, count, offset in sorted(spans, key=lambda span: span[-1]):
+        for index, start, count, offset in sorted(spans, key=lambda span: span[-1]):
             for token in range(count):
-                slots = engine_reference.slots(self.state, row, np.arange(start + token + 1))
+                slots = engine_reference.slots(self.state, index, np.arange(start + token + 1))
                 self.cache.spans = [(slice(0, 1), torch.from_numpy(slots))]
                 results.append(self._body(self._weights | _one_row(inputs, offset + token)))
         return {node: torch.cat([each[node] for each in results]) for node in results[0] if not node.is_static}
 
     @torch.inference_mode()
-    def sample(self, work: Work) -> Wait:
+    def sample(self, step: StepInput) -> Wait:
         parts = [np.empty((0, RESULT_WORDS), np.int32)]
-        for head in work.heads:
+        for head in step.heads:
             if head.message is not None:
                 self._receive(head.message)
             inputs = self._step_inputs(LOGIT_ROWS, head.rows)
@@ -91,7 +101,9 @@ class CpuBackend:
             logits = [self._head(self._weights | self._hidden | each)[self._output] for each in batches]
             self._logits = (logits[0] if len(logits) == 1 else torch.cat(logits)).numpy()
             if head.stages:
-                parts.append(engine_reference.sample(self.state, self._logits, self.masks if work.masked else None))
+                parts.append(
+                    engine_reference.sample(self.state, self._logits, self.masks if "mask" in head.stages else None)
+                )
         return lambda: np.concatenate(parts)
 
     def _receive(self, message: np.ndarray) -> None:
@@ -104,9 +116,9 @@ class CpuBackend:
             if node.rows == rows
         }
 
-    def _context(self, row: int, length: int) -> Tensor | slice:
-        """The slots of a sequence's first tokens; as a slice where that saves copying them."""
-        slots = engine_reference.slots(self.state, row, np.arange(length))
+    def _context(self, index: int, length: int) -> Tensor | slice:
+        """Returns the slots of a sequence's first tokens; as a slice where that saves copying them."""
+        slots = engine_reference.slots(self.state, index, np.arange(length))
         return slice(slots[0], slots[0] + length) if (np.diff(slots) == 1).all() else torch.from_numpy(slots)
 
     def logits(self, rows: int) -> np.ndarray:

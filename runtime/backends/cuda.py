@@ -34,7 +34,7 @@ class _Function(NamedTuple):
 
 
 def find_gpu() -> Gpu | str:
-    """The first visible GPU, or the reason why there is none. A broken driver is an error."""
+    """Returns the first visible GPU, or the reason why there is none. A broken driver is an error."""
     if reason := start_driver():
         return reason
     found = cu.cuDeviceGet(0)
@@ -55,7 +55,9 @@ def count_gpus() -> int:
 
 
 class CudaDevice:
-    """Any thread may call it. Whatever needs the device's context has it only for that call."""
+    """One GPU and one stream. Any thread may call it, and has the device's context only for that call."""
+
+    bus_id: str | None
 
     def __init__(self, index: int = 0) -> None:
         check(cu.cuInit(0))
@@ -134,7 +136,7 @@ class CudaDevice:
         return launch
 
     def _pack(self, kernel: Kernel, values: Sequence[int | float | Matrix]) -> Any:
-        """The address of each parameter, followed by the values. A 32-bit parameter is the low half of its word."""
+        """Returns the address of each parameter, then the values. One of 32 bits is the low half of its word."""
         words: list[int] = []
         maps, descriptors = {}, iter(kernel.descriptors or ())
         for value in values:
@@ -226,7 +228,7 @@ class CudaDevice:
         self._end_capture(launches)
 
     def _poll(self, is_ready: Callable[[], bool]) -> None:
-        """A fault shows only in a driver call. Those are rare here, since each must win the GIL back."""
+        """Waits for a condition. A fault shows only in a driver call, made rarely since each gives up the GIL."""
         polls = 0
         while not is_ready():
             time.sleep(POLL_SECONDS)
@@ -235,7 +237,7 @@ class CudaDevice:
                 raise RuntimeError("The resident loop has stopped without saying so.")
 
     def is_idle(self) -> bool:
-        """Raises a kernel's fault, if there has been one."""
+        """Returns whether all queued work has run. It raises a kernel's fault, if there has been one."""
         with self.context:
             result = cu.cuStreamQuery(self.stream)
         if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
@@ -258,7 +260,7 @@ class CudaDevice:
         return wait
 
     def time(self, action: Action, repeats: int) -> list[float]:
-        """The seconds that each of some runs takes on the GPU, queued one after another behind a first run."""
+        """Returns the seconds that each of some runs takes on the GPU, queued in a row behind a first run."""
         if cu.CUDA_VERSION >= 13000 and cuda_version() < (12, 8):  # the first with its form of cuEventElapsedTime
             raise SoarError('Timing with this driver needs: pip install "cuda-bindings<13". Or upgrade the driver.')
         with self.context:
@@ -287,7 +289,7 @@ class CudaDevice:
             cu.cuGraphExecDestroy(self._graphs.pop())  # one that is running ends first
 
     def close(self) -> None:
-        """Errors are ignored: after a fault every call repeats it, and the rest should still be released."""
+        """Releases everything. It ignores errors, since after a fault every call repeats that fault."""
         if not self._owned:
             return
         with suppress(RuntimeError), self.context:

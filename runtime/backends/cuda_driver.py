@@ -27,7 +27,7 @@ GENERAL_REMEDY = "See what nvidia-smi and dmesg say, then reload the module nvid
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """What a driver call returned beside its status."""
+    """Raises the error of a driver call, or returns its values."""
     status, *values = result
     if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise SoarError("The GPU is out of memory. Free some, or lower gpu_memory_utilization or max_model_len.")
@@ -58,13 +58,13 @@ def start_driver() -> str | None:
 
 
 def cuda_version() -> tuple[int, int]:
-    """The newest release of CUDA that the driver supports."""
+    """Returns the newest release of CUDA that the driver supports."""
     version = check(cu.cuDriverGetVersion())
     return version // 1000, version % 1000 // 10
 
 
 def check_driver(needed: MinimumDriver | None, compile_again: str = "compile again") -> None:
-    """The driver itself would say only that a cubin is invalid."""
+    """Refuses a driver that is too old, which would itself say only that a cubin is invalid."""
     major, minor = cuda_version()
     if needed and major < needed.cuda:
         other_triton = f', or run pip install "triton<3.9", which builds for CUDA 12, and {compile_again}'
@@ -75,7 +75,7 @@ def check_driver(needed: MinimumDriver | None, compile_again: str = "compile aga
 
 
 class Context(threading.local):
-    """Within a block it is the thread's current context, and after it the caller's own is current again.
+    """A CUDA context that is current within a block. After the block, the caller's own is current again.
 
     Only the outermost block calls the driver, since every call must win the GIL back.
     """

@@ -26,35 +26,37 @@ class Matrix(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """A graph that repeats on the device."""
+
     start: Action  # queues a run
     wait: Callable[[Callable[[], bool]], None]  # until a condition holds, which the run must bring about
     conditions: list[int]  # the handles of `again`, `case` and each `stay`
 
 
 class Links(Protocol):
-    """To the devices of the other ranks."""
+    """The connection to the devices of the other ranks."""
 
     def bind(self, collective: str, nbytes: int, addresses: Sequence[int]) -> Action:
-        """A function that queues it. An all-gather has a second address, for the shares. The others work in place."""
+        """Returns a function that queues it. An all-gather has a second address, for its result."""
 
 
 class Device(Protocol):
     """A GPU, or Triton's interpreter."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    bus_id: str | None  # of a GPU
 
     @property
     def context(self) -> AbstractContextManager[None]:
         """Entered around many calls, it saves each from switching to the device. NCCL's launches need it too."""
 
     def pool_memory(self, utilization: float) -> tuple[int, int]:
-        """The bytes that a KV pool should take by default, and the most that it can."""
+        """Returns the bytes that a KV pool should take by default, and the most that it can."""
 
     def allocate(self, nbytes: int, zeroed: bool = True) -> Buffer: ...
 
     def allocate_shared(self, nbytes: int) -> np.ndarray:
-        """Bytes of host memory that kernels can use at the same address. They are not cleared."""
+        """Returns bytes of host memory that kernels can use at the same address. They are not cleared."""
 
     def upload(self, address: int, data: np.ndarray) -> None:
         """Queues a copy. Memory from `allocate_shared` must stay unchanged until the copy has run."""
@@ -66,13 +68,13 @@ class Device(Protocol):
     def bind(
         self, loaded: Any, programs: int, values: Sequence[int | float | Matrix], overlaps: bool = False
     ) -> Action:
-        """A function that queues this launch. With `overlaps`, it may start before the launch ahead of it ends."""
+        """Returns a function that queues this launch. With `overlaps`, it may start before the one ahead ends."""
 
     def record(self, launches: Sequence[Action]) -> Action:
-        """One function that queues all these launches, more cheaply than calling them."""
+        """Returns one function that queues all these launches, more cheaply than calling them."""
 
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
-        """Kernels steer it by setting its conditions. `again` starts at 0.
+        """Records a loop, which kernels steer by setting its conditions. `again` starts at 0.
 
         opening()
         while again:
@@ -82,7 +84,7 @@ class Device(Protocol):
         """
 
     def mark(self) -> Action:
-        """A function that waits, once, for the work queued so far."""
+        """Returns a function that waits, once, for the work queued so far."""
 
     def close(self) -> None: ...
 

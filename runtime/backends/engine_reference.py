@@ -6,8 +6,18 @@ import zlib
 import numpy as np
 
 from soar.runtime.artifact.reader import RandomWeight
-from soar.runtime.artifact.state import FAILED, RESULT_WORDS, VOCAB_CHUNK, Result, Setting, Step
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.artifact.state import (
+    DECODE_SPANS,
+    FAILED,
+    PREFILL_SPANS,
+    RESULT_WORDS,
+    SAMPLES,
+    VOCAB_CHUNK,
+    Result,
+    Setting,
+    Step,
+)
+from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS
 
 State = dict[str, np.ndarray]
 FILL_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x7FEB352D)
@@ -30,31 +40,33 @@ def random_fill(name: str, weight: RandomWeight) -> np.ndarray:
 
 def spans(state: State) -> list[list[int]]:
     step = state["step"]
-    return state["singles"][: step[Step.SINGLES]].tolist() + state["chunks"][: step[Step.CHUNKS]].tolist()
+    return state[DECODE_SPANS][: step[Step.SINGLES]].tolist() + state[PREFILL_SPANS][: step[Step.CHUNKS]].tolist()
 
 
-def slots(state: State, row: int, positions: np.ndarray) -> np.ndarray:
-    return state["page_table"][row, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+def slots(state: State, state_index: int, positions: np.ndarray) -> np.ndarray:
+    return state[BLOCK_TABLES][state_index, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def prepare(state: State) -> None:
-    for row, start, count, offset in spans(state):
+    for state_index, start, count, offset in spans(state):
         positions, rows = np.arange(start, start + count), slice(offset, offset + count)
-        state["tokens"][rows], state["positions"][rows] = state["history"][row, positions], positions
-        state["slots"][rows] = slots(state, row, positions)
+        state["tokens"][rows], state["positions"][rows] = state["history"][state_index, positions], positions
+        state["slots"][rows] = slots(state, state_index, positions)
 
 
 def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
-    """All the stages of sampling. Appends each drawn token to its sequence, and returns the results."""
-    draws, results = state["draws"][: len(logits)].tolist(), np.zeros((len(logits), RESULT_WORDS), np.int32)
-    for (row, position), row_logits, result, mask_row in zip(draws, logits, results, state["mask_rows"], strict=False):
-        settings, history = state["settings"][row], state["history"][row]
+    """Runs all the stages of sampling, appends each sampled token to its sequence, and returns the results."""
+    samples = state[SAMPLES][: len(logits)].tolist()
+    results = np.zeros((len(logits), RESULT_WORDS), np.int32)
+    mask_rows = state["mask_rows"]
+    for (state_index, position), row_logits, result, mask_row in zip(samples, logits, results, mask_rows, strict=False):
+        settings, history = state["settings"][state_index], state["history"][state_index]
         in_prompt = position < settings[Setting.PROMPT_TOKENS]
         if not np.isfinite(row_logits).all():
             result[Result.TOKEN] = FAILED
             continue
         if not in_prompt:
-            scores = adjust(state, row, position, row_logits) if settings[Setting.ADJUSTED] else row_logits
+            scores = adjust(state, state_index, position, row_logits) if settings[Setting.ADJUSTED] else row_logits
             if masks is not None and mask_row >= 0:
                 scores[
                     np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little") == 0
@@ -66,12 +78,12 @@ def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) ->
     return results
 
 
-def adjust(state: State, row: int, position: int, logits: np.ndarray) -> np.ndarray:
-    settings, history, scores = state["settings"][row], state["history"][row, :position], logits.copy()
+def adjust(state: State, state_index: int, position: int, logits: np.ndarray) -> np.ndarray:
+    settings, history, scores = state["settings"][state_index], state["history"][state_index, :position], logits.copy()
     presence, frequency, repetition = settings.view(np.float32)[
         [Setting.PRESENCE, Setting.FREQUENCY, Setting.REPETITION]
     ]
-    biases = state["biases"][row, : settings[Setting.BIASES]]
+    biases = state["biases"][state_index, : settings[Setting.BIASES]]
     scores[biases[:, 0]] += biases.view(np.float32)[:, 1]
     seen = np.unique(history)
     counts = np.bincount(history[settings[Setting.PROMPT_TOKENS] :], minlength=len(scores))[seen].astype(np.float32)
@@ -79,7 +91,7 @@ def adjust(state: State, row: int, position: int, logits: np.ndarray) -> np.ndar
         repeated = np.where(scores[seen] > 0, scores[seen] / repetition, scores[seen] * repetition)
     scores[seen] = np.clip(repeated - (frequency * counts + presence * (counts > 0)), -1e30, 1e30)
     if position < settings[Setting.BANNED_UNTIL]:
-        scores[state["bans"][row, : settings[Setting.BANS]]] = -np.inf
+        scores[state["bans"][state_index, : settings[Setting.BANS]]] = -np.inf
     return scores
 
 
@@ -118,7 +130,7 @@ def _gumbel(index: np.ndarray, settings: np.ndarray, position: int, level: int) 
 
 
 def philox(key: list[int], counter: list) -> np.ndarray:
-    """The first word of Philox4x32-10, as `tl.philox` gives it. numpy's own Philox is the 64-bit kind."""
+    """Returns the first word of Philox4x32-10, as `tl.philox` gives it. numpy's own Philox is the 64-bit kind."""
     c0, c1, c2, c3 = (np.asarray(word).astype("uint64") for word in counter)
     (k0, k1), low = key, 0xFFFFFFFF
     for _ in range(10):

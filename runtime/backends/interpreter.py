@@ -54,9 +54,10 @@ class StrayAccess(Exception):
 
 
 class InterpreterDevice:
-    """If `guarded`, it checks every address first. That is slower, but a wrong kernel cannot crash the process."""
+    """The device. If `guarded`, it checks every address first, so that a wrong kernel cannot crash the process."""
 
     name = "CPU"
+    bus_id: str | None = None
     context = nullcontext()
 
     def __init__(self, guarded: bool = False, deterministic: bool = False) -> None:
@@ -100,7 +101,7 @@ class InterpreterDevice:
         return partial(run_all, launches)
 
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
-        """A condition is a word of memory. Turns run only while the host waits, so its orders can arrive mid-run."""
+        """Records a loop that runs only while the host waits, so orders can arrive mid-run. A condition is a word."""
         conditions = self.allocate_shared(4 * (2 + len(cases))).view(np.int32)
         turns: list[Iterator[Action]] = []
 
@@ -179,7 +180,7 @@ def _interpreting(fixes: Fixes) -> Iterator[None]:
 
 
 def _remembering(numpy_type: Callable[[Any], np.dtype]) -> Callable[[Any], np.dtype]:
-    """Triton builds its table of types again for each lookup."""
+    """Returns a cached form of Triton's lookup of types, which builds its table again each time."""
     known: dict[str, np.dtype] = {}
 
     def look_up(kind: Any) -> np.dtype:
@@ -211,7 +212,7 @@ def _unpack(*operands: Any) -> tuple[Any, ...]:
 
 
 def _widen(handle: Any) -> Any:
-    """The interpreter keeps bfloat16 and FP8 as integers, and would compute on those."""
+    """Converts bfloat16 and FP8 to float32. The interpreter keeps them as integers, and would compute on those."""
     if handle.dtype.scalar == tl.float8e4nv:
         return TensorHandle(torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
     if handle.dtype.scalar != tl.bfloat16:
@@ -233,13 +234,13 @@ def _cast(original: Callable[..., Any], source: Any, to: Any, *rounding: Any) ->
 
 
 def _binary(original: Callable[..., Any], *args: Any) -> Any:
-    """The interpreter gives a comparison the type of its operands, which shows once a scalar one is broadcast."""
+    """Makes a comparison boolean. The interpreter gives it the operands' type, which shows once it is broadcast."""
     result = original(*args)
     return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _dot_in_one_order(_: Callable[..., Any], a: Any, b: Any, total: Any, *precision: Any) -> Any:
-    """Without BLAS, which on some CPUs rounds a row by its place in the tile. Several times slower, so not for all."""
+    """Multiplies slowly, without BLAS, which on some CPUs rounds a row by its place in the tile."""
     product = np.einsum("...ik,...kj->...ij", _widen(a).data, _widen(b).data, dtype=total.data.dtype)
     return TensorHandle(product + total.data, total.dtype.scalar)
 

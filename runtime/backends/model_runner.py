@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from soar.runtime.artifact.plan import RECEIVE_BLOCK, Launch, Plan
+from soar.runtime.artifact.plan import RECEIVE_BLOCK, Plan
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends.device import Action, Buffer, Device, Links
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait
 from soar.runtime.backends.launcher import Launcher, Recording
 from soar.runtime.backends.weights import load_weights
-from soar.runtime.cache.spec import PAGE_TOKENS
-from soar.runtime.engine.messages import STEPS_IN_FLIGHT, Wait, Work
+from soar.runtime.cache.spec import cache_buffer, page_bytes
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -20,7 +20,11 @@ from soar.runtime.phases import Phases
 FIRST_MAILBOX_BYTES = 1 << 20
 
 
-class ModelRunner:
+class ModelRunner(Backend):
+    """The backend that runs a compiled plan."""
+
+    launcher: Launcher
+
     def __init__(
         self,
         device: Device,
@@ -69,35 +73,35 @@ class ModelRunner:
         self._results = results.view(np.int32).reshape(STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS)
         self._mailboxes = [device.allocate_shared(FIRST_MAILBOX_BYTES) for _ in range(STEPS_IN_FLIGHT)]
         self._sends: Iterator[Action] = iter(())  # of the newest step's messages
-        self.masks = self._allocate_masks() if any(each.stage == "mask" for each in self.plan.programs) else None
+        self.masks = self._allocate_masks()
 
     def _allocate_masks(self) -> np.ndarray:
-        """One set is enough, since a step's masks are made only once the step before has ended."""
+        """Allocates one set, since a step's masks are made only once the step before has ended."""
         rows, words = max(self.layout.max_seqs, self.head_rows), mask_words(self.model.vocab_size)
         masks = self.device.allocate_shared(4 * rows * words)
         self.buffers["masks"] = Buffer(masks.ctypes.data, masks.nbytes)
         return masks.view(np.int32).reshape(rows, words)
 
     def _allocate_pool(self, options: EngineOptions) -> int:
-        layers = self.model.page_bytes()
-        pages = options.pool_pages(sum(layers), *self.device.pool_memory(options.gpu_memory_utilization))
-        rows = 2 * PAGE_TOKENS * max(cache.heads for cache in self.model.caches)  # of a page, as TMA sees it
-        pages = min(pages, 2**31 // rows - 1)  # its coordinates have 32 bits
-        address = self.device.allocate(pages * sum(layers), zeroed=False).address
-        for layer, page_bytes in enumerate(layers):
-            self.buffers[f"kv:{layer}"] = Buffer(address, pages * page_bytes)
-            address += pages * page_bytes
+        """Allocates the layers one after another, and returns the number of pages."""
+        specs = self.model.caches
+        pages = options.pool_pages(page_bytes(specs), *self.device.pool_memory(options.gpu_memory_utilization))
+        pages = min(pages, *(spec.max_pages for spec in specs))
+        address = self.device.allocate(pages * page_bytes(specs), zeroed=False).address
+        for layer, spec in enumerate(specs):
+            self.buffers[cache_buffer(layer)] = Buffer(address, pages * spec.page_bytes)
+            address += pages * spec.page_bytes
         return pages
 
-    def forward(self, work: Work) -> None:
+    def forward(self, step: StepInput) -> None:
         with self.device.context:
-            self._sends = iter(self._post(work))
+            self._sends = iter(self._post(step))
             next(self._sends)()
-            self.body(work).run()
+            self.body(step).run()
 
-    def sample(self, work: Work) -> Wait:
+    def sample(self, step: StepInput) -> Wait:
         with self.device.context:
-            for head in work.heads:
+            for head in step.heads:
                 if head.message is not None:
                     next(self._sends)()
                 for stage in ("head", *head.stages):
@@ -106,20 +110,20 @@ class ModelRunner:
 
         def wait() -> np.ndarray:
             finished()
-            return self.results(work)
+            return self.results(step)
 
         return wait
 
-    def results(self, work: Work) -> np.ndarray:
-        return self._results[work.turn, : len(work.draws)]
+    def results(self, step: StepInput) -> np.ndarray:
+        return self._results[step.buffer_set, : step.samples]
 
-    def _post(self, work: Work) -> list[Action]:
+    def _post(self, step: StepInput) -> list[Action]:
         """Puts the step's messages where the device can read them, and returns a launch that applies each."""
-        messages = [work.message, *(head.message for head in work.heads if head.message is not None)]
+        messages = [step.message, *(head.message for head in step.heads if head.message is not None)]
         room = [message.nbytes + -message.nbytes % 16 for message in messages]
-        if sum(room) > self._mailboxes[work.turn].nbytes:
-            self._mailboxes[work.turn] = self.device.allocate_shared(2 * sum(room))
-        mailbox, sends = self._mailboxes[work.turn], []
+        if sum(room) > self._mailboxes[step.buffer_set].nbytes:
+            self._mailboxes[step.buffer_set] = self.device.allocate_shared(2 * sum(room))
+        mailbox, sends = self._mailboxes[step.buffer_set], []
         for message, nbytes in zip(messages, room, strict=True):
             mailbox[: message.nbytes] = message.view(np.uint8).ravel()
             values = mailbox.ctypes.data, self._state.address, len(message)
@@ -127,17 +131,14 @@ class ModelRunner:
             mailbox = mailbox[nbytes:]
         return sends
 
-    def body(self, work: Work) -> Recording:
-        if work.has_chunks or work.tokens > self.launcher.recordings("decode")[-1].program.rows:
-            return self.launcher.fitting("mixed", work.tokens)
-        split = self.launcher.fitting("split", work.tokens)
-        return split if work.longest >= split.program.min_context else self.launcher.fitting("decode", work.tokens)
-
-    def weight_bytes(self, launch: Launch) -> int:
-        """The weights that a launch reads whole. Of a table that it looks rows up in, it reads next to nothing."""
-        names = {argument.name for argument in launch.arguments}
-        looks_up = names & {"tokens", "positions"}
-        return 0 if looks_up else sum(self.buffers[name].nbytes for name in names if name.startswith("weight:"))
+    def body(self, step: StepInput) -> Recording:
+        """Returns the program that computes a step's tokens."""
+        if step.has_prefill or step.tokens > self.launcher.recordings("decode")[-1].program.rows:
+            return self.launcher.fitting("mixed", step.tokens)
+        split = self.launcher.fitting("split", step.tokens)
+        return (
+            split if step.longest_decode >= split.program.min_context else self.launcher.fitting("decode", step.tokens)
+        )
 
     def logits(self, rows: int) -> np.ndarray:
         data = self.device.download(Buffer(self.buffers["logits"].address, rows * self.model.vocab_size * 4))

@@ -19,6 +19,7 @@ MAX_READERS = 8
 
 
 def load_weights(device: Device, artifact: Artifact, helpers: dict[str, Any], rank: int) -> dict[str, Buffer]:
+    """Returns the buffer of each of a rank's weights, once it is stored or filled with random values."""
     stored, random = artifact.tensors(rank), artifact.random_weights
     sizes = {name: tensor.nbytes for name, tensor in stored.items()}
     sizes |= {name: math.prod(weight.shape) * ITEM_BYTES[weight.dtype] for name, weight in random.items()}
@@ -44,7 +45,7 @@ def fill(device: Device, helpers: dict[str, Any], address: int, name: str, weigh
 
 
 def _copy_file(device: Device, artifact: Artifact, rank: int, places: list[tuple[StoredTensor, int]]) -> None:
-    """Each thread reads a block into its own pinned buffer, and checks it while the device copies it."""
+    """Uploads the weights. Each thread reads a block into pinned memory, and checks it while the device copies it."""
     name = artifact.model.weight_files()[rank]
     size, blocks = artifact.files[name]["bytes"], len(artifact.files[name]["crc32"])
     readers = min(MAX_READERS, blocks, len(os.sched_getaffinity(0)))

@@ -1,10 +1,14 @@
 """What one layer of a model keeps for a sequence between steps."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
 
 PAGE_TOKENS = 64
+BLOCK_TABLES = "page_table"  # their array in the device's state, as plans store its name
 
 
 def pages_for(tokens: int) -> int:
@@ -13,17 +17,54 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class PagedKV:
-    """The keys and values of one attention layer, in pages of PAGE_TOKENS tokens."""
+    """The keys and values of one attention layer on one rank, in pages of PAGE_TOKENS tokens."""
 
     heads: int
-    key_size: int
-    value_size: int
+    head_size: int
     dtype: str
     window: int | None = None  # the layer attends to this many of the latest tokens, or else to all
 
     @property
+    def page_shape(self) -> tuple[int, int, int, int]:
+        return 2, self.heads, PAGE_TOKENS, self.head_size  # keys, then values
+
+    @property
     def page_bytes(self) -> int:
-        return self.heads * PAGE_TOKENS * (self.key_size + self.value_size) * ITEM_BYTES[self.dtype]
+        return math.prod(self.page_shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def max_pages(self) -> int:
+        """The most pages that kernels can reach. TMA sees the layer as a matrix, and its coordinates have 32 bits."""
+        return 2**31 // math.prod(self.page_shape[:-1]) - 1
+
+    def bytes_read(self, context: int) -> int:
+        """Returns the bytes that the layer reads to decode one token of a sequence."""
+        return min(context, self.window or context) * self.page_bytes // PAGE_TOKENS
 
 
 CacheSpec = PagedKV  # the union of every kind
+
+
+def cache_specs(graph: Graph) -> list[CacheSpec]:
+    """Returns the spec of each layer of a graph."""
+    nodes = graph.nodes()
+    dtypes = {node.attrs["layer"]: node.dtype for node in nodes if node.op == "write_kv"}
+    layers = {node.attrs["layer"]: node.attrs for node in nodes if node.op == "paged_attention"}
+    return [
+        PagedKV(attrs["kv_heads"], attrs["head_size"], dtypes[layer], attrs["window"])
+        for layer, attrs in sorted(layers.items())
+    ]
+
+
+def page_bytes(specs: Iterable[CacheSpec]) -> int:
+    """Returns the bytes of one page of the pool, which has a part in every layer."""
+    return sum(spec.page_bytes for spec in specs)
+
+
+def layers_in(specs: Iterable[CacheSpec], dtype: str) -> list[int]:
+    return [layer for layer, spec in enumerate(specs) if spec.dtype == dtype]
+
+
+def cache_buffer(layer: int) -> str:
+    """Returns the name by which a plan refers to a layer's cache."""
+    return f"kv:{layer}"

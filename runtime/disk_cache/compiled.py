@@ -40,7 +40,7 @@ P = ParamSpec("P")
 
 @cache
 def soar_digest() -> str:
-    """Changes with SOAR's own code, which its version number may not."""
+    """Returns a digest that changes with SOAR's own code, which its version number may not."""
     walk = os.walk(Path(soar.__file__).parent, followlinks=True)
     files = sorted(Path(folder, name) for folder, _, names in walk for name in names)
     return digest([file.read_text("utf-8") for file in files if file.suffix in (".py", ".j2", ".json")])
@@ -88,7 +88,7 @@ def remaking_damaged_entries(start: Callable[P, None]) -> Callable[P, None]:
 
 
 def compile_on_first_use(model: str, **options: Any) -> Artifact:
-    """The artifact for a model folder or a hub id. `options` are those of `soar.compile`."""
+    """Returns the artifact for a model folder or a hub id. `options` are those of `soar.compile`."""
     for package in COMPILER_PACKAGES:  # before the hub is asked or the cache is made
         if not find_spec(package):
             raise not_installed(package, f"{model} is not an artifact, and compiling it")
@@ -118,7 +118,7 @@ def compile_on_first_use(model: str, **options: Any) -> Artifact:
 
 @contextmanager
 def _alone(identity: str) -> Iterator[None]:
-    """Of the processes that want one artifact, the first compiles it and the others wait."""
+    """Holds the lock on one artifact, so that the first process to want it compiles it and the others wait."""
     with suppress(SoarError):  # a read-only cache still serves what it has
         cache_folder("locks")
     with locked(lock := cache_root() / "locks" / identity, fcntl.LOCK_EX) as is_held:
@@ -169,7 +169,7 @@ def _mark_damaged(path: Path) -> None:
 
 
 def _compile_in_subprocess(model: str, output: Path, options: dict[str, Any]) -> None:
-    """So that this process never imports the compiler."""
+    """Compiles in another process, so that this one never imports the compiler."""
     with start_module("soar.compile_job") as compiler:
         reply, _ = compiler.communicate(json.dumps({"model": model, "output": str(output), **options}))
     if compiler.returncode == 2:

@@ -43,7 +43,7 @@ def digest(*parts: Any) -> str:
 
 
 def read_entry(path: Path) -> dict[str, Any] | None:
-    """What `write_entry` stored under this name. None if it is missing or damaged."""
+    """Returns what `write_entry` stored under this name, or None if it is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         content = json.loads(path.read_bytes())
         if content.pop(CHECKSUM) == digest(path.name, content):
@@ -66,7 +66,7 @@ def _encode(path: Path, content: Mapping[str, Any]) -> bytes:
 
 
 def is_entry(path: Path) -> bool:
-    """Whether `write_entry` wrote the file, which may be damaged further on."""
+    """Returns whether `write_entry` wrote the file, which may be damaged further on."""
     with suppress(OSError):
         if path.is_file() and not path.is_symlink():
             with path.open("rb") as file:
@@ -91,7 +91,7 @@ def write_record(folder: Path, **facts: Any) -> None:
 
 
 def model_content(folder: Path) -> str:
-    """A digest of a model folder. Any write changes a file's ctime, even one that restores its size and mtime."""
+    """Returns a digest of a model folder. Any write changes a file's ctime, even one that restores its mtime."""
     files = [file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.suffix in MODEL_SUFFIXES]
     files = [file for file in files if file.is_file() and not is_entry(file)]  # the cache may be in this folder
     stats = sorted((file.relative_to(folder), file.stat()) for file in files)

@@ -32,12 +32,12 @@ def locked(path: Path, operation: int, mode: str = "ab") -> Iterator[bool]:
 
 
 def names_in(folder: Path) -> set[str]:
-    """The names of the files, folders and links below `folder`. Links are not followed."""
+    """Returns the names of the files, folders and links below `folder`. Links are not followed."""
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
 
 
 def recorded_names(artifact: Path) -> set[str]:
-    """The names of the files and folders that an artifact's manifest lists, or none if it is missing or damaged."""
+    """Returns the files and folders that an artifact's manifest lists, or none if it is missing or damaged."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((artifact / MANIFEST).read_bytes())
         if manifest["checksum"] == manifest_checksum(manifest):
@@ -94,7 +94,7 @@ def _clear_staging(folder: Path) -> None:
 
 
 def _make_writable(artifact: Path) -> None:
-    """An artifact may have been made read-only."""
+    """Lets the owner delete from an artifact that has been made read-only."""
     for folder in (artifact, *artifact.glob("*/")):
         with suppress(OSError):
             if not folder.is_symlink():

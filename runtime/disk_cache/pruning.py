@@ -20,6 +20,8 @@ FILE_GLOBS = (f"{DIGEST_GLOB}.json", f"{DIGEST_GLOB}.json.{'[0-9a-f]' * 32}")  #
 
 
 class Entry(NamedTuple):
+    """A file or a folder that SOAR keeps in the cache."""
+
     path: Path
     nbytes: int
     last_used: float
@@ -38,7 +40,7 @@ class Entry(NamedTuple):
             return not is_free
 
     def remove(self) -> bool:
-        """False if it is in use, or cannot be removed."""
+        """Removes the entry, and returns False if it is in use or cannot be removed."""
         with suppress(OSError):
             if not self.names:
                 self.path.unlink(missing_ok=True)
@@ -54,7 +56,7 @@ class Entry(NamedTuple):
 
 
 def cache_bound() -> int:
-    """The most bytes that the cache keeps."""
+    """Returns the most bytes that the cache keeps."""
     if given := os.environ.get(BOUND_VARIABLE):
         return parse_size(BOUND_VARIABLE, given)
     nearest = next(folder for folder in (cache_root(), *cache_root().parents) if os.access(folder, os.F_OK))
@@ -69,7 +71,7 @@ def parse_size(name: str, text: str) -> int:
 
 
 def entries() -> list[Entry]:
-    """All that SOAR has recorded as its own, the least recently used first."""
+    """Returns all that SOAR has recorded as its own, the least recently used first."""
     return sorted([*_file_entries(), *_folder_entries()], key=lambda entry: entry.last_used)
 
 
@@ -89,7 +91,7 @@ def _folder_entries() -> Iterator[Entry]:
 
 
 def folder_entry(path: Path) -> Entry | None:
-    """None if the folder is not SOAR's. An artifact that has lost its record still has its manifest."""
+    """Returns None if the folder is not SOAR's. An artifact that has lost its record still has its manifest."""
     record = read_entry(record_of(path)) or {}
     names = frozenset(record.get("names") or (recorded_names(path) if fnmatchcase(path.name, ARTIFACT_GLOB) else ()))
     with suppress(OSError):
@@ -130,7 +132,7 @@ def prune(bound: int | None = None) -> list[Entry]:
 
 
 def _remove_leftovers() -> None:
-    """What killed compiles have left, and the records of folders that are not there."""
+    """Removes what killed compiles have left, and the records of folders that are not there."""
     remove_abandoned(cache_root() / "artifacts", ARTIFACT_GLOB)
     for record in cache_root().glob("records/*.*.json"):
         folder = cache_root().joinpath(*record.stem.split(".", 1))

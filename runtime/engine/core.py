@@ -1,4 +1,4 @@
-"""The step loop: schedules a step, queues it, and then reads the results of the step before."""
+"""The engine: it checks requests, steps them, and reads their results."""
 
 import logging
 import operator
@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from soar.runtime.artifact.migration import require_kernels
 from soar.runtime.artifact.state import FAILED, Result
-from soar.runtime.backends import Backend
-from soar.runtime.cache.kv_pool import KVPool
-from soar.runtime.cache.spec import PAGE_TOKENS
-from soar.runtime.engine.messages import Encoder, Place, RunWait, Wait, Work
+from soar.runtime.backends.interface import Backend
+from soar.runtime.cache.manager import CacheManager
 from soar.runtime.engine.scheduler import Scheduler
-from soar.runtime.engine.sequence import Sequence
-from soar.runtime.engine.speculation.speculator import Speculator
+from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.stepper import RunWait, Stepper, StepQueue
 from soar.runtime.errors import SoarError, TooManyTokensError
 from soar.runtime.options import EngineOptions
 from soar.runtime.outputs import Logprob
@@ -33,41 +32,39 @@ logger = logging.getLogger("soar")
 
 
 class Engine:
+    """Turns prompts into sequences, and each step's results into their tokens. Its stepper runs the steps."""
+
     def __init__(
         self,
         backend: Backend,
+        stepper: Stepper,
         options: EngineOptions,
         vocab_size: int,
         eos_token_ids: Iterable[int] = (),
         tokenizer: Tokenizer | None = None,
-        speculator: Speculator | None = None,
     ) -> None:
-        self.backend, self.options, self.vocab_size, self.tokenizer = backend, options, vocab_size, tokenizer
-        self.speculator = speculator
-        self.max_length = _context_that_fits(backend, options)
+        self.backend, self.stepper, self.options = backend, stepper, options
+        self.vocab_size, self.tokenizer = vocab_size, tokenizer
         self.eos_token_ids = frozenset(eos_token_ids)
+        self._queue = StepQueue(backend)
         self._seeds = random.Random(options.seed)
-        self._grammars: Grammars | None = None
         self._starting_grammars = threading.Lock()
         self.reset()
+        self.max_length = _context_that_fits(backend.layout.max_length, self.scheduler.cache.max_tokens, options)
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, whatever state an interruption left them in."""
-        self._in_flight: Work | None = None  # the newest step, whose results have not been read
-        self._wait: Wait | None = None  # for those results
-        layout, pool = self.backend.layout, KVPool(self.backend.pages, self.options.enable_prefix_caching)
-        self.scheduler = Scheduler(pool, layout.max_seqs, layout.max_tokens)
-        self._encoder = Encoder(layout, self.backend.span_tokens, self.backend.head_rows)
-        if self.speculator:
-            self.speculator.reset()
+        cache = CacheManager(self.backend.pages, self.options.enable_prefix_caching)
+        self.scheduler = Scheduler(cache, self.backend.layout.max_seqs, self.backend.layout.max_tokens)
+        self._queue.reset()
+        self.stepper.reset()
         self.backend.synchronise()  # last, since a second Ctrl-C may come while it waits
 
     def close(self) -> None:
+        self.stepper.close()
         self.backend.close()
-        if self._grammars:
-            self._grammars.close()
-        if self.speculator:
-            self.speculator.proposer.close()
+        if self._queue.grammars:
+            self._queue.grammars.close()
 
     def make_sequences(self, prompt: list[int], params: SamplingParams, salt: str | None = None) -> list[Sequence]:
         """Checks a request, and makes one sequence for each of its choices. Nothing runs until they are added."""
@@ -87,16 +84,17 @@ class Engine:
         return sequences
 
     def grammars(self) -> "Grammars":
-        """Made on first use, since indexing a large vocabulary takes about a second."""
+        """Returns the compiler of constraints. It is made on first use, since indexing a vocabulary is slow."""
         from soar.runtime.sampling.grammar import Grammars
 
         if self.tokenizer is None:
             raise SoarError("structured_outputs needs a tokenizer, and none is loaded.")
-        if self.backend.masks is None:
-            raise SoarError("This artifact has no kernel for structured_outputs. Rebuild it: soar compile DIR -o DIR")
+        if self.backend.launcher:
+            require_kernels(self.backend.launcher.plan, "mask", "structured_outputs")
         with self._starting_grammars:
-            self._grammars = self._grammars or Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
-        return self._grammars
+            if self._queue.grammars is None:
+                self._queue.grammars = Grammars(self.tokenizer, self.vocab_size, self.eos_token_ids)
+        return self._queue.grammars
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:
@@ -127,88 +125,59 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._in_flight)
+        return bool(self.scheduler.waiting or self.scheduler.running or self._queue.in_flight or self.stepper.is_busy)
 
     def step(self, run_wait: RunWait = operator.call) -> list[Sequence]:
         """Returns the sequences that gained tokens or failed. It waits for the device through `run_wait`."""
-        advanced = self._settle_drafts(run_wait)
-        earlier, wait = self._in_flight, self._wait
-        work = self._in_flight = self._start_step(run_wait)
-        if work and not work.masked:
-            self._wait = self.backend.sample(work)
-        if earlier and wait:
-            advanced = self._read(earlier.draws, run_wait(wait))
-        if work and work.masked:  # a mask needs the token before it, so it is made while the body runs
-            assert self._grammars and self.backend.masks is not None
-            self._grammars.fill_masks(
-                self.backend.masks, work.masked, self.speculator.drafts if self.speculator else {}
-            )
-            self._wait = self.backend.sample(work)
-        return advanced
+        advanced: dict[Sequence, None] = {}  # an ordered set
+        for samples, results in self.stepper.step(self.scheduler, self._queue, run_wait):
+            self._read(samples, results, advanced)
+        return list(advanced)
 
-    def _settle_drafts(self, run_wait: RunWait) -> list[Sequence]:
-        """No step can be queued behind one with drafts, since their fate decides where each sequence goes on."""
-        if not (self.speculator and self.speculator.drafts):
-            return []
-        work, self._in_flight = self._in_flight, None
-        assert work and self._wait
-        work, results = self.speculator.settle(work, run_wait(self._wait))
-        return list(dict.fromkeys(self._read(work.draws, results)))
-
-    def _start_step(self, run_wait: RunWait) -> Work | None:
-        if not (batch := self.scheduler.schedule()):
-            return None
-        if self.speculator:
-            batch += self.speculator.draft(batch, self.scheduler.pool, self._encoder, run_wait)
-        work = self._encoder.encode(batch)
-        self.backend.forward(work)
-        return work
-
-    def _read(self, draws: list[Place], results: np.ndarray) -> list[Sequence]:
-        advanced, tokens = [], results[:, Result.TOKEN].tolist()
-        for index, (sequence, position) in enumerate(draws):
+    def _read(self, samples: list[Sample], results: np.ndarray, advanced: dict[Sequence, None]) -> None:
+        tokens = results[:, Result.TOKEN].tolist()
+        for index, (sequence, position) in enumerate(samples):
             if sequence.finish_reason:  # it ended while this step was in flight
                 continue
             params, token = sequence.params, tokens[index]
-            if sequence.void_draws:
-                sequence.void_draws -= 1
-            elif token == FAILED and sequence.has_borrowed:
-                self._restart(sequence, draws[index + 1 :])
+            if sequence.stale_samples:
+                self.scheduler.drop_stale_sample(sequence)
+            elif token == FAILED and sequence.had_prefix_hit:
+                self._restart(sequence, samples[index + 1 :])
             elif token == FAILED:
-                advanced.append(
-                    self._fail(sequence, RuntimeError(f"The logits at position {position} are not finite."))
-                )
+                self._fail(sequence, RuntimeError(f"The logits at position {position} are not finite."))
+                advanced[sequence] = None
             elif position < sequence.prompt_length:
                 sequence.prompt_logprobs.append(self._logprobs(sequence, results[index], params.prompt_logprobs))
             elif sequence.matcher and (failure := sequence.matcher.take(token)):
-                advanced.append(self._fail(sequence, failure))
+                self._fail(sequence, failure)
+                advanced[sequence] = None
             else:
                 if params.logprobs is not None:
                     sequence.logprobs.append(self._logprobs(sequence, results[index], params.logprobs))
                 if reason := sequence.append(token):
                     self._finish(sequence, reason)
-                advanced.append(sequence)
-        return advanced
+                advanced[sequence] = None
 
-    def _restart(self, sequence: Sequence, unread: list[Place]) -> None:
-        """The fault may be another request's: as 0 * NaN is NaN, a bad token spoils the KV of its whole span."""
-        draws = chain(unread, self._in_flight.draws if self._in_flight else ())
-        sequence.void_draws = sum(owner is sequence for owner, _ in draws)
-        self.scheduler.restart(sequence)
+    def _restart(self, sequence: Sequence, unread: list[Sample]) -> None:
+        """Retries with no prefix hit. As 0 * NaN is NaN, another request's bad token spoils its whole span's KV."""
+        self.stepper.cancel(sequence)
+        in_flight = self._queue.in_flight
+        self.scheduler.restart(sequence, chain(unread, in_flight.samples if in_flight else ()))
 
-    def _fail(self, sequence: Sequence, failure: Exception) -> Sequence:
+    def _fail(self, sequence: Sequence, failure: Exception) -> None:
         sequence.failure = failure
         logger.error("A request failed. %s", failure)
         self._finish(sequence, "error")
-        return sequence
 
     def _finish(self, sequence: Sequence, reason: str) -> None:
+        self.stepper.cancel(sequence)
         self.scheduler.finish(sequence, reason)
         if sequence.detokenizer:
             sequence.detokenizer.finish()
 
     def _logprobs(self, sequence: Sequence, result: np.ndarray, top: int | None) -> dict[int, Logprob]:
-        """The position's own token first, then the likeliest."""
+        """Returns the logprob of the position's own token, and then those of the likeliest."""
         words, floats = result.tolist(), result.view(np.float32)
         entries = {words[Result.TOKEN]: Logprob(float(floats[Result.LOGPROB]), words[Result.RANK])}
         for rank in range(top or 0):
@@ -219,9 +188,8 @@ class Engine:
         return entries
 
 
-def _context_that_fits(backend: Backend, options: EngineOptions) -> int:
-    """The one bound on a sequence's length. Any sequence within it runs, at worst alone."""
-    wanted, pool = backend.layout.max_length, backend.pages * PAGE_TOKENS
+def _context_that_fits(wanted: int, pool: int, options: EngineOptions) -> int:
+    """Returns the one bound on a sequence's length. Any sequence within it runs, at worst alone."""
     if wanted > pool and options.max_model_len is not None:
         raise SoarError(
             f"max_model_len is {wanted}, but the KV pool holds {pool} tokens. "

@@ -28,6 +28,8 @@ START = Mark()
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, and a sequence for each of its choices."""
+
     id: str
     prompt: str | None
     sequences: list[Sequence]
@@ -38,16 +40,16 @@ class Request:
         return self.sequences[0].tokens[: self.sequences[0].prompt_length]
 
     def output(self) -> RequestOutput:
-        """A snapshot of the results so far."""
+        """Returns a snapshot of the results so far."""
         return self.snapshot([Cursor(sequence) for sequence in self.sequences])
 
     def snapshot(self, cursors: list["Cursor"]) -> RequestOutput:
-        """The same, with no work repeated that the cursors have done."""
+        """Returns the results so far, and repeats no work that the cursors have done."""
         outputs = [cursor.whole(mark(cursor.sequence)) for cursor in cursors]
         return self.output_of(outputs, all(output.finish_reason for output in outputs))
 
     def output_of(self, outputs: list[CompletionOutput], finished: bool) -> RequestOutput:
-        """All results of one request share its prompt's lists, which would cost more to copy than a step does."""
+        """Wraps outputs as a result. All results share the prompt's lists, which cost more to copy than a step."""
         first = self.sequences[0]
         self._prompt_scores.extend(first.prompt_logprobs[len(self._prompt_scores) - 1 :])
         return RequestOutput(
@@ -62,7 +64,7 @@ class Request:
 
 
 def as_batch(prompts: Any) -> list[Prompt]:
-    """A list of ids is one prompt, and a list of anything else is many."""
+    """Returns a list of prompts. A list of ids is one prompt, and a list of anything else is many."""
     if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
         return [prompts]
     batch = list(prompts)
@@ -70,7 +72,7 @@ def as_batch(prompts: Any) -> list[Prompt]:
 
 
 def read_prompt(prompt: Any) -> tuple[str | None, list[int] | None, str | None]:
-    """A prompt's text, its token ids and its cache salt. At least one of the first two is given."""
+    """Returns a prompt's text, its token ids and its cache salt. At least one of the first two is given."""
     if not isinstance(prompt, Mapping):
         prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
     if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
@@ -105,7 +107,7 @@ class Cursor:
     _text: str = ""
 
     def delta(self, until: Mark) -> CompletionOutput:
-        """The part of the reply since the last call."""
+        """Returns the part of the reply since the last call."""
         sequence, since, self.read = self.sequence, self.read, until
         tokens = sequence.tokens[sequence.prompt_length + since.tokens : sequence.prompt_length + until.tokens]
         logprobs = total = None
@@ -118,7 +120,7 @@ class Cursor:
         return CompletionOutput(sequence.choice, text, tokens, total, logprobs, until.finish_reason, stop_reason)
 
     def whole(self, until: Mark) -> CompletionOutput:
-        """The reply so far. Only what is new is worked out."""
+        """Returns the reply so far. Only what is new is worked out."""
         sequence, output = self.sequence, self.delta(until)
         output.text = self._text = self._text + output.text
         output.token_ids = sequence.tokens[sequence.prompt_length : sequence.prompt_length + until.tokens]

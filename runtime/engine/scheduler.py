@@ -1,85 +1,106 @@
-"""Decides which tokens each step computes.
+"""Decides which tokens each step computes. Nothing else writes a sequence's progress.
 
 A new request joins the very next step that has room, and does not wait for the running ones to finish. Those keep
-their one token a step, and prompts fill the rest of the budget in chunks. When pages run out, the newest sequence
-gives up its own and is computed again later.
+their one token a step, and prompts fill the rest of the budget in chunks. When the cache is full, the newest sequence
+gives up its room and is computed again later.
 """
 
 from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from soar.runtime.cache.kv_pool import KVPool
-from soar.runtime.cache.spec import PAGE_TOKENS
-from soar.runtime.engine.sequence import Sequence
+from soar.runtime.cache.manager import CacheManager
+from soar.runtime.engine.sequence import Sample, Sequence
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)  # quicker to make than a named tuple, and each step makes one for every sequence
+class Chunk:
     """The tokens [start, stop) of a sequence."""
 
     sequence: Sequence
     start: int
     stop: int
-    draws: bool  # whether they are its last, so that the next is drawn
+    samples: bool  # whether they are its last, so that the next is sampled
+    scored: range | None = None  # the positions whose prompt logprobs they give
+
+
+class Batch(NamedTuple):
+    """What one step computes."""
+
+    chunks: list[Chunk]
+    admitted: list[Sequence]  # those that are new to the device
 
 
 class Scheduler:
-    def __init__(self, pool: KVPool, max_seqs: int, max_tokens: int) -> None:
+    """Continuous batching, with chunked prefill and preemption by recomputation."""
+
+    def __init__(self, cache: CacheManager, max_seqs: int, max_tokens: int) -> None:
         assert max_seqs <= max_tokens, "every running sequence gets a token in every step"
-        self.pool, self.max_tokens = pool, max_tokens
+        self.cache, self.max_tokens = cache, max_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first, so only the last can be partway through its prompt
         self.preemptions = 0
-        self._budget = 0  # the tokens that the step being scheduled can still take
-        self._free_rows = list(reversed(range(max_seqs)))
+        self._free_indices = list(reversed(range(max_seqs)))  # in the device's state
 
     def add(self, sequence: Sequence) -> None:
-        assert sequence.max_length <= self.pool.pages * PAGE_TOKENS, "it must fit once it is alone"
+        assert sequence.max_length <= self.cache.max_tokens, "it must fit once it is alone"
+        _start_over(sequence)
         self.waiting.append(sequence)
 
-    def schedule(self) -> list[Chunk]:
-        batch, preemptions, self._budget = [], self.preemptions, self.max_tokens
+    def schedule(self) -> Batch:
+        chunks, admitted = [], []
+        preemptions, budget = self.preemptions, self.max_tokens
         for sequence in self.running:  # preemption shortens the list from its end
-            length = len(sequence.tokens) + sequence.in_flight
-            has_room = sequence.computed < len(sequence.pages) * PAGE_TOKENS
-            if length < sequence.max_length and (has_room or self._make_room(sequence)):
-                batch.append(self._advance(sequence, length))
-        while self._budget and self.preemptions == preemptions and (admitted := self._admit()):
-            batch.append(self._advance(admitted, len(admitted.tokens)))
-        return batch
+            has_room = sequence.computed < sequence.allocation.capacity
+            if sequence.device_length < sequence.max_length and (has_room or self._make_room(sequence)):
+                chunks.append(chunk := _advance(sequence, budget, self.cache))
+                budget -= chunk.stop - chunk.start
+        while budget and self.preemptions == preemptions and (new := self._admit()):
+            admitted.append(new)
+            chunks.append(chunk := _advance(new, budget, self.cache))
+            budget -= chunk.stop - chunk.start
+        return Batch(chunks, admitted)
+
+    def catch_up(self, sequences: Iterable[Sequence]) -> list[Sample]:
+        """Counts a token for each that the device has decoded unscheduled: in the resident loop, or from a draft."""
+        samples = []
+        for sequence in sequences:
+            if sequence.state_index >= 0:
+                sequence.computed += 1
+                sequence.device_length += 1
+            else:  # it ended or restarted before the device heard of that
+                sequence.stale_samples += 1
+            samples.append((sequence, sequence.computed))
+        return samples
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         """Frees all that a sequence holds. A step in flight may still use it, but runs before any that reuses it."""
         sequence.finish_reason = reason
         self._remove(sequence, keep_cached=reason != "error")
 
-    def restart(self, sequence: Sequence) -> None:
-        """Computes a sequence again, with nothing from the cache. Its draws that are in flight must be ignored."""
+    def restart(self, sequence: Sequence, unread: Iterable[Sample]) -> None:
+        """Computes a sequence again, with nothing from the cache. Its samples among the `unread` become stale."""
         self._remove(sequence, keep_cached=False)
-        sequence.has_borrowed = sequence.may_borrow = False
-        sequence.in_flight = sequence.cached_tokens = 0
-        sequence.score_rest_of_prompt()
+        sequence.had_prefix_hit = sequence.may_hit_prefix = False
+        sequence.cached_tokens = 0
+        sequence.stale_samples = sum(owner is sequence for owner, _ in unread)
+        _start_over(sequence)
         self.waiting.appendleft(sequence)
 
+    def drop_stale_sample(self, sequence: Sequence) -> None:
+        sequence.stale_samples -= 1
+
     def _remove(self, sequence: Sequence, keep_cached: bool) -> None:
-        if sequence.row < 0:
+        if sequence.state_index < 0:
             self.waiting.remove(sequence)
         else:
             self.running.remove(sequence)
             self._release(sequence, keep_cached)
 
-    def _advance(self, sequence: Sequence, length: int) -> Chunk:
-        start = sequence.computed
-        is_last = length - start <= self._budget
-        stop = sequence.computed = length if is_last else start + self._budget
-        self._budget -= stop - start
-        sequence.in_flight += is_last
-        if stop // PAGE_TOKENS > len(sequence.prefixes):
-            self.pool.publish(sequence)
-        return Chunk(sequence, start, stop, is_last)
-
     def _make_room(self, sequence: Sequence) -> bool:
-        """Finds a page for the next token, if need be by preempting newer sequences, or this one."""
-        while not self.pool.grow(sequence):
+        """Finds room for the next token, if need be by preempting newer sequences, or this one."""
+        while self.cache.reserve(sequence.allocation, sequence.computed + 1) <= sequence.computed:
             newest = self.running.pop()
             self._release(newest)
             self.waiting.appendleft(newest)
@@ -89,22 +110,81 @@ class Scheduler:
         return True
 
     def _admit(self) -> Sequence | None:
-        if not self.waiting or not self._free_rows or self.waiting[0].in_flight:
+        if not (self.waiting and self._free_indices):
             return None
         sequence = self.waiting[0]
-        # Logits come only from computing a token, so the one before each wanted position cannot come from the cache.
-        reusable = (sequence.next_scored or len(sequence.tokens)) - 1 if sequence.may_borrow else 0
-        if not self.pool.admit(sequence, reusable):
+        if sequence.device_length > len(sequence.tokens):  # it was preempted, and its last token is not yet read
             return None
-        sequence.has_borrowed |= sequence.computed > 0
+        # Logits come only from computing a token, so the one before each wanted position cannot come from the cache.
+        limit = (sequence.next_scored or len(sequence.tokens)) - 1 if sequence.may_hit_prefix else 0
+        if not _resume(sequence, limit, self.cache):
+            return None
+        sequence.had_prefix_hit |= sequence.computed > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        sequence.row = self._free_rows.pop()
+        sequence.state_index = self._free_indices.pop()
         self.running.append(self.waiting.popleft())
         return sequence
 
     def _release(self, sequence: Sequence, keep_cached: bool = True) -> None:
-        self.pool.publish(sequence)
-        self.pool.release(sequence, keep_cached)
-        self._free_rows.append(sequence.row)
-        sequence.row = -1
+        self.cache.release(sequence.allocation, sequence.computed, keep_cached)
+        self._free_indices.append(sequence.state_index)
+        sequence.state_index = -1
+        sequence.computed = 0
+
+
+def schedule_exactly(sequences: Iterable[Sequence], budget: int, cache: CacheManager) -> Batch:
+    """Schedules sequences that have their `state_index` already. There is no queue: one that finds no room sits out."""
+    batch = Batch([], [])
+    for sequence in sequences:
+        length = sequence.device_length
+        if not budget or length >= sequence.max_length:
+            continue
+        if not sequence.allocation.capacity and _resume(sequence, length - 1, cache):
+            batch.admitted.append(sequence)
+        if sequence.allocation.capacity and cache.reserve(sequence.allocation, length) == length:
+            batch.chunks.append(chunk := _advance(sequence, budget, cache))
+            budget -= chunk.stop - chunk.start
+    return batch
+
+
+def rewind(sequence: Sequence, valid: int) -> None:
+    """Forgets what the device has sampled beyond a sequence's tokens, and what it has computed beyond `valid`."""
+    sequence.device_length = len(sequence.tokens)
+    sequence.computed = min(sequence.computed, valid, len(sequence.tokens) - 1)
+
+
+def _start_over(sequence: Sequence) -> None:
+    """Readies a sequence for the queue, and asks for the prompt logprobs that are wanted and have not been read."""
+    rewind(sequence, 0)
+    position = sequence.first_scored + len(sequence.prompt_logprobs)
+    is_wanted = sequence.params.prompt_logprobs is not None and sequence.choice == 0
+    sequence.next_scored = position if is_wanted and position < sequence.prompt_length else None
+
+
+def _resume(sequence: Sequence, limit: int, cache: CacheManager) -> bool:
+    """Finds room for all of a sequence's tokens, of which up to `limit` may come from the prefix cache."""
+    hit = cache.resumable(sequence.allocation, limit)
+    if is_admitted := cache.admit(sequence.allocation, hit):
+        sequence.computed = hit.tokens
+    return is_admitted
+
+
+def _advance(sequence: Sequence, budget: int, cache: CacheManager) -> Chunk:
+    start, stop = sequence.computed, sequence.device_length
+    if samples := stop - start <= budget:
+        sequence.device_length += 1
+    else:
+        stop = start + budget
+    sequence.computed = stop
+    if stop >= sequence.allocation.next_commit:
+        cache.commit(sequence.allocation, stop)
+    return Chunk(sequence, start, stop, samples, _take_scored(sequence, stop) if sequence.next_scored else None)
+
+
+def _take_scored(sequence: Sequence, stop: int) -> range:
+    """Returns the prompt positions that the tokens before `stop` predict, and that have not been asked for yet."""
+    assert sequence.next_scored
+    positions = range(sequence.next_scored, max(sequence.next_scored, min(stop + 1, sequence.prompt_length)))
+    sequence.next_scored = positions.stop if positions.stop < sequence.prompt_length else None
+    return positions

@@ -1,1 +1,1 @@
-"""Runs a model that is split across processes. Rank 0 leads: it schedules and samples. The others follow its steps."""
+"""Runs a model that is split across processes. Rank 0 schedules and samples, and the workers run its steps."""

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def aside(call: Callable[[], T]) -> Future[T]:
-    """On a thread that does not keep the process from exiting, as an executor's would."""
+    """Starts a call on a thread that does not keep the process from exiting, as an executor's would."""
     result: Future[T] = Future()
 
     def run() -> None:

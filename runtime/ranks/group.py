@@ -13,8 +13,8 @@ from soar.runtime.errors import LostRankError, SoarError
 from soar.runtime.ranks.commands import PATIENCE
 
 
-class Group:
-    """Not torch's default group, so that a program may have several, and one of its own."""
+class RankGroup:
+    """The ranks of one model. It is not torch's default group, so a program may have several, and one of its own."""
 
     def __init__(self, store: distributed.Store, rank: int, size: int, local_rank: int, on_this_machine: int) -> None:
         self.store, self.rank, self.size = store, rank, size
@@ -48,7 +48,7 @@ class Group:
 
     @contextmanager
     def sharing_cores(self) -> Iterator[None]:
-        """Or each rank's idle threads would spin on the cores that another needs."""
+        """Limits torch to this rank's part of the cores, or its idle threads would spin on those that another needs."""
         before, cores = torch.get_num_threads(), len(os.sched_getaffinity(0)) // self.on_this_machine
         torch.set_num_threads(max(1, min(cores, before)))
         try:
@@ -72,19 +72,19 @@ class Group:
         return torch.cat(parts, 1)
 
     def tell(self, message: Any = None) -> Any:
-        """Every rank gets the message that rank 0 gives."""
+        """Returns, on every rank, the message that rank 0 gives."""
         data = _encode(message)
         length = int(self.broadcast(torch.tensor([len(data)])))
         return _decode(self.broadcast(_padded(data, length)))
 
     def exchange(self, message: Any = None) -> list[Any]:
-        """Every rank gets the messages of all."""
+        """Returns, on every rank, the messages of all."""
         data = _encode(message)
         length = int(self.all_gather(torch.tensor([[len(data)]])).max())
         return [_decode(each) for each in self.all_gather(_padded(data, length)[None]).view(self.size, length)]
 
     def close(self) -> None:
-        """The other ranks find their connections closed."""
+        """Closes the connections, which the other ranks notice."""
         del self._gloo
 
     def _run(self, collective: str, *tensors: Any) -> None:
@@ -100,7 +100,7 @@ class Group:
 
 
 def _connect(store: distributed.Store, rank: int, size: int, on_loopback: bool) -> Any:
-    """By default gloo listens at the host's name, or at GLOO_SOCKET_IFNAME. Only its private options choose for it."""
+    """Returns a gloo group. Only private options keep it from listening at the host's name or GLOO_SOCKET_IFNAME."""
     gloo: Any = distributed.ProcessGroupGloo
     if not on_loopback:
         return gloo(store, rank, size, PATIENCE)

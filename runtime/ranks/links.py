@@ -15,7 +15,7 @@ from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.device import Action, Buffer, Device
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import COLLECTIVES
-from soar.runtime.ranks.group import Group
+from soar.runtime.ranks.group import RankGroup
 
 WARM_UP_BYTES = (4, 1 << 14, 1 << 18, 1 << 22, 1 << 26)  # NCCL connects for an algorithm when a size first picks it
 ABORT_SECONDS = 5
@@ -27,9 +27,9 @@ ON_ONE_MACHINE = {"NCCL_SOCKET_IFNAME": "lo"}
 
 
 class ThroughHost:
-    """Over gloo, for the interpreter and for ranks that share a GPU. A CUDA graph cannot hold it."""
+    """Runs collectives over gloo, for the interpreter and for ranks that share a GPU. No CUDA graph can hold them."""
 
-    def __init__(self, group: Group, device: Device) -> None:
+    def __init__(self, group: RankGroup, device: Device) -> None:
         self._group, self._device = group, device
 
     def bind(self, collective: str, nbytes: int, addresses: Sequence[int]) -> Action:
@@ -42,9 +42,9 @@ class ThroughHost:
 
 
 class Nccl:
-    """It queues collectives on the device's own stream, and so into any graph that is being recorded there."""
+    """Queues collectives on the device's own stream, and so into any graph that is being recorded there."""
 
-    def __init__(self, group: Group, device: CudaDevice) -> None:
+    def __init__(self, group: RankGroup, device: CudaDevice) -> None:
         if not (distributed.is_nccl_available() and torch.cuda.is_available()):
             raise SoarError(
                 f"Ranks on GPUs need NCCL, and torch {torch.__version__} cannot use it here. "
@@ -85,11 +85,11 @@ class Nccl:
         return partial(self._run, "broadcast", _c10d("BroadcastOptions"), [share])
 
     def abort(self) -> None:
-        """Kernels that wait for another rank give up, and leave wrong results."""
+        """Makes kernels that wait for another rank give up, which leaves wrong results."""
         self._aborting.set()
 
     def wait_until_aborted(self) -> None:
-        """That takes until the graphs that hold collectives are destroyed."""
+        """Waits for the abort, which takes until the graphs that hold collectives are destroyed."""
         self._aborter.join(ABORT_SECONDS)
 
     def _abort_on_request(self) -> None:
@@ -106,12 +106,12 @@ class Nccl:
 
 
 def _typed(collective: str, share: Tensor) -> Tensor:
-    """Only a sum needs to know what the bytes are."""
+    """Views bytes as float32 for a sum, the only collective that needs to know what they are."""
     return share.view(torch.float32) if collective == "all_reduce" else share
 
 
 def _c10d(kind: str) -> Any:
-    """Options that keep a collective on the current stream."""
+    """Returns options that keep a collective on the current stream."""
     options = getattr(distributed.distributed_c10d, kind)()
     options.asyncOp = False
     return options

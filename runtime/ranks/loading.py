@@ -1,4 +1,4 @@
-"""What every rank does first: it loads its share, and learns whether all the others have."""
+"""What every rank does first: it loads its shard, and learns whether all the others have."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
@@ -7,23 +7,26 @@ from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from soar.runtime.artifact.reader import Artifact, DamagedError
-from soar.runtime.backends import Backend, open_device
+from soar.runtime.backends import open_device
 from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.backends.cuda import CudaDevice, count_gpus
 from soar.runtime.backends.device import Action, Links
+from soar.runtime.backends.interface import Backend
 from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.ranks.aside import aside
-from soar.runtime.ranks.group import Group
+from soar.runtime.ranks.group import RankGroup
 from soar.runtime.ranks.links import Nccl, ThroughHost
 
 T = TypeVar("T")
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
+    """One rank's part of the model, once loaded."""
+
     backend: Backend
     check: Callable[[], object] = lambda: None  # raises the device's fault, if it has had one
     abort: Action = lambda: None  # ends any wait of the device for another rank. What it then computes is wrong.
@@ -32,16 +35,18 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class _AmongRanks(EngineOptions):
+    """Sizes a rank's pool from its part of the memory."""
+
     neighbours: int = 1  # the ranks that share this one's memory
 
     def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
         return super().pool_pages(page_bytes, share // self.neighbours, free // self.neighbours)
 
 
-def load_share(
-    artifact: Artifact, group: Group, phases: Phases, name: str | None = None, options: EngineOptions | None = None
-) -> Share:
-    """Rank 0 gives the backend's name and the options. If any rank cannot load, all raise its error."""
+def load_shard(
+    artifact: Artifact, group: RankGroup, phases: Phases, name: str | None = None, options: EngineOptions | None = None
+) -> Shard:
+    """Loads this rank's shard, with the backend and options that rank 0 gives. If any rank cannot, all raise."""
     identities = group.exchange([artifact.manifest["checksum"], soar_digest()])
     for rank, identity in enumerate(identities):
         if identity != identities[0]:
@@ -51,17 +56,17 @@ def load_share(
     own = _AmongRanks(**given, neighbours=group.on_this_machine)
     with ExitStack() as cleanup, _reporting_damage(artifact, group):
         if name == "cpu":
-            share = Share(_on_all(group, lambda: CpuBackend(artifact, own, group)))
-            cleanup.callback(share.backend.close)
+            shard = Shard(_on_all(group, lambda: CpuBackend(artifact, own, group)))
+            cleanup.callback(shard.backend.close)
             phases.end("weights")
         else:
-            share = _load_plan(artifact, group, phases, name, own, cleanup)
-        share.backend.pages = min(group.exchange(share.backend.pages))  # a page has one number on all ranks
-        return share._replace(close=cleanup.pop_all().close)
+            shard = _load_plan(artifact, group, phases, name, own, cleanup)
+        shard.backend.pages = min(group.exchange(shard.backend.pages))  # a page has one number on all ranks
+        return shard._replace(close=cleanup.pop_all().close)
 
 
 @contextmanager
-def _reporting_damage(artifact: Artifact, group: Group) -> Iterator[None]:
+def _reporting_damage(artifact: Artifact, group: RankGroup) -> Iterator[None]:
     """Tells each rank's artifact of damage that any rank has found, so that a cached one is compiled again."""
     try:
         yield
@@ -71,8 +76,8 @@ def _reporting_damage(artifact: Artifact, group: Group) -> Iterator[None]:
 
 
 def _load_plan(
-    artifact: Artifact, group: Group, phases: Phases, name: str, options: _AmongRanks, cleanup: ExitStack
-) -> Share:
+    artifact: Artifact, group: RankGroup, phases: Phases, name: str, options: _AmongRanks, cleanup: ExitStack
+) -> Shard:
     gpus = _on_all(group, lambda: _count_gpus(group, options.enforce_eager)) if name == "cuda" else 1
     options = replace(options, neighbours=-(-group.on_this_machine // gpus))
     after_the_device = cleanup.enter_context(ExitStack())
@@ -86,15 +91,15 @@ def _load_plan(
         )
 
     if not isinstance(device, CudaDevice) or max(group.exchange(options.neighbours)) > 1:
-        return Share(load(ThroughHost(group, device)))
+        return Shard(load(ThroughHost(group, device)))
     nccl = _on_all(group, lambda: Nccl(group, device))
     cleanup.callback(nccl.abort)
     after_the_device.callback(nccl.wait_until_aborted)
     _together(group, nccl.connect)
-    return Share(load(nccl), device.is_idle, nccl.abort)
+    return Shard(load(nccl), device.is_idle, nccl.abort)
 
 
-def _count_gpus(group: Group, may_share: bool) -> int:
+def _count_gpus(group: RankGroup, may_share: bool) -> int:
     gpus = count_gpus()
     if gpus < (1 if may_share else group.on_this_machine):
         raise SoarError(
@@ -104,8 +109,8 @@ def _count_gpus(group: Group, may_share: bool) -> int:
     return gpus
 
 
-def _on_all(group: Group, attempt: Callable[[], T]) -> T:
-    """Every rank goes on, or every rank raises the error of the first that cannot."""
+def _on_all(group: RankGroup, attempt: Callable[[], T]) -> T:
+    """Makes an attempt on every rank. All go on, or all raise the error of the first that cannot."""
     error, is_damage = None, False
     try:
         result = attempt()
@@ -117,8 +122,8 @@ def _on_all(group: Group, attempt: Callable[[], T]) -> T:
     return result
 
 
-def _together(group: Group, attempt: Action) -> None:
-    """The same, for a step in which one that fails would leave the others waiting."""
+def _together(group: RankGroup, attempt: Action) -> None:
+    """Does as `_on_all` does, for an attempt in which one that fails would leave the others waiting."""
     outcome = aside(attempt)
 
     def has_ended() -> bool:

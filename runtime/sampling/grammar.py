@@ -16,8 +16,6 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
-from soar.runtime.engine.messages import Place
-from soar.runtime.engine.sequence import Sequence
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.grammar_trials import MEMORY_BYTES, TrialProcess, Tried
 from soar.runtime.sampling.lark import to_json, unusable
@@ -34,13 +32,15 @@ OVERTIME_SECONDS = 1.0  # by which a sequence's slow masks may hold up all the o
 
 @dataclass(eq=False)
 class Matcher:
+    """How far one sequence has come in its grammar."""
+
     parser: LLMatcher
     grammar: str
     nbytes: int  # of memory, which it shares with the other choices of its prompt
     overtime: float = 0.0
 
     def take(self, token: int) -> SoarError | None:
-        """Moves past a drawn token, or says why the reply cannot go on. A failed parser still accepts an end token."""
+        """Moves past a sampled token, or says why the reply must end. A failed parser still accepts an end token."""
         if self.overtime > OVERTIME_SECONDS:
             return unusable("its masks take too long to compute")
         if not self.parser.consume_token(token) or self.parser.is_error():
@@ -49,14 +49,17 @@ class Matcher:
         return None
 
 
-class _Job(NamedTuple):
+Drafts = Mapping[Matcher | None, list[int]]
+
+
+class _MaskJob(NamedTuple):
     matcher: Matcher
     row: int  # of its first mask
     draft: list[int]
 
 
 class Grammars:
-    """Any thread may ask for matchers. Only the engine's fills masks."""
+    """Compiles constraints and fills masks. Any thread may ask for matchers. Only the engine's fills."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
         vocabulary = _vocabulary(tokenizer, vocab_size, sorted(eos_token_ids))
@@ -72,12 +75,13 @@ class Grammars:
             each.close()
 
     def is_quick(self, constraint: StructuredOutputsParams) -> bool:
-        """Whether it compiles as usual ones do. Finding that out never waits for one that does not."""
+        """Returns whether a constraint compiles as usual ones do. It never waits for one that does not."""
         return self._quick_trial(to_json(constraint)) is not None
 
     def matchers(self, constraint: StructuredOutputsParams, count: int) -> list[Matcher]:
-        """A parser's copies share one lexer, with its lock and its limit on states.
+        """Returns a matcher for each choice of a prompt.
 
+        A parser's copies share one lexer, with its lock and its limit on states.
         So each prompt gets its own, unless the same object is given again and was slow to compile.
         """
         known, nbytes = getattr(self._own, "last_slow", None), 0
@@ -94,10 +98,10 @@ class Grammars:
             return tried
         raise unusable(f"compiling it takes over {COMPILE_SECONDS:g} seconds or {MEMORY_BYTES >> 30} GiB")
 
-    def fill_masks(self, masks: np.ndarray, draws: list[Place], drafts: Mapping[Sequence, list[int]]) -> None:
-        """A mask for each draw. A sequence's are together: its next token's, then one after each of its draft."""
-        groups = groupby(range(len(draws)), lambda row: draws[row][0])
-        jobs = [_Job(each.matcher, next(rows), drafts.get(each, [])) for each, rows in groups if each.matcher]
+    def fill_masks(self, masks: np.ndarray, matchers: list[Matcher | None], drafts: Drafts) -> None:
+        """Fills a mask for each matcher. One with a draft is repeated, for a mask after each token of that draft."""
+        groups = groupby(range(len(matchers)), matchers.__getitem__)
+        jobs = [_MaskJob(matcher, next(rows), drafts.get(matcher, [])) for matcher, rows in groups if matcher]
         if self._masks_were_slow:
             self._masks_were_slow = self._fill_singly(masks, jobs)
             return
@@ -109,7 +113,7 @@ class Grammars:
                 self._masks_were_slow = True
                 return
 
-    def _fill_singly(self, masks: np.ndarray, jobs: list[_Job]) -> bool:
+    def _fill_singly(self, masks: np.ndarray, jobs: list[_MaskJob]) -> bool:
         """Returns whether any was slow. Once a grammar has had its overtime in this step, its other sequences fail."""
         overtimes: defaultdict[str, float] = defaultdict(float)
         for job in jobs:
@@ -120,16 +124,16 @@ class Grammars:
                 overtimes[job.matcher.grammar] += self._fill_and_charge(masks, job)
         return any(overtimes.values())
 
-    def _fill_and_charge(self, masks: np.ndarray, job: _Job) -> float:
-        """A job alone runs on this thread, whose own clock does not count a busy machine against it."""
+    def _fill_and_charge(self, masks: np.ndarray, job: _MaskJob) -> float:
+        """Returns a job's overtime. Alone it runs on this thread, whose clock does not count a busy machine."""
         began = time.thread_time()
         self._fill(masks, [job])
         overtime = max(time.thread_time() - began - SLOW_SECONDS * (1 + len(job.draft)), 0)
         job.matcher.overtime += overtime
         return overtime
 
-    def _fill(self, masks: np.ndarray, jobs: list[_Job]) -> None:
-        """The rows after a forbidden token of a draft stay as they were. Their draws are never kept."""
+    def _fill(self, masks: np.ndarray, jobs: list[_MaskJob]) -> None:
+        """Fills masks in parallel. Those after a forbidden token of a draft stay stale, and are never used."""
         if plain := [(matcher.parser, row) for matcher, row, draft in jobs if not draft]:
             fill_next_token_bitmask_par(self._executor, plain, masks)
         if drafted := [(matcher.parser, row, draft) for matcher, row, draft in jobs if draft]:
@@ -140,7 +144,7 @@ def _vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int])
     if not eos_token_ids:
         raise unusable("this model names no token that ends a reply")
     text = tokenizer.backend.to_str()
-    if tokenizer.vocab_size > vocab_size:  # tokens were added that the model cannot draw
+    if tokenizer.vocab_size > vocab_size:  # tokens were added that the model cannot sample
         whole = json.loads(text)
         text = json.dumps(whole | {"added_tokens": [each for each in whole["added_tokens"] if each["id"] < vocab_size]})
     return Vocabulary(text, vocab_size, eos_token_ids)

@@ -26,6 +26,8 @@ MEMORY_BYTES = 1 << 30
 
 
 class Tried(NamedTuple):
+    """A grammar that has compiled, and the memory that it took."""
+
     grammar: str  # in Lark
     nbytes: int  # by which compiling it grew the process
 
@@ -109,7 +111,7 @@ def _try(compiler: MatcherCompiler, constraint_json: str, seconds: float) -> dic
 
 
 def _memory() -> tuple[int, int]:
-    """The bytes that this process has mapped, and those that it holds apart from files."""
+    """Returns the bytes that this process has mapped, and those that it holds apart from files."""
     mapped, resident, files = (int(pages) for pages in Path("/proc/self/statm").read_text().split()[:3])
     return mapped * resource.getpagesize(), (resident - files) * resource.getpagesize()
 

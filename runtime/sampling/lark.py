@@ -24,7 +24,7 @@ INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum"
 
 
 def to_json(constraint: StructuredOutputsParams) -> str:
-    """A constraint's fields, which make an equal one."""
+    """Returns a constraint's fields as JSON, from which an equal one can be made."""
     with _explaining_bad_json():
         _bounded(constraint.json or constraint.regex or constraint.choice or constraint.grammar)
         return json.dumps(vars(constraint))
@@ -50,7 +50,7 @@ def to_lark(constraint: StructuredOutputsParams) -> str:
 
 
 def json_term(schema: object, options: dict[str, Any]) -> str:
-    """What stands in a rule for any text that is valid for a schema."""
+    """Returns what stands in a rule for any text that is valid for a schema."""
     with _explaining_bad_json():
         parsed = json.loads(_bounded(schema), object_hook=_with_exact_integers)
     if not isinstance(parsed, dict):
@@ -73,7 +73,7 @@ class _Rounded(float):
 
 
 def _with_exact_integers(node: dict[str, Any]) -> dict[str, Any]:
-    """llguidance reads numbers as doubles. So a bound is moved inward to one, and a value that is none is refused."""
+    """Moves each bound inward to a double, as llguidance reads numbers, and refuses a value that is no double."""
     for key in node.keys() & INWARD:
         if isinstance(bound := node[key], int) and abs(bound) > EXACT_INTEGERS:
             inward = INWARD[key]

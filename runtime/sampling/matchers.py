@@ -22,7 +22,7 @@ class Vocabulary(NamedTuple):
 
 
 class MatcherCompiler:
-    """Any thread may use it. It takes as long as a grammar needs, so try that in a `TrialProcess` first."""
+    """Compiles grammars on any thread. It has no time limit, so try each in a `TrialProcess` first."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         text, size, eos_token_ids = vocabulary

@@ -27,7 +27,7 @@ class RequestOutputKind(Enum):
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """docs/python.md describes each field."""
+    """How a request samples its tokens, when it stops, and what it returns."""
 
     n: int = 1
     temperature: float = 1.0
@@ -54,7 +54,9 @@ class SamplingParams:
 
     def __new__(cls, **given: Any) -> Self:
         if unknown := sorted(given.keys() - cls.__dataclass_fields__.keys()):
-            raise SoarError(f"SamplingParams does not take {', '.join(unknown)}. docs/python.md lists its fields.")
+            raise SoarError(
+                f"SamplingParams does not take {', '.join(unknown)}. help(SamplingParams) lists its fields."
+            )
         return super().__new__(cls)
 
     def __post_init__(self) -> None:

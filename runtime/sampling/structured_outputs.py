@@ -10,7 +10,7 @@ KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Takes exactly one of the first five. docs/structured-outputs.md describes each field."""
+    """A constraint on a reply. It takes exactly one of the first five fields."""
 
     json: dict[str, Any] | str | None = None
     regex: str | None = None

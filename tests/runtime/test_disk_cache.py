@@ -30,7 +30,7 @@ from soar.targets import TARGETS
 from tests.support.artifacts import PROMPT, flip_a_bit, generated
 from tests.support.families import greedy, random_model, tiny_config
 from tests.support.folders import contents, edit_json
-from tests.support.ranks import followers_as_threads, torchrun
+from tests.support.ranks import torchrun, workers_as_threads
 
 OPTIONS = {"target": "cpu", "revision": None, "download_dir": None}
 
@@ -296,8 +296,8 @@ def test_a_start_mends_another_ranks_weights(tiny, model, tmp_path, monkeypatch)
     monkeypatch.setattr(cache, "_compile_in_subprocess", lambda _, to, __: shutil.copytree(split, to))
     monkeypatch.setattr(
         start,
-        "_start_followers",
-        lambda own, cleanup: followers_as_threads(artifact_module.Artifact(own.path), cleanup),
+        "_start_workers",
+        lambda own, cleanup: workers_as_threads(artifact_module.Artifact(own.path), cleanup),
     )
     for _ in range(2):
         with closing(LLM(model, backend="cpu", tensor_parallel_size=2, kv_cache_tokens=128)) as llm:

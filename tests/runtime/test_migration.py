@@ -1,21 +1,29 @@
 """An artifact of every released format still opens, runs and rebuilds."""
 
+import json
+
 import pytest
 
 import soar
-from soar import LLM
-from soar.runtime.artifact.migration import FORMAT
+from soar import LLM, SamplingParams, StructuredOutputsParams
+from soar.runtime.artifact.migration import FORMAT, migrate_manifest
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import describe
+from soar.runtime.cache.spec import cache_specs
 from soar.runtime.errors import SoarError
 from soar.runtime.ranks import start
+from soar.runtime.text.tokenizer import Tokenizer
 from tests.support.frozen import NAMES, thaw
-from tests.support.ranks import followers_as_threads
+from tests.support.ranks import workers_as_threads
 
 
 @pytest.fixture(autouse=True)
 def _threads(monkeypatch):
-    monkeypatch.setattr(start, "_start_followers", followers_as_threads)
+    monkeypatch.setattr(start, "_start_workers", workers_as_threads)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_every_earlier_format_has_an_archive():
@@ -25,11 +33,16 @@ def test_every_earlier_format_has_an_archive():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_released_artifact_opens_whole_and_gives_its_tokens(name, tmp_path):
     frozen = thaw(name, tmp_path)
+    before = contents(frozen.artifact)
     artifact = Artifact(frozen.artifact)
+    assert artifact.model.caches == cache_specs(artifact.graph())
+    assert artifact.deterministic == (name == "1-deterministic")
+    assert artifact.minimum_driver("sm90") == (None if name == "1" else (13, 580))
     assert all(artifact.checked(file) for file in artifact.files)
     assert all(artifact.plan(target).programs for target in artifact.targets) and describe(artifact)
     assert frozen.reply("cpu") == frozen.tokens
     assert frozen.reply("interpreter") == frozen.tokens
+    assert contents(frozen.artifact) == before
 
 
 @pytest.mark.parametrize(
@@ -37,7 +50,10 @@ def test_a_released_artifact_opens_whole_and_gives_its_tokens(name, tmp_path):
 )
 def test_a_released_artifact_rebuilds_in_place(name, tmp_path):
     frozen = thaw(name, tmp_path)
-    soar.compile(frozen.artifact, frozen.artifact, target="cpu")
+    old = Artifact(frozen.artifact)
+    new = Artifact(soar.compile(frozen.artifact, frozen.artifact, target="cpu"))
+    assert new.manifest["soar_format"] == FORMAT and new.manifest.keys() == old.manifest.keys()
+    assert (new.model, new.manifest["options"]) == (old.model, old.manifest["options"])
     assert frozen.reply("interpreter") == frozen.tokens
 
 
@@ -49,3 +65,21 @@ def test_a_released_artifact_still_chats(tmp_path):
 def test_an_artifact_from_before_the_resident_loop_names_the_remedy(tmp_path):
     with pytest.raises(SoarError, match=r"no kernel for resident\. Rebuild it: soar compile"):
         thaw("1", tmp_path).reply("interpreter", resident=True)
+
+
+def test_an_artifact_from_before_structured_outputs_names_the_remedy(tmp_path):
+    llm = LLM(thaw("1", tmp_path / "old").artifact, backend="interpreter", kv_cache_tokens=128)
+    llm.engine.tokenizer = Tokenizer.load(thaw("1-sm90", tmp_path / "text").artifact)
+    with pytest.raises(SoarError, match=r"no kernel for structured_outputs\. Rebuild it: soar compile"):
+        llm.generate([[1]], SamplingParams(structured_outputs=StructuredOutputsParams(choice=["w7"])))
+
+
+def test_a_window_comes_from_the_graph_and_a_recorded_driver_stays(tmp_path):
+    """No archive has either."""
+    folder = thaw("1-sm90", tmp_path).artifact
+    stored, nodes = (json.loads((folder / name).read_bytes()) for name in ("manifest.json", "graph.json"))
+    next(node for node in reversed(nodes) if node["op"] == "paged_attention")["attrs"]["window"] = 24
+    drivers = {"sm90": {"cuda": 12, "driver": 525}}
+    manifest = migrate_manifest(stored | {"minimum_drivers": drivers}, lambda: nodes, folder)
+    assert [layer["window"] for layer in manifest["model"]["caches"]] == [None, 24]
+    assert manifest["minimum_drivers"] == drivers

@@ -21,17 +21,17 @@ from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.errors import LostRankError
-from soar.runtime.ranks import leader, loading, start
-from soar.runtime.ranks.group import Group
+from soar.runtime.ranks import distributed, loading, start
+from soar.runtime.ranks.group import RankGroup
 from soar.tools.bench.command import profile
 from soar.tools.explain.command import explain
 from tests.support.constraints import byte_model, check_a_mixed_batch
 from tests.support.engines import NGRAM
 from tests.support.families import greedy, random_prompts
-from tests.support.ranks import children, followers_as_threads, is_running, listening, torchrun
+from tests.support.ranks import children, is_running, listening, torchrun, workers_as_threads
 from tests.support.servers import serving, until
 
-FOLLOWER = "soar.runtime.ranks.follower"
+WORKER = "soar.runtime.ranks.worker"
 LOOPBACK = "0100007F"
 DYING = """
 import subprocess, sys
@@ -51,7 +51,7 @@ def artifact(tiny, tmp_path_factory):
 
 @pytest.fixture
 def threads(monkeypatch):
-    monkeypatch.setattr(start, "_start_followers", followers_as_threads)
+    monkeypatch.setattr(start, "_start_workers", workers_as_threads)
 
 
 def reply(llm, prompt):
@@ -106,17 +106,17 @@ def test_too_few_gpus_are_refused(artifact, threads, monkeypatch):
 
 def test_a_wait_that_a_loss_cut_short_gives_no_token(artifact, threads, monkeypatch):
     """As on a GPU, where the wait for a step ends only because its collectives are aborted."""
-    aborted, load = threading.Event(), start.load_share
-    monkeypatch.setattr(start, "load_share", lambda *given: load(*given)._replace(abort=aborted.set))
+    aborted, load = threading.Event(), start.load_shard
+    monkeypatch.setattr(start, "load_shard", lambda *given: load(*given)._replace(abort=aborted.set))
     with closing(LLM(artifact, backend="cpu")) as llm:
-        own = llm.engine.backend.own
+        own = llm.engine.backend._local
 
         def lose(*_):
             raise LostRankError
 
         def sample(work):
             wait = type(own).sample(own, work)
-            monkeypatch.setattr(Group, "exchange", lose)
+            monkeypatch.setattr(RankGroup, "exchange", lose)
             return lambda: aborted.wait(60) and wait()
 
         own.sample = sample
@@ -126,11 +126,11 @@ def test_a_wait_that_a_loss_cut_short_gives_no_token(artifact, threads, monkeypa
 
 
 def test_a_step_that_never_ends_is_given_up_on(artifact, threads, monkeypatch):
-    aborted, load = threading.Event(), start.load_share
-    monkeypatch.setattr(start, "load_share", lambda *given: load(*given)._replace(abort=aborted.set))
-    monkeypatch.setattr(leader, "PATIENCE", timedelta(0))
+    aborted, load = threading.Event(), start.load_shard
+    monkeypatch.setattr(start, "load_shard", lambda *given: load(*given)._replace(abort=aborted.set))
+    monkeypatch.setattr(distributed, "PATIENCE", timedelta(0))
     with closing(LLM(artifact, backend="cpu")) as llm:
-        monkeypatch.setattr(llm.engine.backend.own, "synchronise", lambda: aborted.wait(60))
+        monkeypatch.setattr(llm.engine.backend._local, "synchronise", lambda: aborted.wait(60))
         with pytest.raises(LostRankError, match="has waited"):
             llm.engine.backend.synchronise()
 
@@ -142,7 +142,7 @@ def test_a_rank_that_cannot_connect_leaves_no_other_waiting(tmp_path):
         raise SoarError("no room")
 
     def connect(rank):
-        with closing(Group.through_folder(str(tmp_path), rank, 2)) as group, pytest.raises(SoarError) as raised:
+        with closing(RankGroup.through_folder(str(tmp_path), rank, 2)) as group, pytest.raises(SoarError) as raised:
             loading._together(group, fail if rank else never.wait)
         return str(raised.value)
 
@@ -209,7 +209,7 @@ def test_damage_to_another_ranks_weights_is_reported(artifact, threads, tmp_path
 
 def test_ranks_with_different_artifacts_are_refused(artifact, tiny, tmp_path, monkeypatch):
     other = Artifact(soar.compile(tiny("qwen2").folder, tmp_path, target="cpu", tensor_parallel_size=2))
-    monkeypatch.setattr(start, "_start_followers", lambda _, cleanup: followers_as_threads(other, cleanup))
+    monkeypatch.setattr(start, "_start_workers", lambda _, cleanup: workers_as_threads(other, cleanup))
     with pytest.raises(SoarError, match="Ranks 0 and 1 differ"):
         LLM(artifact, backend="cpu")
 
@@ -233,16 +233,16 @@ def test_what_does_not_combine_is_refused_by_name(artifact, tiny, tmp_path):
 def test_a_killed_rank_fails_the_request_and_ends_the_others(tiny, tmp_path):
     artifact = soar.compile(tiny("llama").folder, tmp_path, target="cpu", tensor_parallel_size=4)
     with closing(LLM(artifact, backend="cpu")) as llm:
-        followers = children(os.getpid(), FOLLOWER)
-        assert len(followers) == 3 and all(listening(pid) == {LOOPBACK} for pid in [os.getpid(), *followers])
-        os.kill(followers[0], signal.SIGINT)  # as a terminal does
+        workers = children(os.getpid(), WORKER)
+        assert len(workers) == 3 and all(listening(pid) == {LOOPBACK} for pid in [os.getpid(), *workers])
+        os.kill(workers[0], signal.SIGINT)  # as a terminal does
         assert reply(llm, [1, 2, 3]) == greedy(tiny("llama").model, [1, 2, 3], 8)
         stream = llm.stream([1, 2, 3], SamplingParams(max_tokens=1000, ignore_eos=True))
         next(stream)
-        os.kill(followers[1], signal.SIGKILL)
+        os.kill(workers[1], signal.SIGKILL)
         with pytest.raises(LostRankError):
             list(stream)
-        assert not any(map(is_running, followers))
+        assert not any(map(is_running, workers))
         with pytest.raises(LostRankError):
             reply(llm, [1])
 
@@ -252,22 +252,22 @@ def test_an_idle_server_exits_when_a_rank_is_killed(artifact, tiny):
     with serving(artifact, "--backend=cpu", "--tensor-parallel-size=2") as server:
         assert listening(server.process.pid) == {LOOPBACK}
         assert server.complete([1, 2, 3], max_tokens=4, ignore_eos=True).json()["usage"]["completion_tokens"] == 4
-        os.kill(*children(server.process.pid, FOLLOWER), signal.SIGKILL)
+        os.kill(*children(server.process.pid, WORKER), signal.SIGKILL)
         assert server.process.wait(60) == 1 and "cannot reach" in server.log
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_followers_end_with_their_leader(artifact, number):
+def test_workers_end_with_their_leader(artifact, number):
     with serving(artifact, "--backend=cpu") as server, ThreadPoolExecutor() as pool:
-        (follower,) = children(server.process.pid, FOLLOWER)
+        (worker,) = children(server.process.pid, WORKER)
         asked = pool.submit(server.complete, [1], max_tokens=1000, ignore_eos=True)
         until(lambda: server.metrics()["num_requests_running"])
         server.process.send_signal(number)
         if number == signal.SIGTERM:
-            os.kill(follower, number)  # as systemd does
+            os.kill(worker, number)  # as systemd does
             assert asked.result().json()["usage"]["completion_tokens"] == 1000 and server.process.wait(60) == 0
-        until(lambda: not is_running(follower))
+        until(lambda: not is_running(worker))
 
 
 SCRIPT = """

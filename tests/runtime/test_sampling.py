@@ -16,6 +16,7 @@ from soar.runtime.artifact.state import VOCAB_CHUNK, StateLayout
 from soar.runtime.backends import engine_reference
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.core import Engine
+from soar.runtime.engine.stepper import OverlappedStepper
 from soar.runtime.options import EngineOptions
 from tests.support.distributions import distribution, fits
 from tests.support.families import TINY, greedy, logits, random_prompts
@@ -55,11 +56,11 @@ class FixedLogits:
     def __init__(self, row):
         self.row, self.words = np.asarray(row, np.float32), np.zeros(self.layout.words, np.int32)
 
-    def forward(self, work):
-        self.words[work.message[:, 0]] = work.message[:, 1]
+    def forward(self, step):
+        self.words[step.message[:, 0]] = step.message[:, 1]
 
-    def sample(self, work):
-        results = engine_reference.sample(self.layout.arrays(self.words), np.tile(self.row, (len(work.draws), 1)))
+    def sample(self, step):
+        results = engine_reference.sample(self.layout.arrays(self.words), np.tile(self.row, (step.samples, 1)))
         return lambda: results
 
     def synchronise(self):
@@ -67,7 +68,7 @@ class FixedLogits:
 
 
 def sample_from(row, params):
-    engine = Engine(FixedLogits(row), EngineOptions(), len(row))
+    engine = Engine(FixedLogits(row), OverlappedStepper(), EngineOptions(), len(row))
     sequences = engine.make_sequences([0], params)
     for sequence in sequences:
         engine.add(sequence)
@@ -376,7 +377,7 @@ def test_logits_that_are_not_finite_fail_only_their_request(poisoned, model):
     results = llm.generate([[5, 6], [5, POISON], [5, POISON, 6, 7], [5, 6], [7, 8]], each)
     assert [result.outputs[0].finish_reason for result in results] == ["length", "error", "error", "error", "length"]
     assert tokens(results) == [greedy(model, [5, 6], 4), [], [], [POISON], greedy(model, [7, 8], 4)]
-    assert llm.engine.scheduler.pool.free_pages == llm.engine.backend.pages
+    assert llm.engine.scheduler.cache.usage == 0
 
 
 def test_a_failing_request_does_not_take_down_those_that_share_its_prefix(poisoned, model):

@@ -17,16 +17,16 @@ def tokens(results):
 
 def is_idle(llm):
     scheduler = llm.engine.scheduler
-    return not scheduler.waiting and not scheduler.running and scheduler.pool.free_pages == scheduler.pool.pages
+    return not scheduler.waiting and not scheduler.running and scheduler.cache.usage == 0
 
 
 def record_slots(llm, monkeypatch):
     """The KV slots that each step of the CPU backend writes."""
     backend, forward, steps = llm.engine.backend, llm.engine.backend.forward, []
 
-    def recording(work):
-        forward(work)
-        steps.append(backend.state["slots"][: work.tokens].tolist())
+    def recording(step):
+        forward(step)
+        steps.append(backend.state["slots"][: step.tokens].tolist())
 
     monkeypatch.setattr(backend, "forward", recording)
     return steps

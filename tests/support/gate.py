@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from soar.runtime.engine.scheduler import Chunk
-from soar.tools.bench.steps import Stepper
+from soar.runtime.engine.synthetic import SyntheticSteps
 
 GATE = 1.25  # the error allowed in 16 bits, as a multiple of transformers' own
 
@@ -28,7 +28,7 @@ class Sweep:
     def __init__(self, llm, length, least_rows=1, text=None, poison=True, seed=0):
         self.runner, self.length, self.least_rows = llm.engine.backend, length, least_rows
         self.rng, self.vocab, self.text = random.Random(seed), llm.engine.vocab_size, text
-        self.stepper = Stepper(self.runner)
+        self.synthetic = SyntheticSteps(self.runner)
         self.columns = np.arange(self.vocab - 1, -1, -(1 + self.vocab // 8000 | 1))  # a sample of a large vocabulary
         self.rows = defaultdict(list)  # for each bucket: (sequence, position, logits)
         if poison:
@@ -36,9 +36,9 @@ class Sweep:
 
     def new(self, length):
         if self.text is None:
-            return self.stepper.sequence(self.rng.choices(range(self.vocab), k=length))
+            return self.synthetic.sequence(self.rng.choices(range(self.vocab), k=length))
         start = self.rng.randrange(len(self.text))
-        return self.stepper.sequence([self.text[(start + i) % len(self.text)] for i in range(length)])
+        return self.synthetic.sequence([self.text[(start + i) % len(self.text)] for i in range(length)])
 
     def step(self, stage, counts, label=None):
         """Advances each sequence by its count, in a program of `stage`, with logits for as many rows as fit."""
@@ -47,12 +47,13 @@ class Sweep:
             start = sequence.computed
             stop = sequence.computed = start + count
             extra = min(count - 1, spare // 2)
-            sequence.next_scored, spare = stop - extra, spare - extra  # as if prompt logprobs were wanted
-            batch.append(Chunk(sequence, start, stop, False))
-        with patch.object(self.runner, "body", lambda work: self.runner.fitting(stage, work.tokens)):
-            work = self.stepper.run(batch)
+            spare -= extra
+            scored = range(stop - extra, min(stop + 1, sequence.prompt_length))  # as if prompt logprobs were wanted
+            batch.append(Chunk(sequence, start, stop, False, scored))
+        with patch.object(self.runner, "body", lambda step: self.runner.launcher.fitting(stage, step.tokens)):
+            samples = self.synthetic.run(batch).samples
         if label:
-            for (sequence, position), row in zip(work.draws, self.runner.logits(len(work.draws)), strict=True):
+            for (sequence, position), row in zip(samples, self.runner.logits(len(samples)), strict=True):
                 self.rows[label].append((sequence, position - 1, row[self.columns]))
 
     def every_bucket(self):

@@ -14,8 +14,9 @@ from itertools import pairwise
 import numpy as np
 
 from soar import cli
-from soar.runtime import llm
-from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, SAMPLES, Result, Setting
+from soar.runtime.backends.interface import Backend
+from soar.runtime.engine import start as engine_start
 
 # The first token of a prompt can ask for trouble.
 CRASH, SPOIL, BLOCK = 253, 254, 255
@@ -24,35 +25,46 @@ BLOCK_SECONDS = 3
 DRIVER_CALLS = 8
 
 
-class Parrot:
+class Parrot(Backend):
     span_tokens, head_rows = 128, 256
+    launcher = None
 
     def __init__(self, artifact, options, step_seconds):
         self.layout, self.pages = options.layout(artifact.model), options.pool_pages(1, 8192, 1 << 20)
         self.masks = np.zeros((self.head_rows, -(-artifact.model.vocab_size // 32)), np.int32)  # it obeys none
+        self._words = np.zeros(self.layout.words, np.int32)
+        self._state = self.layout.arrays(self._words)
         self._step_seconds, self._busy_until = step_seconds, 0.0
         self._takes_dictation = artifact.model.vocab_size > SAY
         self._driver_call = ctypes.CDLL(None).usleep  # it releases the GIL
 
-    def forward(self, work):
+    def forward(self, step):
         for _ in range(DRIVER_CALLS):
             self._driver_call(1)
+        self._words[step.message[:, 0]] = step.message[:, 1]
 
-    def sample(self, work):
-        results = np.zeros((len(work.draws), RESULT_WORDS), np.int32)
-        results[:, Result.TOKEN] = [self._draw(*draw) for draw in work.draws]
+    def sample(self, step):
+        tokens = []
+        for head in step.heads:
+            if head.message is not None:
+                self._words[head.message[:, 0]] = head.message[:, 1]
+            tokens += [self._token(*sample) for sample in self._state[SAMPLES][: head.rows].tolist()]
+        results = np.zeros((step.samples, RESULT_WORDS), np.int32)
+        results[:, Result.TOKEN] = tokens
         done = self._busy_until = max(self._busy_until, time.perf_counter()) + self._step_seconds
         return lambda: time.sleep(max(done - time.perf_counter(), 0)) or results
 
-    def _draw(self, sequence, position):
-        first = sequence.tokens[0]
+    def _token(self, index, position):
+        history, settings = self._state["history"], self._state["settings"]
+        first, length = history.item(index, 0), settings.item(index, Setting.PROMPT_TOKENS)
         if first == CRASH:
             raise RuntimeError("The device has fallen off the bus.")
-        if first == BLOCK and position == sequence.prompt_length:
+        if first == BLOCK and position == length:
             time.sleep(BLOCK_SECONDS)
-        if self._takes_dictation and (reply := dictated(sequence)):
-            return reply[(position - sequence.prompt_length) % len(reply)]
-        return FAILED if first == SPOIL else sequence.tokens[position % sequence.prompt_length]
+        choice = settings.item(index, Setting.CHOICE)
+        if self._takes_dictation and (reply := dictated(history[index, :length].tolist(), choice)):
+            return reply[(position - length) % len(reply)]
+        return FAILED if first == SPOIL else history.item(index, position % length)
 
     def synchronise(self):
         pass
@@ -61,11 +73,10 @@ class Parrot:
         pass
 
 
-def dictated(sequence):
-    prompt = sequence.tokens[: sequence.prompt_length]
+def dictated(prompt, choice):
     marks = [index for index, token in enumerate(prompt) if token == SAY]
     replies = [[*prompt[start + 1 : end], END] for start, end in pairwise(marks)]
-    return replies and replies[(sequence.choice + prompt.count(END)) % len(replies)]
+    return replies and replies[(choice + prompt.count(END)) % len(replies)]
 
 
 def opener(step_seconds):
@@ -73,5 +84,5 @@ def opener(step_seconds):
 
 
 if __name__ == "__main__":
-    llm.open_backend = opener(float(sys.argv.pop(1)))
+    engine_start.open_backend = opener(float(sys.argv.pop(1)))
     cli.main()

@@ -1,4 +1,4 @@
-"""Followers as threads, which start in no time; and what a test needs to know of those that are processes."""
+"""Workers as threads, which start in no time; and what a test needs to know of those that are processes."""
 
 import os
 import socket
@@ -11,23 +11,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from soar.runtime.errors import LostRankError, SoarError
-from soar.runtime.ranks.follower import follow
-from soar.runtime.ranks.group import Group
+from soar.runtime.ranks.group import RankGroup
+from soar.runtime.ranks.worker import run_worker
 from tests.support.servers import ROOT
 
 
-def followers_as_threads(artifact, cleanup):
-    """Stands in for `start._start_followers`. The connection, the commands and the backends are the real ones."""
+def workers_as_threads(artifact, cleanup):
+    """Stands in for `start._start_workers`. The connection, the commands and the backends are the real ones."""
     folder, size = cleanup.enter_context(TemporaryDirectory()), artifact.model.ranks
 
     def run(rank):
         with suppress(SoarError, LostRankError):
-            follow(artifact, Group.through_folder(folder, rank, size))
+            run_worker(artifact, RankGroup.through_folder(folder, rank, size))
 
     for rank in range(1, size):
         (thread := threading.Thread(target=run, args=[rank], daemon=True)).start()
         cleanup.callback(thread.join, 60)
-    return Group.through_folder(folder, 0, size)
+    return RankGroup.through_folder(folder, 0, size)
 
 
 def torchrun(machines, ranks, *program):

@@ -12,8 +12,9 @@ from soar.runtime.artifact.plan import Kernel
 from soar.runtime.artifact.state import RESULT_WORDS, Span, Step
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.interpreter import InterpreterDevice
-from soar.runtime.engine.resident.engine import ResidentEngine
-from soar.runtime.engine.resident.rings import Bucket, Rings
+from soar.runtime.engine.core import Engine
+from soar.runtime.engine.resident.rings import LoopCase, Rings
+from soar.runtime.engine.resident.stepper import ResidentStepper
 from soar.runtime.options import EngineOptions
 from tests.support.simulation import EOS, VOCAB, FakeBackend
 
@@ -44,12 +45,12 @@ class LoopBackend(FakeBackend):
         path.write_text(source.text)
         control = device.load(Kernel(source.function, list(source.types), source.warps, source.stages), path, path)
         buffers = {name: Buffer(array.ctypes.data, array.nbytes) for name, array in self.state.items()}
-        self.rings = Rings(device, control, buffers, self.layout, self._bind_buckets)
+        self.rings = Rings(device, control, buffers, self.layout, self._bind_cases)
 
-    def _bind_buckets(self, buffer):
+    def _bind_cases(self, buffer):
         results = np.ctypeslib.as_array((ctypes.c_int32 * (buffer.nbytes // 4)).from_address(buffer.address))
         return [
-            Bucket(*case, [partial(self._turn, *case, results.reshape(-1, RESULT_WORDS))])
+            LoopCase(*case, [partial(self._turn, *case, results.reshape(-1, RESULT_WORDS))])
             for case in product(BUCKETS, (SPLIT_CONTEXT, 0), (False, True))
         ]
 
@@ -61,7 +62,7 @@ class LoopBackend(FakeBackend):
         assert starts == sorted(starts, reverse=True)
         assert rows == min(each for each in BUCKETS if each >= count)
         assert (context > 0) == (starts[0] + 1 >= SPLIT_CONTEXT)
-        hidden = self._body(SimpleNamespace(tokens=count, has_chunks=False, longest=starts[0] + 1))
+        hidden = self._body(SimpleNamespace(tokens=count, has_prefill=False, longest_decode=starts[0] + 1))
         self.turns.append([tuple(draw) for draw in self.state["draws"][:count].tolist()])
         for index, draw in enumerate(self.turns[-1]):
             result = results[step[Step.FIRST_RESULT] + index]
@@ -70,4 +71,5 @@ class LoopBackend(FakeBackend):
 
 def start_resident(folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True):
     backend = LoopBackend(pages, max_seqs, max_tokens, folder, runs_ahead)
-    return ResidentEngine(backend.rings, backend, EngineOptions(enable_prefix_caching=caching), VOCAB, [EOS])
+    options = EngineOptions(enable_prefix_caching=caching)
+    return Engine(backend, ResidentStepper(backend.rings), options, VOCAB, [EOS])

@@ -8,10 +8,9 @@ from soar import SamplingParams
 from soar.runtime.artifact.state import FAILED, Result
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
-from soar.runtime.cache.spec import pages_for
-from soar.runtime.engine.messages import Encoder
-from soar.runtime.engine.scheduler import Chunk
+from soar.runtime.engine.scheduler import Batch, Chunk
 from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.step_builder import StepBuilder
 from soar.tools.verify.engine import MASKED
 
 SETTINGS = [
@@ -59,30 +58,30 @@ def compare_with_reference(llm, rows, seed):
         stops, seeds = frozenset(params.stop_token_ids), (picker.getrandbits(64), picker.randrange(2))
         sequence = Sequence(picker.choices(range(12), k=5), params, 21, stops, *seeds)
         sequence.tokens += picker.choices(range(12), k=picker.randrange(10))
-        sequence.row, sequence.pages = row, [row] * pages_for(len(sequence.tokens))
+        sequence.state_index = row
         batch.append(Chunk(sequence, len(sequence.tokens) - 1, len(sequence.tokens), True))
-    work = Encoder(runner.layout, runner.span_tokens, runner.head_rows).encode(batch)
+    step, samples, masked = StepBuilder(runner).build(Batch(batch, [chunk.sequence for chunk in batch]))
     logits = _logits(np.random.default_rng(seed), rows, vocab)
 
     words = np.zeros(runner.layout.words, np.int32)
-    words[work.message[:, 0]] = work.message[:, 1]
+    words[step.message[:, 0]] = step.message[:, 1]
     state = runner.layout.arrays(words)
     runner.device.upload(runner.buffers["step"].address, words)
     runner.device.upload(runner.buffers["logits"].address, logits)
     masks = np.random.default_rng(seed).integers(-(2**31), 2**31, (2, *runner.masks.shape), np.int32)
     runner.masks[:] = masks[0] & masks[1]
-    for stage in work.heads[0].stages:
-        runner.fitting(stage, rows).run()
+    for stage in step.heads[0].stages:
+        runner.launcher.fitting(stage, rows).run()
     runner.synchronise()
-    got = runner.results(work).copy()
+    got = runner.results(step).copy()
     with np.errstate(all="ignore"):
-        expected = engine_reference.sample(state, logits, runner.masks if work.masked else None)
+        expected = engine_reference.sample(state, logits, runner.masks if masked else None)
 
     history = runner.device.download(Buffer(*runner.buffers["history"])).view(np.int32).reshape(state["history"].shape)
-    for (sequence, position), ours, theirs in zip(work.draws, got, expected, strict=True):
+    for (sequence, position), ours, theirs in zip(samples, got, expected, strict=True):
         assert (ours[Result.TOKEN] == FAILED) == (theirs[Result.TOKEN] == FAILED)
         if ours[Result.TOKEN] == theirs[Result.TOKEN] != FAILED:
-            assert history[sequence.row, position] == ours[Result.TOKEN]
+            assert history[sequence.state_index, position] == ours[Result.TOKEN]
             _assert_same_logprobs(ours, theirs, sequence.params.logprobs)
     return int((got[:, Result.TOKEN] != expected[:, Result.TOKEN]).sum())
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting, Span, StateLayout, Step
 from soar.runtime.backends import engine_reference
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.core import Engine
-from soar.runtime.engine.messages import STEPS_IN_FLIGHT
+from soar.runtime.engine.stepper import OverlappedStepper
 from soar.runtime.options import EngineOptions
 from soar.runtime.sampling.params import SamplingParams
 
@@ -32,10 +33,11 @@ def logprob(fingerprint):
     return -float(fingerprint % 1000)
 
 
-class FakeBackend:
+class FakeBackend(Backend):
     """Like a GPU, it knows only what the messages say. It runs a step only when the host waits for it."""
 
     span_tokens, head_rows = 90, 7
+    launcher = None
 
     def __init__(self, pages, max_seqs, max_tokens, wrong_share=0.0):
         """`wrong_share` of its tokens differ from the true model's, as a draft model's do."""
@@ -47,28 +49,36 @@ class FakeBackend:
         self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
         self.queue, self.submitted = deque(), []
 
-    def forward(self, work):
-        assert work.turn not in [queued.turn for queued in self.queue], "its host buffers are still in use"
-        self.queue.append(work)
-        self.submitted.append(work)
+    def forward(self, step):
+        assert step.buffer_set not in [queued.buffer_set for queued in self.queue], "its host buffers are still in use"
+        self.queue.append(step)
+        self.submitted.append(step)
 
-    def sample(self, work):
+    def sample(self, step):
         def wait():
-            assert self.queue.popleft() is work
-            self._run(work)
-            return self.results[work.turn * self.layout.max_tokens :][: len(work.draws)]
+            assert self.queue.popleft() is step
+            self._run(step)
+            return self.results[step.buffer_set * self.layout.max_tokens :][: step.samples]
 
         return wait
+
+    def samples(self, step):
+        """The state index and the position of each sample of a step, as its messages give them."""
+        first, found = self.layout.index("draws"), []
+        for head in step.heads:
+            words = dict((step.message if head.message is None else head.message).tolist())
+            found += [(words[at], words[at + 1]) for at in range(first, first + 2 * head.rows, 2)]
+        return found
 
     def synchronise(self):
         while self.queue:
             self._run(self.queue.popleft())
 
-    def _run(self, work):
-        self._receive(work.message)
-        hidden = self._body(work)
-        assert sum(head.rows for head in work.heads) == len(work.draws)
-        for head in work.heads:
+    def _run(self, step):
+        self._receive(step.message)
+        hidden = self._body(step)
+        assert sum(head.rows for head in step.heads) == step.samples
+        for head in step.heads:
             if head.message is not None:
                 self._receive(head.message)
             assert 0 < head.rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
@@ -81,17 +91,17 @@ class FakeBackend:
         assert indices.min() >= 0 and len(np.unique(indices)) == len(indices), "a device applies them in any order"
         self.words[indices] = message[:, 1]
 
-    def _body(self, work):
+    def _body(self, step):
         """Checks all the KV that each span reads, and writes its own. Returns the fingerprint of each row."""
         state, spans = self.state, sorted(engine_reference.spans(self.state), key=lambda span: span[3])
-        assert [span[3] for span in spans] + [work.tokens] == [0, *accumulate(span[2] for span in spans)]
-        assert state["step"][Step.TOKENS] == work.tokens <= self.layout.max_tokens
-        assert work.has_chunks == (state["step"][Step.CHUNKS] > 0)
+        assert [span[3] for span in spans] + [step.tokens] == [0, *accumulate(span[2] for span in spans)]
+        assert state["step"][Step.TOKENS] == step.tokens <= self.layout.max_tokens
+        assert step.has_prefill == (state["step"][Step.CHUNKS] > 0)
         singles = state["singles"][: state["step"][Step.SINGLES]]
-        assert work.longest == max(singles[:, Span.START] + 1, default=0)
+        assert step.longest_decode == max(singles[:, Span.START] + 1, default=0)
         assert max(span[2] for span in spans) <= self.span_tokens
         engine_reference.prepare(state)
-        written = state["slots"][: work.tokens]
+        written = state["slots"][: step.tokens]
         assert written.min() >= 0 and len(np.unique(written)) == len(written)
         self.kv[written] = 0
         return np.concatenate([self._span(row, start, start + count) for row, start, count, _ in spans])
@@ -120,9 +130,9 @@ class FakeBackend:
             result.view(np.float32)[Result.LOGPROB] = logprob(fingerprint)
 
 
-def start(pages=32, max_seqs=8, max_tokens=128, caching=True, speculator=None):
+def start(pages=32, max_seqs=8, max_tokens=128, caching=True, stepper=None):
     options = EngineOptions(enable_prefix_caching=caching)
-    return Engine(FakeBackend(pages, max_seqs, max_tokens), options, VOCAB, [EOS], speculator=speculator)
+    return Engine(FakeBackend(pages, max_seqs, max_tokens), stepper or OverlappedStepper(), options, VOCAB, [EOS])
 
 
 def add(engine, prompt, max_tokens=50):
@@ -153,20 +163,29 @@ def alone(sequence):
     return tokens, "length"
 
 
+def pages_of(sequence):
+    (table,) = sequence.allocation.held.values()
+    return table.pages
+
+
 def check_invariants(engine):
-    scheduler, pool = engine.scheduler, engine.scheduler.pool
-    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-    held.update(engine.seating.lent if getattr(engine, "seating", None) else ())
+    scheduler, pool = engine.scheduler, engine.scheduler.cache.paged
+    held = Counter(page for sequence in scheduler.running for page in pages_of(sequence))
+    held.update(engine.stepper.run.lent if engine.stepper.is_busy else ())
     assert pool._holders == [held[page] for page in range(pool.pages)]
     assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.pages))
     assert pool._keys == {page: key for key, (page, _) in pool._cached.items()}
     assert pool._idle.keys() <= pool._keys.keys() and pool._keys.keys().isdisjoint(pool._blank)
-    rows = [sequence.row for sequence in scheduler.running] + scheduler._free_rows
+    rows = [sequence.state_index for sequence in scheduler.running] + scheduler._free_indices
     assert sorted(rows) == list(range(engine.backend.layout.max_seqs))
-    assert not any(sequence.pages or sequence.row >= 0 for sequence in scheduler.waiting)
+    assert not any(
+        sequence.allocation.held or sequence.allocation.capacity or sequence.state_index >= 0
+        for sequence in scheduler.waiting
+    )
     assert not any(sequence.finish_reason for sequence in [*scheduler.waiting, *scheduler.running])
     for sequence in scheduler.running:
-        writable = sequence.pages[sequence.computed // PAGE_TOKENS :]
+        assert sequence.allocation.capacity == len(pages_of(sequence)) * PAGE_TOKENS
+        writable = pages_of(sequence)[sequence.computed // PAGE_TOKENS :]
         assert all(held[page] == 1 and page not in pool._keys for page in writable)
 
 
@@ -210,12 +229,12 @@ def next_turn(engine, rng, earlier):
     prompt = (kept + random_tokens(rng, rng.choice([0, 1, 20])))[: engine.max_length - 1] or [5]
     sequences = engine.make_sequences(prompt, params)
     for sequence in sequences:
-        sequence.keeps_kv, sequence.last_page = True, earlier.last_page
+        sequence.allocation.is_kept, sequence.allocation.bookmarks = True, earlier.allocation.bookmarks
     return sequences
 
 
 def phase(sequence):
-    if sequence.row < 0:
+    if sequence.state_index < 0:
         return "queued" if sequence.cached_tokens is None else "preempted"
     return "prefill" if sequence.computed < sequence.prompt_length else "decode"
 
@@ -234,7 +253,7 @@ def simulate(engine, rng, requests=14, turns=0):
         if turns and rng.random() < 0.1 and (ended := [each for each in sequences if each.finish_reason]):
             turns -= 1
             for sequence in next_turn(
-                engine, rng, rng.choice([each for each in ended if each.last_page][-2:] + ended[-1:])
+                engine, rng, rng.choice([each for each in ended if each.allocation.bookmarks][-2:] + ended[-1:])
             ):
                 engine.add(sequence)
                 sequences.append(sequence)
@@ -250,10 +269,10 @@ def simulate(engine, rng, requests=14, turns=0):
         if not (requests or turns or engine.has_work):
             break
     assert not engine.has_work and not engine.backend.queue
-    assert engine.scheduler.pool.free_pages == engine.backend.pages
+    assert engine.scheduler.cache.usage == 0
     for sequence in sequences:
         check_result(sequence)
         seen.update({sequence.finish_reason: 1, "hit": sequence.cached_tokens or 0})
         seen["resumed page"] += bool((sequence.cached_tokens or 0) % PAGE_TOKENS)
-        seen["recovery"] += not sequence.may_borrow and sequence.finish_reason == "length"
+        seen["recovery"] += not sequence.may_hit_prefix and sequence.finish_reason == "length"
     return seen + Counter(preemption=engine.scheduler.preemptions)

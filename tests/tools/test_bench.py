@@ -18,10 +18,11 @@ from soar.planning.select_kernels import select_kernels
 from soar.planning.tuning import table, trials
 from soar.planning.tuning.candidates import candidates
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.cache.spec import cache_specs
+from soar.runtime.engine.synthetic import StepShape
 from soar.targets import TARGETS
 from soar.tools.bench import command, profile, workloads
-from soar.tools.bench.card import Card
-from soar.tools.bench.steps import StepShape
+from soar.tools.bench.meter import GpuMeter
 from tests.support.families import tiny_config
 
 SM90 = TARGETS["sm90"]
@@ -83,7 +84,7 @@ def test_mistakes_are_refused(tiny, tmp_path):
 def test_a_missing_nvml_is_explained(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)))
     with pytest.raises(SoarError, match=r"Library Not Found.*NVIDIA_DRIVER_CAPABILITIES"):
-        Card(Mock(), Mock())
+        GpuMeter(Mock(), Mock(), Mock(caches=[]), pages=1)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +107,9 @@ def test_what_nvml_withholds_under_mig_is_left_out(withheld, kept, monkeypatch):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 
     getattr(nvml, withheld).side_effect = refuse
-    monkeypatch.setattr("soar.tools.bench.card.pynvml", nvml)
-    monkeypatch.setattr(Card, "_measure_bandwidth", lambda card: 1.0)
-    with Card(Mock(), Mock()).watching() as notes:
+    monkeypatch.setattr("soar.tools.bench.meter.pynvml", nvml)
+    monkeypatch.setattr(GpuMeter, "_measure_bandwidth", lambda meter, nbytes: 1.0)
+    with GpuMeter(Mock(), Mock(), Mock(caches=[]), pages=1).watching() as notes:
         assert asked.wait(60)
     assert notes == kept
 
@@ -157,7 +158,7 @@ def test_trials_run_on_the_first_layers_and_differ_in_one_choice(tmp_path, monke
     whole = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()
     monkeypatch.setattr(trials, "BEYOND_L2_BYTES", 1)
     short = trials.first_layers(whole)
-    assert (len(short.caches()), len(whole.caches())) == (2, 3)
+    assert (len(cache_specs(short)), len(cache_specs(whole))) == (2, 3)
 
     target = replace(SM90, decode_buckets=(4,), mixed_buckets=(16,))
     buckets = select_kernels(bucket_shapes(short, target, 0), target, 101)

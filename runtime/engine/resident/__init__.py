@@ -1,1 +1,1 @@
-"""The resident loop: the device decodes by itself, and the host feeds and drains it. See docs/resident-loop.md."""
+"""The resident loop: the device decodes by itself, and the host feeds and drains it."""

@@ -1,8 +1,12 @@
-"""The layout of the memory that the host and the control kernel share, in 32-bit words."""
+"""The layout of the memory that the host and the control kernel share, in 32-bit words.
+
+A turn is one decode step of the loop, a seat is a sequence's place in it, and an order is a command from the host.
+"""
 
 from enum import IntEnum
 
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.artifact.state import DECODE_SPANS, SAMPLES
+from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS
 
 CONTROL = "control:1"  # the kernel's role in a plan. Its number goes up with any change to this file.
 SEATS = 256  # the most sequences in the loop
@@ -14,14 +18,16 @@ MAX_TURNS = 1 << 14  # of one run, whatever else goes wrong
 
 
 class Signal(IntEnum):
-    """In pinned memory. Each has one writer, and is 0 when a run starts."""
+    """A flag or a count in pinned memory. Each has one writer, and is 0 when a run starts."""
 
     POSTED = 0  # by the host: its orders so far
     READ = 1  # by the host: the turns that it is done with
     PAUSED = 2  # by the host: it wants control back
     PUBLISHED = 3  # by the device: the turns whose results are whole
     ENDED = 4  # by the device
-    SAMPLES_FULLY = 5  # by the host, before the run: some sequence needs more of the sampler than a draw
+    SAMPLES_FULLY = (
+        5  # by the host, before the run: some sequence needs more of the sampler than its one required stage
+    )
 
 
 class Order(IntEnum):
@@ -35,6 +41,8 @@ class Order(IntEnum):
 
 
 class Kind(IntEnum):
+    """What an order asks for."""
+
     JOIN = 1
     CANCEL = 2
     LEND = 3
@@ -43,13 +51,13 @@ class Kind(IntEnum):
 class Seat(IntEnum):
     """A sequence in the device's queue."""
 
-    ROW = 0  # of the state
+    ROW = 0  # the sequence's state index
     POSITION = 1  # of its last token, which the next turn computes
     LIMIT = 2  # on its length; 0 for an empty seat
 
 
 class Counter(IntEnum):
-    """In device memory. Each is 0 when a run starts."""
+    """A count in device memory. Each is 0 when a run starts."""
 
     TURNS = 0
     ORDERS = 1  # that have been obeyed
@@ -73,7 +81,7 @@ class Condition(IntEnum):
 
 
 class Roster(IntEnum):
-    """In the output ring, beside each row of a turn's results."""
+    """An entry of the output ring, beside each row of a turn's results."""
 
     SEAT = 0
     PAGE = 1  # that the turn took for it, or NO_PAGE
@@ -83,5 +91,5 @@ RECORDS = Signal, Order, Kind, Seat, Counter, Case, Condition, Roster
 NO_PAGE = -1
 CONTROL_BUFFERS = (
     *("signals", "orders", "counts", "rosters", "counters", "seats", "free_list", "cases", "conditions"),
-    *("step", "singles", "logit_rows", "draws", "settings", "bans", "history", "page_table"),
+    *("step", DECODE_SPANS, "logit_rows", SAMPLES, "settings", "bans", "history", BLOCK_TABLES),
 )

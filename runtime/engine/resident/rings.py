@@ -26,29 +26,35 @@ from soar.runtime.engine.resident.layout import (
 )
 
 
-class Bucket(NamedTuple):
+class LoopCase(NamedTuple):
+    """A whole decode step, and the turns that it suits."""
+
     rows: int
     min_context: int
     samples_fully: bool
-    launches: list[Action]  # the whole step
+    launches: list[Action]
 
 
 class Turn(NamedTuple):
+    """The output of one decode step of the loop."""
+
     roster: list[list[int]]
     results: np.ndarray
 
 
 class Rings:
+    """The loop as a graph on the device, and the memory through which the host steers and reads it."""
+
     def __init__(
         self,
         device: Device,
         control: Any,
         state: Mapping[str, Buffer],
         limits: StateLayout,
-        bind_buckets: Callable[[Buffer], list[Bucket]],
+        bind_cases: Callable[[Buffer], list[LoopCase]],
         overlaps: bool = False,
     ) -> None:
-        """`bind_buckets` gives the steps in the order of `Case`, with their results going to a buffer."""
+        """`bind_cases` gives the steps in the order of `Case`, with their results going to a buffer."""
         self._device, self._buffers, self.length = device, dict(state), layout.RING_TURNS
         self._signals = self._share("signals", len(Signal))
         self._orders = self._share("orders", RING_ORDERS, len(Order))
@@ -56,12 +62,12 @@ class Rings:
         self._rosters = self._share("rosters", self.length, SEATS, len(Roster))
         self._results = self._share("results", self.length, SEATS, RESULT_WORDS)
         self._zeros = self._share("zeros", SEATS * len(Seat) + len(layout.Counter))
-        buckets = bind_buckets(self._buffers["results"])
-        self.seats = min(buckets[-1].rows, SEATS)
-        self._allocate(buckets)
+        cases = bind_cases(self._buffers["results"])
+        self.seats = min(cases[-1].rows, SEATS)
+        self._allocate(cases)
         values = [self._buffers[name].address for name in layout.CONTROL_BUFFERS]
         values += limits.max_length, limits.max_pages, self.length, layout.MAX_TURNS
-        steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(buckets)]
+        steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(cases)]
         self._loop = device.record_loop(device.bind(control, 1, [*values, MAX_CASES]), steps)
         device.upload(self._buffers["conditions"].address, np.array(self._loop.conditions, np.uint64))
 
@@ -71,13 +77,13 @@ class Rings:
         memory[:] = 0
         return memory.view(np.int32).reshape(shape)
 
-    def _allocate(self, buckets: list[Bucket]) -> None:
-        cases = np.zeros((MAX_CASES, len(Case)), np.int32)
-        cases[: len(buckets)] = [(each.rows, each.min_context, each.samples_fully) for each in buckets]
-        sizes = {"cases": cases.nbytes, "free_list": 4 * MAX_LENT, "seats": self._zeros.nbytes}
-        sizes["conditions"] = 8 * (layout.Condition.FIRST_STAY + len(buckets))
+    def _allocate(self, cases: list[LoopCase]) -> None:
+        table = np.zeros((MAX_CASES, len(Case)), np.int32)
+        table[: len(cases)] = [(each.rows, each.min_context, each.samples_fully) for each in cases]
+        sizes = {"cases": table.nbytes, "free_list": 4 * MAX_LENT, "seats": self._zeros.nbytes}
+        sizes["conditions"] = 8 * (layout.Condition.FIRST_STAY + len(cases))
         self._buffers |= {name: self._device.allocate(nbytes) for name, nbytes in sizes.items()}
-        self._device.upload(self._buffers["cases"].address, cases)
+        self._device.upload(self._buffers["cases"].address, table)
         # The counters follow the seats, so that one copy clears both.
         counters = self._buffers["seats"].address + 4 * SEATS * len(Seat)
         self._buffers["counters"] = Buffer(counters, 4 * len(layout.Counter))
@@ -102,7 +108,7 @@ class Rings:
 
     @property
     def has_ended(self) -> bool:
-        """Once this is true, `turns` gives all that are left."""
+        """Whether the run has ended. Once it has, `turns` gives all that are left."""
         return bool(self._signals[Signal.ENDED])
 
     @property
@@ -111,13 +117,13 @@ class Rings:
         return int(self._signals[Signal.PUBLISHED])
 
     def wait(self) -> None:
-        """Until there is a turn to read, or the loop has ended."""
+        """Waits until there is a turn to read, or the loop has ended."""
         self._loop.wait(lambda: self.has_ended or self.published > self._signals[Signal.READ])
 
     def turns(self) -> Iterator[Turn]:
-        """Those that have been published and not yet read. Each is valid until the next is asked for."""
+        """Yields the turns that have been published and not yet read. Each is valid until the next is asked for."""
         for turn in range(self._signals[Signal.READ], self.published):
-            slot = turn % self.length
-            count = self._counts[slot]
-            yield Turn(self._rosters[slot, :count].tolist(), self._results[slot, :count])
+            entry = turn % self.length
+            count = self._counts[entry]
+            yield Turn(self._rosters[entry, :count].tolist(), self._results[entry, :count])
             self._signals[Signal.READ] = turn + 1

@@ -1,4 +1,4 @@
-"""`speculative_config`, with vLLM's keys."""
+"""Reads `speculative_config`, which has vLLM's keys."""
 
 import json
 import os
@@ -19,6 +19,8 @@ EXAMPLE = '{"model": PATH, "num_speculative_tokens": 4} or {"method": "ngram", "
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    """The method of speculation and its settings, once checked."""
+
     most_tokens: int  # in one draft
     model: str | None = None  # None for n-gram lookup
     revision: str | None = None

@@ -1,36 +1,40 @@
 """Guesses with a smaller model, which has a backend and a KV pool of its own.
 
-Each sequence has a shadow there, in the same row and with the same seed and sampling settings. So both models add the
-same noise to their logits, and they tend to draw the same token at any temperature.
+Each sequence has a shadow there, with the same state index, seed and sampling settings. So both models add the
+same noise to their logits, and they tend to sample the same token at any temperature.
 """
 
-from collections import deque
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from soar.runtime.artifact.state import FAILED, Result
-from soar.runtime.backends import Backend
-from soar.runtime.cache.kv_pool import KVPool
-from soar.runtime.engine.messages import STEPS_IN_FLIGHT, Encoder, RunWait, Wait, Work
-from soar.runtime.engine.scheduler import Chunk
-from soar.runtime.engine.sequence import Sequence, common_length
+from soar.runtime.backends.interface import Backend
+from soar.runtime.cache.allocation import common_length
+from soar.runtime.cache.manager import CacheManager
+from soar.runtime.engine.scheduler import Batch, rewind, schedule_exactly
+from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.stepper import RunWait, StepQueue
 
 
 @dataclass
 class Shadow:
+    """The draft model's copy of a sequence."""
+
     sequence: Sequence  # its tokens are only those that the target has settled, so no guess enters the prefix cache
-    guess: list[int] = field(default_factory=list)  # what the draft model drew after them
+    guess: list[int] = field(default_factory=list)  # what the draft model sampled after them
     sent_tokens: int = 0  # how many of them the device knows
 
 
 class DraftModel:
+    """The proposer that runs a model. Nothing is preempted in its cache: a shadow that finds no room guesses less."""
+
     def __init__(self, backend: Backend, cost: float) -> None:
         self.backend, self.cost = backend, cost
         self.reset()
 
     def reset(self) -> None:
-        self.pool = KVPool(self.backend.pages, caching=True)
-        self._encoder = Encoder(self.backend.layout, self.backend.span_tokens, self.backend.head_rows)
+        self.cache = CacheManager(self.backend.pages, prefix_caching=True)
+        self._queue = StepQueue(self.backend)
         self._shadows: dict[Sequence, Shadow] = {}
         self.backend.synchronise()
 
@@ -38,12 +42,14 @@ class DraftModel:
         self.backend.close()
 
     def propose(self, counts: dict[Sequence, int], run_wait: RunWait) -> dict[Sequence, list[int]]:
-        for target in [target for target, shadow in self._shadows.items() if shadow.sequence.row != target.row]:
-            self.pool.release(self._shadows.pop(target).sequence)
+        for target, shadow in list(self._shadows.items()):
+            if shadow.sequence.state_index != target.state_index:
+                del self._shadows[target]
+                self.cache.release(shadow.sequence.allocation, shadow.sequence.computed)
         room = self.backend.layout.max_length
         counts = {target: count for target, count in counts.items() if len(target.tokens) + count <= room}
         shadows = {target: self._follow(target, count) for target, count in counts.items()}
-        self._draw(list(shadows.values()), run_wait)
+        self._sample({shadow.sequence: shadow for shadow in shadows.values()}, run_wait)
         return {target: list(takewhile(FAILED.__ne__, shadow.guess)) for target, shadow in shadows.items()}
 
     def backlog(self, sequence: Sequence) -> int:
@@ -58,50 +64,31 @@ class DraftModel:
         own, known = shadow.sequence, len(shadow.sequence.tokens)
         new = target.tokens[known:]
         own.tokens += new
-        own.computed = min(own.computed, known + common_length(shadow.guess, new), len(own.tokens) - 1)
-        own.in_flight, own.max_length, shadow.guess = 0, len(own.tokens) + count, []
+        rewind(own, valid=known + common_length(shadow.guess, new))
+        own.max_length = len(own.tokens) + count
+        shadow.guess = []
         return shadow
 
-    def _draw(self, shadows: list[Shadow], run_wait: RunWait) -> None:
-        """Runs each shadow to its `max_length`. The device appends what it draws, so steps queue back to back."""
-        guesses = {shadow.sequence: shadow.guess for shadow in shadows}
-        in_flight: deque[tuple[Work, Wait]] = deque()
-        while (batch := self._schedule(shadows)) or in_flight:
-            if batch:
-                work = self._encoder.encode(batch)
-                self.backend.forward(work)
-                in_flight.append((work, self.backend.sample(work)))
-            if len(in_flight) == STEPS_IN_FLIGHT or not batch:
-                work, wait = in_flight.popleft()
-                for (own, _), token in zip(work.draws, run_wait(wait)[:, Result.TOKEN].tolist(), strict=True):
-                    guesses[own].append(token)
+    def _sample(self, shadows: dict[Sequence, Shadow], run_wait: RunWait) -> None:
+        """Runs each shadow to its `max_length`. The device appends what it samples, so steps queue back to back."""
+        while (batch := self._schedule(shadows)).chunks or self._queue.in_flight:
+            for samples, results in self._queue.submit(batch, run_wait):
+                for (own, _), token in zip(samples, results[:, Result.TOKEN].tolist(), strict=True):
+                    shadows[own].guess.append(token)
 
-    def _schedule(self, shadows: list[Shadow]) -> list[Chunk]:
-        """Nothing is preempted: a shadow that finds no page just guesses less."""
-        batch, budget = [], self.backend.layout.max_tokens
-        for shadow in shadows:
-            own = shadow.sequence
-            length = len(own.tokens) + own.in_flight
-            if budget and length < own.max_length and self._find_pages(own, length):
-                self._send_tokens(shadow)
-                start, stop = own.computed, min(length, own.computed + budget)
-                batch.append(Chunk(own, start, stop, stop == length))
-                own.computed, own.in_flight, budget = stop, own.in_flight + (stop == length), budget - (stop - start)
-                self.pool.publish(own)
+    def _schedule(self, shadows: dict[Sequence, Shadow]) -> Batch:
+        batch = schedule_exactly(shadows, self.backend.layout.max_tokens, self.cache)
+        for own in batch.admitted:  # the step sends all their tokens
+            shadows[own].sent_tokens = len(own.tokens)
+        for own in (chunk.sequence for chunk in batch.chunks):
+            if (sent := shadows[own].sent_tokens) < len(own.tokens):
+                self._queue.builder.write_tokens(own, sent, own.tokens[sent:])
+                shadows[own].sent_tokens = len(own.tokens)
         return batch
-
-    def _find_pages(self, own: Sequence, length: int) -> bool:
-        return self.pool.cover(own, length) == length if own.pages else self.pool.admit(own, length - 1)
-
-    def _send_tokens(self, shadow: Shadow) -> None:
-        own = shadow.sequence
-        if own.sent_pages:  # else the encoder sends them all
-            self._encoder.write_tokens(own, shadow.sent_tokens, own.tokens[shadow.sent_tokens :])
-        shadow.sent_tokens = len(own.tokens)
 
 
 def _imitate(target: Sequence) -> Sequence:
     params = replace(target.params, logprobs=None, prompt_logprobs=None, structured_outputs=None)
     prompt = target.tokens[: target.prompt_length]
     same = target.max_length, target.stop_tokens, target.seed, target.choice
-    return Sequence(prompt, params, *same, salt=target.salt, row=target.row)
+    return Sequence(prompt, params, *same, salt=target.allocation.salt, state_index=target.state_index)

@@ -3,11 +3,13 @@
 import sys
 from itertools import cycle, islice
 
-from soar.runtime.engine.messages import RunWait
 from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.stepper import RunWait
 
 
 class NgramLookup:
+    """The proposer that needs no model."""
+
     cost = 0.0
 
     def __init__(self, lengths: range) -> None:
@@ -32,7 +34,7 @@ class NgramLookup:
         return known + "".join([chr(token % sys.maxunicode) for token in sequence.tokens[len(known) :]])
 
     def _after_match(self, text: str) -> int:
-        """The position after the latest of the longest matches; 0 if there is none."""
+        """Returns the position after the latest of the longest matches; 0 if there is none."""
         end = 0
         for length in self._lengths:
             if (start := text.rfind(text[-length:], 0, end or -1)) < 0:

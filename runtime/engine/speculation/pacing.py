@@ -16,6 +16,8 @@ KEPT_A_ROUND, KEPT_A_STEP = 0.9, 0.99  # of the evidence. It fades with no draft
 
 @dataclass
 class Pacer:
+    """A fading record of how drafts have fared, and a model of what they cost."""
+
     most_tokens: int
     doubling_rows: int
     draft_cost: float  # of drafting one more token, as a share of a step
@@ -23,17 +25,17 @@ class Pacer:
     judged: float = 0.0  # tokens that were accepted, or were the first of their draft to be rejected
 
     def best_length(self, rows: int, drafts: int) -> int:
-        """The length, perhaps 0, that gives the most tokens a second if `drafts` of a step's `rows` get a draft."""
+        """Returns the length, perhaps 0, that is fastest if `drafts` of a step's `rows` get a draft."""
         times = self._token_times(rows, drafts)
         return times.index(min(times))
 
     def saving(self, rows: int, length: int) -> float:
-        """The time that each token should save if all of a step's rows get a draft of this length."""
+        """Returns the time that each token should save if all of a step's rows get a draft of this length."""
         times = self._token_times(rows, rows)
         return times[0] - times[length]
 
     def repays(self, backlog: int, remaining: int, saving: float) -> bool:
-        """Whether drafts for a sequence's remaining tokens should save more than computing its backlog costs."""
+        """Returns whether drafts for a sequence's remaining tokens should save more than its backlog costs."""
         return saving * min(remaining, LIKELY_REPLY) > self.draft_cost * backlog / self.doubling_rows
 
     def record(self, accepted: int, rejections: int) -> None:
@@ -43,7 +45,7 @@ class Pacer:
         self.judged = kept * self.judged + accepted + rejections
 
     def _token_times(self, rows: int, drafts: int) -> list[float]:
-        """The time for a token with drafts of each length, from none to the most."""
+        """Returns the time for a token with drafts of each length, from none to the most."""
         acceptance = (self.accepted + PRIOR_ACCEPTANCE * PRIOR_TOKENS) / (self.judged + PRIOR_TOKENS)
         drafting = self.draft_cost * self._step_time(drafts)
         times, tokens = [self._step_time(rows) / rows], float(rows)

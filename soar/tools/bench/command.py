@@ -11,14 +11,15 @@ from typing import Any
 from soar import LLM, SamplingParams
 from soar.runtime.artifact.reader import is_artifact, ranks_of
 from soar.runtime.artifact.summary import headline
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.checks import choice
+from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.errors import SoarError
 from soar.runtime.processes import start_module
 from soar.tools.bench import profile as profiler
 from soar.tools.bench import report
-from soar.tools.bench.card import Card
-from soar.tools.bench.steps import StepShape
-from soar.tools.bench.workloads import Result, Workloads, through
+from soar.tools.bench.meter import GpuMeter
+from soar.tools.bench.workloads import Measurement, Workloads, through
 
 WORKLOADS = ("start", "decode", "latency", "sampling", "throughput", "long")
 QUICK_WORKLOADS = ("decode", "latency")
@@ -37,51 +38,51 @@ def benchmark(
     _check_writable(json_file, chart)
     results = list(_start(model, engine)) if "start" in names else []  # while the GPU's memory is still free
     llm = LLM(model, **engine)
-    card = Card.of(llm.engine.backend)
-    place = f"{card.name}, which reads {card.bandwidth / 1e12:.2f} TB/s" if card else "no GPU"
+    meter = GpuMeter.of(llm.engine.backend, llm.artifact.model)
+    place = f"{meter.name}, which reads {meter.bandwidth / 1e12:.2f} TB/s" if meter else "no GPU"
     print(f"{headline(llm.artifact)}\non {place}\n\n{report.HEADER}", *map(report.row, results), sep="\n", flush=True)
     workloads = Workloads(through(llm, SamplingParams), llm.engine.vocab_size, llm.engine.max_length)
     if quick:  # on a GPU, one stall can move a single run by a tenth
-        workloads.batches, workloads.repeats = ((1, 32), 3) if card else ((1,), 1)
+        workloads.batches, workloads.repeats = ((1, 32), 3) if meter else ((1,), 1)
     for name in (name for name in names if name != "start"):
         before = len(results)
-        for result in _watched(_results(workloads, name, llm), card) if card else _results(workloads, name, llm):
+        for result in _watched(_results(workloads, name, llm), meter) if meter else _results(workloads, name, llm):
             print(report.row(result), flush=True)
             results.append(result)
         if len(results) == before:
             print(f"{name}: skipped, since the context holds only {workloads.max_length} tokens", file=sys.stderr)
     setting = {"model": model, "tools": llm.artifact.manifest["tools"], "engine": engine}
-    if card:
-        setting |= {"gpu": card.name, "driver": card.driver, "bytes_per_second": card.bandwidth}
+    if meter:
+        setting |= {"gpu": meter.name, "driver": meter.driver, "bytes_per_second": meter.bandwidth}
     if json_file:
         json_file.write_text(json.dumps(report.as_json(setting, results), indent=1) + "\n")
     if chart:
-        chart.write_text(report.chart(f"{Path(model).name} on {card.name if card else 'the CPU'}", results), "utf-8")
+        chart.write_text(report.chart(f"{Path(model).name} on {meter.name if meter else 'the CPU'}", results), "utf-8")
     llm.close()
 
 
-def _results(workloads: Workloads, name: str, llm: LLM) -> Iterator[Result]:
+def _results(workloads: Workloads, name: str, llm: LLM) -> Iterator[Measurement]:
     yield from getattr(workloads, name)()
     if name == "throughput" and llm.engine.tokenizer:
         yield from workloads.throughput("throughput, with text", detokenize=True)
 
 
-def _watched(results: Iterator[Result], card: Card) -> Iterator[Result]:
+def _watched(results: Iterator[Measurement], meter: GpuMeter) -> Iterator[Measurement]:
     """Adds what the GPU did while each result was measured."""
     while True:
-        with card.watching() as notes:
+        with meter.watching() as notes:
             result = next(results, None)
         if result is None:
             return
         result.notes |= notes
         if result.context_tokens:
-            limit_ms = 1e3 * card.step_bytes(result.context_tokens) / card.bandwidth
+            limit_ms = 1e3 * meter.step_bytes(result.context_tokens) / meter.bandwidth
             result.notes["share_of_limit"] = limit_ms / result.percentile(50)
         yield result
 
 
-def _start(model: str, engine: dict[str, Any]) -> Iterator[Result]:
-    """From the start of a process to its first token. A model's first run may compile, and so does not count."""
+def _start(model: str, engine: dict[str, Any]) -> Iterator[Measurement]:
+    """Times a process from its start to its first token. A model's first run may compile, and does not count."""
     runs = []
     for _ in range(2 if is_artifact(model) else 3):
         began = time.perf_counter()
@@ -91,7 +92,7 @@ def _start(model: str, engine: dict[str, Any]) -> Iterator[Result]:
             if not process.stdout.readline():
                 return
             runs.append(time.perf_counter() - began)
-    yield Result("start", "s", runs[-2:])
+    yield Measurement("start", "s", runs[-2:])
 
 
 def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: Path | None) -> None:
@@ -100,14 +101,15 @@ def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: 
     if ranks_of(model, engine.get("tensor_parallel_size")) > 1:
         raise SoarError("--profile does not combine with a tensor_parallel_size above 1. Profile the whole model.")
     llm = LLM(model, **engine)
-    card = Card.of(llm.engine.backend)
-    if card is None:
+    runner = llm.engine.backend
+    meter = GpuMeter.of(runner, llm.artifact.model)
+    if meter is None or not isinstance(runner, ModelRunner):
         raise SoarError("--profile times GPU kernels, so it needs the cuda backend.")
-    if too_large := [str(shape) for shape in shapes if not shape.fits(card.runner)]:
+    if too_large := [str(shape) for shape in shapes if not shape.fits(runner)]:
         raise SoarError(f"The step {too_large[0]} exceeds the engine's limits. Raise them, or give a smaller --step.")
     timed = {}
     for shape in shapes:
-        timed[shape] = profiler.profile_step(card, shape)
+        timed[shape] = profiler.profile_step(runner, meter, shape)
         print(*profiler.table(shape, timed[shape]), "", sep="\n", flush=True)
     trace = trace or new_trace_file()
     trace.write_text(json.dumps(profiler.trace(timed)))

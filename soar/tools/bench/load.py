@@ -22,7 +22,7 @@ import h11
 from soar.runtime.checks import check_field
 from soar.runtime.errors import SoarError
 from soar.tools.bench import report
-from soar.tools.bench.workloads import Result
+from soar.tools.bench.workloads import Measurement
 
 URL = r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?(/[!-~]*)?"
 TIMEOUT_SECONDS = 600  # of one request
@@ -67,7 +67,7 @@ class Exchange(asyncio.Protocol):
         self._closed.set()
 
     def body(self) -> list[tuple[float, bytes]]:
-        """The pieces of a good response's body, and when each came."""
+        """Yields the pieces of a good response's body, and when each came."""
         status, pieces = 0, []
         try:
             for when, data in [*self._arrivals, (self.ended, b"")]:
@@ -96,6 +96,8 @@ class Exchange(asyncio.Protocol):
 
 @dataclass
 class Measured:
+    """The totals and the latencies of one run of a load."""
+
     seconds: float
     requests: int = 0
     tokens: int = 0
@@ -133,7 +135,7 @@ class Measured:
         if tokens > 1:
             self.per_token.append((times[-1] - times[0]) / (tokens - 1))
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[Measurement]:
         rates = {"requests_per_second": self.requests / self.seconds}
         latencies = {
             "first token": self.first_token,
@@ -141,13 +143,13 @@ class Measured:
             "gap between tokens": self.gaps,
             "request": self.whole,
         }
-        throughput = Result("throughput", "tokens a second", [self.tokens / self.seconds], notes=rates)
-        return [*(Result(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
+        throughput = Measurement("throughput", "tokens a second", [self.tokens / self.seconds], notes=rates)
+        return [*(Measurement(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
 
 
 @dataclass(frozen=True)
 class Load:
-    """By default, the requests of the offline throughput workload."""
+    """The requests that a server is sent: by default, those of the offline throughput workload."""
 
     url: str
     requests: int = 256
@@ -173,7 +175,7 @@ class Load:
         self.lengths()
 
     def lengths(self) -> list[tuple[int, int]]:
-        """Of each prompt and its reply. They are the same in every run."""
+        """Returns the length of each prompt and of its reply, which are the same in every run."""
         draw, spans = random.Random(0).randint, (_span(self.input_len), _span(self.output_len))
         return list(zip(*([draw(*span) for _ in range(self.requests)] for span in spans), strict=True))
 
@@ -216,7 +218,7 @@ class Load:
 
 
 def _only_opens(choice: dict[str, Any]) -> bool:
-    """Some servers send the role at once, which would pass for a very quick first token."""
+    """Returns whether an event has only the role, which some servers send at once. It is no first token."""
     given = {key for key, value in (choice.get("delta") or {}).items() if value}
     return given == {"role"} and not choice.get("finish_reason")
 

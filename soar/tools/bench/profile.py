@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from soar.runtime.artifact.plan import Launch
-from soar.runtime.cache.spec import PAGE_TOKENS
-from soar.tools.bench.card import Card
-from soar.tools.bench.steps import StepShape, run_step
+from soar.runtime.artifact.plan import SAMPLE_STAGE, Launch
+from soar.runtime.artifact.reader import ModelInfo
+from soar.runtime.artifact.state import DECODE_SPANS, PREFILL_SPANS
+from soar.runtime.backends.model_runner import ModelRunner
+from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
+from soar.runtime.engine.synthetic import StepShape, run_step
+from soar.tools.bench.meter import GpuMeter
 
 
 class Timed(NamedTuple):
@@ -22,28 +25,27 @@ class Timed(NamedTuple):
     nbytes: int  # of weights and KV that it must read
 
 
-def profile_step(card: Card, shape: StepShape) -> list[Timed]:
-    runner, device = card.runner, card.device
-    work = run_step(runner, shape, runner.model.vocab_size)
-    head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", "draw")]
-    launches = [launch for ready in (runner.body(work), *head) for launch in ready.program.launches]
+def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> list[Timed]:
+    device = meter.device
+    step = run_step(runner, shape, runner.model.vocab_size)
+    head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", SAMPLE_STAGE)]
+    launches = [launch for each in (runner.body(step), *head) for launch in each.program.launches]
     bound, ends = [runner.launcher.bind(launch) for launch in launches], [0.0]
     for count in range(1, len(bound) + 1):
         with device.brief_graphs():
             ends.append(min(device.time(device.record(bound[:count]), 2)))
     return [
-        Timed(launch.kernel, float(seconds), runner.weight_bytes(launch) + _kv_bytes(card, launch, shape))
+        Timed(launch.kernel, float(seconds), meter.weight_bytes(launch) + _kv_bytes(runner.model, launch, shape))
         for launch, seconds in zip(launches, np.diff(ends), strict=True)
     ]
 
 
-def _kv_bytes(card: Card, launch: Launch, shape: StepShape) -> int:
-    names = [argument.name for argument in launch.arguments]
-    if ("singles" if shape.tokens == 1 else "chunks") not in names:
+def _kv_bytes(model: ModelInfo, launch: Launch, shape: StepShape) -> int:
+    names = {argument.name for argument in launch.arguments}
+    if (DECODE_SPANS if shape.tokens == 1 else PREFILL_SPANS) not in names:
         return 0
-    layers = [int(name.removeprefix("kv:")) for name in names if name.startswith("kv:")]
-    tokens = shape.sequences * (shape.context + shape.tokens)
-    return sum(tokens * card.runner.model.page_bytes()[layer] // PAGE_TOKENS for layer in layers)
+    specs = [spec for layer, spec in enumerate(model.caches) if cache_buffer(layer) in names]
+    return shape.sequences * (shape.context + shape.tokens) * page_bytes(specs) // PAGE_TOKENS
 
 
 def table(shape: StepShape, timed: list[Timed]) -> Iterator[str]:
@@ -59,7 +61,7 @@ def table(shape: StepShape, timed: list[Timed]) -> Iterator[str]:
 
 
 def trace(steps: dict[StepShape, list[Timed]]) -> dict[str, Any]:
-    """In Chrome's trace event format, with a track for each step."""
+    """Returns the timings in Chrome's trace event format, with a track for each step."""
     events: list[dict[str, Any]] = []
     for track, (shape, timed) in enumerate(steps.items(), 1):
         events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": f"step {shape}"}})

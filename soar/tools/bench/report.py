@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from soar.tools.bench.workloads import Result
+from soar.tools.bench.workloads import Measurement
 
 HEADER = f"{'workload':24}{'p50':>10}{'p99':>10}  {'':16}{'of limit':>9}{'req/s':>8}{'GPU busy':>10}{'GPU GB':>8}"
 NOTES = (
@@ -16,7 +16,7 @@ NOTES = (
 ROW_HEIGHT, LABEL_WIDTH, BAR_WIDTH = 22, 170, 420
 
 
-def row(result: Result) -> str:
+def row(result: Measurement) -> str:
     notes = "".join(
         (format(result.notes[key], style) if key in result.notes else "").rjust(width) for key, width, style in NOTES
     )
@@ -28,7 +28,7 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def as_json(setting: dict[str, Any], results: Iterable[Result]) -> dict[str, Any]:
+def as_json(setting: dict[str, Any], results: Iterable[Measurement]) -> dict[str, Any]:
     rows = [
         {
             "name": each.name,
@@ -43,8 +43,8 @@ def as_json(setting: dict[str, Any], results: Iterable[Result]) -> dict[str, Any
     return setting | {"results": rows}
 
 
-def chart(title: str, results: list[Result]) -> str:
-    """An SVG with a bar for each median. Bars with the same unit share a scale."""
+def chart(title: str, results: list[Measurement]) -> str:
+    """Returns an SVG with a bar for each median. Bars with the same unit share a scale."""
     shapes, y = [f'<text x="8" y="18" font-weight="bold">{escape(title)}</text>'], 18
     for unit in dict.fromkeys(result.unit for result in results):
         medians = {result.name: result.percentile(50) for result in results if result.unit == unit}

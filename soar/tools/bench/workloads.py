@@ -19,7 +19,9 @@ Generate = Callable[[list[list[int]], list[int], dict[str, Any]], list[int]]
 
 
 @dataclass
-class Result:
+class Measurement:
+    """The repeated runs of one measurement."""
+
     name: str
     unit: str
     runs: list[float]
@@ -32,6 +34,8 @@ class Result:
 
 @dataclass
 class Workloads:
+    """Times an engine. Each workload is a method that yields its measurements."""
+
     generate: Generate
     vocab_size: int
     max_length: int
@@ -57,46 +61,48 @@ class Workloads:
         ]
         return np.array(pairs).T * 1e3
 
-    def _decode(self, name: str, batch: int, **sampling: Any) -> Result:
+    def _decode(self, name: str, batch: int, **sampling: Any) -> Measurement:
         short, long = self._short_and_long(batch, DECODE_PROMPT, FEW_TOKENS, MANY_TOKENS, **sampling)
         context = batch * (DECODE_PROMPT + (FEW_TOKENS + MANY_TOKENS) // 2)
-        return Result(name, "ms a step", list((long - short) / (MANY_TOKENS - FEW_TOKENS)), context)
+        return Measurement(name, "ms a step", list((long - short) / (MANY_TOKENS - FEW_TOKENS)), context)
 
-    def decode(self) -> Iterator[Result]:
+    def decode(self) -> Iterator[Measurement]:
         if self.max_length >= DECODE_PROMPT + MANY_TOKENS:
             yield from (self._decode(f"decode {batch}", batch) for batch in self.batches)
 
-    def sampling(self) -> Iterator[Result]:
+    def sampling(self) -> Iterator[Measurement]:
         if self.max_length >= DECODE_PROMPT + MANY_TOKENS:
             yield from (self._decode(f"decode {batch}, top-p", batch, temperature=0.8, top_p=0.95) for batch in (1, 32))
 
-    def latency(self) -> Iterator[Result]:
+    def latency(self) -> Iterator[Measurement]:
         if self.max_length >= LATENCY_PROMPT + LATENCY_TOKENS:
             first, whole = self._short_and_long(1, LATENCY_PROMPT, 1, LATENCY_TOKENS)
-            yield Result(f"first token {LATENCY_PROMPT}", "ms", list(first))
-            yield Result("request", "ms", list(whole), notes={"requests_per_second": 1e3 / float(np.median(whole))})
+            yield Measurement(f"first token {LATENCY_PROMPT}", "ms", list(first))
+            yield Measurement(
+                "request", "ms", list(whole), notes={"requests_per_second": 1e3 / float(np.median(whole))}
+            )
 
-    def throughput(self, name: str = "throughput", **sampling: Any) -> Iterator[Result]:
+    def throughput(self, name: str = "throughput", **sampling: Any) -> Iterator[Measurement]:
         if self.max_length >= 2 * THROUGHPUT_LENGTHS[1]:
             lengths = random.Random(0)
             inputs, outputs = ([lengths.randint(*THROUGHPUT_LENGTHS) for _ in range(THROUGHPUT_REQUESTS)] for _ in "io")
             self.seconds(inputs, [4] * THROUGHPUT_REQUESTS, temperature=0.6, **sampling)
             seconds = self.seconds(inputs, outputs, temperature=0.6, **sampling)
-            yield Result(
+            yield Measurement(
                 name, "tokens a second", [sum(outputs) / seconds], None, {"requests_per_second": len(inputs) / seconds}
             )
 
-    def long(self) -> Iterator[Result]:
+    def long(self) -> Iterator[Measurement]:
         if self.max_length >= LONG_PROMPT + LONG_TOKENS:
             first, whole = self._short_and_long(1, LONG_PROMPT, 1, LONG_TOKENS)
-            yield Result("first token 32K", "ms", list(first))
-            yield Result(
+            yield Measurement("first token 32K", "ms", list(first))
+            yield Measurement(
                 "decode 32K", "ms a step", list((whole - first) / (LONG_TOKENS - 1)), LONG_PROMPT + LONG_TOKENS // 2
             )
 
 
 def through(llm: Any, sampling_params: Any) -> Generate:
-    """For SOAR's or vLLM's `LLM`, and its class of sampling parameters."""
+    """Returns the function that generates through SOAR's or vLLM's `LLM`, given its class of sampling parameters."""
 
     def generate(prompts: list[list[int]], counts: list[int], sampling: dict[str, Any]) -> list[int]:
         params = [

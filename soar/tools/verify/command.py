@@ -126,7 +126,7 @@ def _oracle(folder: ModelFolder, info: ModelInfo, tokens: int, scratch: Path) ->
 
 
 def _subjects(model: model_sources.Optimised, targets: list[Target], files: KernelFiles) -> list[Subject]:
-    """All the kernels of `targets`, and those of other targets that the user has replaced."""
+    """Returns all the kernels of `targets`, and those of other targets that the user has replaced."""
     subjects, names = list[Subject](), {target.name for target in targets}
     others = (target for name, target in reversed(TARGETS.items()) if name not in names)
     for target in (*targets, *(replace(each, deterministic=targets[0].deterministic) for each in others)):
@@ -168,7 +168,7 @@ def _check_plans(
 
 
 def _without_cubins(subject: Subject) -> pipeline.Executable:
-    """The interpreter needs none, but a kernel of the user's that does not build is still a mistake."""
+    """Drops the cubins, which the interpreter does not need. A user's kernel must still build."""
     keys = replaced_keys(subject.executable.sources)
     own = [source for source in subject.executable.sources if source.key in keys]
     pipeline.build(replace(subject.executable, sources=own), subject.target)

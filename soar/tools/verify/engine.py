@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from soar.runtime.artifact.plan import Launch
+from soar.runtime.artifact.plan import SAMPLE_STAGE, Launch
 from soar.runtime.artifact.state import Result
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.engine.messages import Encoder
-from soar.runtime.engine.scheduler import Chunk
+from soar.runtime.engine.scheduler import Batch, Chunk
 from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.step_builder import StepBuilder
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 from soar.tools.verify.rig import Check, Rig, upload_state
@@ -19,7 +19,7 @@ from soar.tools.verify.rig import Check, Rig, upload_state
 TOP_LOGPROBS = 3
 MASKED = {"structured_outputs": StructuredOutputsParams(json_object=True)}  # the masks are made up
 SETTINGS: dict[str, list[dict[str, Any]]] = {  # for each stage, requests that need it and as few others as may be
-    "draw": [{"temperature": temperature} for temperature in (0, 0.2, 0.3, 0.5, 0.7, 1, 3, 9)],
+    SAMPLE_STAGE: [{"temperature": temperature} for temperature in (0, 0.2, 0.3, 0.5, 0.7, 1, 3, 9)],
     "logprobs": [{"temperature": 0, "logprobs": TOP_LOGPROBS}] * 2,
     "adjust": [
         {"temperature": 0, "repetition_penalty": 9.0},
@@ -60,21 +60,19 @@ def _check_sampling(runner: ModelRunner, stage: str) -> tuple[bool, str]:
     settings, rng = SETTINGS[stage][: runner.head_rows], np.random.default_rng(0)
     logits = rng.standard_normal((len(settings), runner.model.vocab_size), np.float32) + np.float32(5)
     sequences = [_sequence(row, each, int(logits[row].argmax())) for row, each in enumerate(settings)]
-    work = Encoder(runner.layout, runner.span_tokens, runner.head_rows).encode(
-        [Chunk(sequence, 1, 2, True) for sequence in sequences]
-    )
+    step = StepBuilder(runner).build(Batch([Chunk(each, 1, 2, True) for each in sequences], sequences)).input
     words = np.zeros(runner.layout.words, np.int32)
-    words[work.message[:, 0]] = work.message[:, 1]
+    words[step.message[:, 0]] = step.message[:, 1]
     upload_state(runner, state := runner.layout.arrays(words))
     runner.device.upload(runner.buffers["logits"].address, logits)
     runner.synchronise()
-    runner.results(work).fill(-2)
-    assert runner.masks is not None
+    runner.results(step).fill(-2)
     runner.masks[: len(settings)] = 1 << rng.integers(31, size=runner.masks[: len(settings)].shape)
-    for each in work.heads[0].stages:
+    for each in step.heads[0].stages:
         runner.launcher.fitting(each, len(settings)).run()
     runner.synchronise()
-    got, wanted = runner.results(work), engine_reference.sample(state, logits, runner.masks if work.masked else None)
+    got = runner.results(step)
+    wanted = engine_reference.sample(state, logits, runner.masks if "mask" in step.heads[0].stages else None)
     history = runner.device.download(runner.buffers["history"]).view(np.int32)
     if not (
         np.array_equal(got[:, Result.TOKEN], wanted[:, Result.TOKEN]) and (history == state["history"].ravel()).all()
@@ -86,8 +84,8 @@ def _check_sampling(runner: ModelRunner, stage: str) -> tuple[bool, str]:
 
 
 def _sequence(row: int, settings: dict[str, Any], likeliest: int) -> Sequence:
-    """It has already drawn its likeliest token once, so that a penalty changes what it draws."""
-    sequence = Sequence([likeliest], SamplingParams(**settings), 4, seed=row, row=row, pages=[0])
+    """Returns a sequence that has sampled its likeliest token once, so that a penalty changes the next."""
+    sequence = Sequence([likeliest], SamplingParams(**settings), 4, seed=row, state_index=row)
     sequence.tokens.append(likeliest)
     return sequence
 

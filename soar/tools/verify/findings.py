@@ -2,10 +2,12 @@
 
 
 class Departure(Exception):
-    """Its message names the pass or kernel."""
+    """A check has failed. The message names the pass or the kernel."""
 
 
 class Findings:
+    """The report of one run of `soar verify`."""
+
     def __init__(self) -> None:
         self.unchecked: list[str] = []
 

@@ -76,7 +76,7 @@ def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
 
 
 def _margins(rig: Rig, trial: Trial, rows: Rows) -> Iterator[Buffer]:
-    """The memory after each output, as far as it belongs to no other argument."""
+    """Yields the memory after each output, as far as it belongs to no other argument."""
     arguments = [argument for launch in trial.launches for argument in launch.arguments]
     for node in trial.fused.stored:
         if node.op != "write_kv":
@@ -102,7 +102,7 @@ def _load(rig: Rig, trial: Trial, rows: Rows) -> None:
 
 
 def _results(rig: Rig, trial: Trial, rows: Rows) -> tuple[dict[Node, Tensor], bool]:
-    """What the launches stored, and whether they stored anything else in the pool."""
+    """Returns what the launches stored, and whether they stored anything else in the pool."""
     results, pools = {}, dict[int, Tensor]()
     for node in trial.fused.stored:
         if node.op == "write_kv":

@@ -30,7 +30,7 @@ WORST_ROW_FACTOR = 3.0  # one row's error varies more than the mean of many
 
 
 class Errors(NamedTuple):
-    """Of a row of logits, relative to its spread."""
+    """The errors of rows of logits, each relative to its spread."""
 
     mean: float
     worst: float
@@ -43,6 +43,8 @@ class Errors(NamedTuple):
 
 
 class Oracle:
+    """transformers' logits for some texts, in float32 and in the model's dtype."""
+
     def __init__(self, folder: ModelFolder, dtype: str, texts: list[list[int]]) -> None:
         self.texts = texts
         narrow = None if dtype == "float32" else self._narrow_logits(folder, dtype)
@@ -70,16 +72,16 @@ class Oracle:
         self.limit = Errors(*map(math.hypot, self.limit, self._limit(logits, NARROW_FACTOR)))
 
     def divergence(self, logits: Tensor) -> float:
-        """The mean KL divergence from the exact distribution, in nats."""
+        """Returns the mean KL divergence from the exact distribution, in nats."""
         exact, other = self.exact.double().log_softmax(1), logits.double().log_softmax(1)
         return (exact.exp() * (exact - other)).sum(1).mean().item()
 
     def agreement(self, logits: Tensor) -> int:
-        """In how many rows the greedy token is the exact one."""
+        """Returns in how many rows the greedy token is the exact one."""
         return int((logits.argmax(1) == self.exact.argmax(1)).sum())
 
     def perplexity(self, logits: Tensor) -> float:
-        """Of the texts' own tokens."""
+        """Returns the perplexity of the texts' own tokens."""
         following = torch.tensor([[*text, -1][place + 1] for text in self.texts for place in scored_positions(text)])
         return torch.nn.functional.cross_entropy(logits.double(), following, ignore_index=-1).exp().item()
 
@@ -98,7 +100,7 @@ class Oracle:
         return Errors(FLOAT32_FLOOR + mean, WORST_ROW_FACTOR * (FLOAT32_FLOOR + factor * rows.max().item()))
 
     def _narrow_logits(self, folder: ModelFolder, dtype: str) -> Tensor:
-        """Eager attention can overflow float16 where the default kind does not."""
+        """Returns the 16-bit logits. Eager attention can overflow float16, and then the default kind is used."""
         logits = self._logits(_load(folder, dtype, "eager"))
         return logits if logits.isfinite().all() else self._logits(_load(folder, dtype, None))
 
@@ -113,7 +115,7 @@ def scored_positions(text: list[int]) -> range:
 
 
 def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
-    """The model with its head after so many layers, and none of the later layers' tensors."""
+    """Returns the model with its head after so many layers, and none of the later layers' tensors."""
     config = copy.deepcopy(folder.config)
     text = config.get_text_config()
     if layers >= (depth := text.num_hidden_layers):
@@ -127,7 +129,7 @@ def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
 
 
 def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
-    """A copy with its FP8 matrices in float32, since transformers reads FP8 only with further packages."""
+    """Returns a copy with its FP8 matrices in float32, since transformers reads FP8 only with further packages."""
     if not folder.scales:
         return folder
     tensors = {key: reference.as_tensor(stored).clone() for key, stored in folder.tensors.items()}
@@ -154,7 +156,7 @@ def _layer(key: str) -> int:
 
 
 def _change_last_bits(module: torch.nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
-    """Every later rounding then falls otherwise, as it would with sums in another order."""
+    """Perturbs values, so that every later rounding falls otherwise, as it would with sums in another order."""
     noise = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0))
     return embeddings * (1 + torch.finfo(torch.float32).eps * noise)
 

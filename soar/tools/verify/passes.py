@@ -91,7 +91,7 @@ def _logits(graph: Graph, oracle: Oracle) -> Tensor:
 
 
 def check_weights(artifact: Artifact, graph: PackedGraph, oracle: Oracle, findings: Findings) -> None:
-    """The passes were judged with the weights as transformers loads them. The artifact must hold the same."""
+    """Checks that the artifact holds the weights as transformers loads them, with which the passes were judged."""
     for name, stored in artifact.tensors().items():
         got = reference.as_tensor(stored)
         wanted = reference.run(Graph(graph.recipes[name]), {}, oracle.weights).to(got.dtype)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from soar.runtime.artifact.plan import Argument
-from soar.runtime.artifact.state import Step
+from soar.runtime.artifact.state import DECODE_SPANS, PREFILL_SPANS, Step
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS, cache_buffer, pages_for
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.tools.verify.sample import HEAD_ROWS, Sample
@@ -31,7 +31,7 @@ class Rows(NamedTuple):
 
 
 class Rig:
-    """Each of the sample's texts is a sequence, and a step is any spans of them. No kernel minds if those overlap."""
+    """Runs steps whose spans are any parts of the sample's texts. No kernel minds if those overlap."""
 
     def __init__(self, runner: ModelRunner, sample: Sample) -> None:
         self.runner, self.sample, self._rng = runner, sample, np.random.default_rng(0)
@@ -39,7 +39,7 @@ class Rig:
         pages = iter(1 + self._rng.permutation(runner.pages - 1))  # a padding row that writes KV lands in page 0
         for row, text in enumerate(sample.texts):
             self.state["history"][row, : len(text)] = text
-            self.state["page_table"][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
+            self.state[BLOCK_TABLES][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
         self.slots = np.concatenate(
             [engine_reference.slots(self.state, row, np.arange(len(text))) for row, text in enumerate(sample.texts)]
         )
@@ -56,7 +56,7 @@ class Rig:
         return Rows(body, head)
 
     def _counts(self, rows: int) -> list[int]:
-        """A full span of a prompt, a single token, more spans, and one more token."""
+        """Returns the lengths of a full span, a single token, more spans, and one more token."""
         most = min(self.runner.span_tokens, len(self.sample.texts[0]))
         counts = [max(min(most, rows - 2), 1), 1][:rows]
         while (left := rows - sum(counts)) > 1:
@@ -64,16 +64,17 @@ class Rig:
         return counts + [1] * left
 
     def _place_spans(self, counts: list[int]) -> np.ndarray:
-        """The first two end the longest text, and the last begins one. The rest lie anywhere."""
+        """Writes spans to the state. The first two end the longest text, the last begins one, and the rest vary."""
         spans, texts = list[list[int]](), self.sample.texts
         for offset, count in zip(np.cumsum([0, *counts]), counts, strict=False):
             row = int(self._rng.choice([row for row, text in enumerate(texts) if len(text) >= count]))
             start = 0 if len(spans) == len(counts) - 1 else int(self._rng.integers(len(texts[row]) - count + 1))
             spans.append([0, len(texts[0]) - count, count, offset] if len(spans) < 2 else [row, start, count, offset])
-        singles, chunks = [span for span in spans if span[2] == 1], [span for span in spans if span[2] > 1]
-        for name, each in (("singles", singles), ("chunks", chunks)):
+        decodes = [span for span in spans if span[2] == 1]
+        prefills = [span for span in spans if span[2] > 1]
+        for name, each in ((DECODE_SPANS, decodes), (PREFILL_SPANS, prefills)):
             self.state[name][: len(each)] = np.reshape(each, (-1, 4))
-        self.state["step"][[Step.TOKENS, Step.SINGLES, Step.CHUNKS]] = sum(counts), len(singles), len(chunks)
+        self.state["step"][[Step.TOKENS, Step.SINGLES, Step.CHUNKS]] = sum(counts), len(decodes), len(prefills)
         self.state["slots"][:] = 0
         engine_reference.prepare(self.state)
         return np.concatenate([self.sample.starts[row] + start + np.arange(count) for row, start, count, _ in spans])
@@ -98,9 +99,9 @@ class Rig:
         self.runner.device.upload(address, np.full(nbytes, 0xFF, np.uint8))  # NaN, in any float format
 
     def read_pool(self, node: Node) -> Tensor:
-        """The layer that a `write_kv` writes to, as [page, keys or values, head, token, dimension]."""
+        """Returns the layer that a `write_kv` writes to, as [page, keys or values, head, token, dimension]."""
         pool = self._download(self.runner.buffers[_pool_name(node)], node.dtype)
-        return pool.view(self.runner.pages, 2, -1, PAGE_TOKENS, node.attrs["head_size"])
+        return pool.view(self.runner.pages, *self.runner.model.caches[node.attrs["layer"]].page_shape)
 
     def pool_index(self, node: Node, rows: np.ndarray) -> tuple[Tensor, int, slice, Tensor]:
         slots = torch.from_numpy(self.slots[rows])
@@ -120,4 +121,4 @@ def upload_state(runner: ModelRunner, state: engine_reference.State) -> None:
 
 
 def _pool_name(node: Node) -> str:
-    return f"kv:{node.attrs['layer']}"
+    return cache_buffer(node.attrs["layer"])

@@ -28,11 +28,13 @@ ROUNDED_OPERANDS = {"linear": 0, "paged_attention": 2}  # the values stand in fo
 
 
 class Expected(NamedTuple):
+    """A node's reference values, and how far rounding may move each."""
+
     values: Tensor
     spread: Tensor
 
     def excess(self, got: Tensor, rows: np.ndarray) -> float:
-        """The error of these rows, as a share of what is allowed."""
+        """Returns the error of these rows, as a share of what is allowed."""
         errors, spread = got - self.values[rows], self.spread[rows]
         row_spread = spread.norm(dim=1, keepdim=True)
         typical = (errors.norm(dim=1, keepdim=True) / row_spread).mean()
@@ -56,7 +58,7 @@ class Sample:
         self._values = reference.evaluate(graph, inputs, tensors, self._cache, keep)
 
     def inputs(self, fused: Fused) -> dict[Node, Tensor]:
-        """All that a kernel reads, with activations rounded as they are stored."""
+        """Returns all that a kernel reads, with activations rounded as they are stored."""
         known = {source: self._values[source] for source in sources(fused)}
         for node in filter(is_activation, known):
             narrowest = fused.core if fused.core and node in fused.core.inputs else node

@@ -19,7 +19,7 @@ LEAST_VARIETY = 16  # of tokens. A tokenizer that gives fewer does not know the 
 
 
 def two_texts(text_files: Path, model: ModelInfo, length: int) -> list[list[int]]:
-    """One of `length` tokens and a shorter one: prose if the model can read it, and else random ids."""
+    """Returns a text of `length` tokens and a shorter one: prose if the model can read it, or random ids."""
     tokenizer, rng, texts = Tokenizer.load(text_files), np.random.default_rng(0), []
     length = min(length, model.max_length - 2)
     for passage, count in zip(PASSAGES, (length, max(length // 3, 4)), strict=True):

@@ -14,7 +14,7 @@ from soar.targets import Target
 
 
 class Trial(NamedTuple):
-    """The launches that together compute some nodes. Attention and widening can take several."""
+    """The launches that together compute some nodes. Attention and dequantising can take several."""
 
     program: Program
     fused: Fused
@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 
 
 def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[str]) -> list[Trial]:
-    """Each of the model's kernels in the smallest program that has it, and those of `twice` in the largest too."""
+    """Picks each kernel in the smallest program that has it, and those of `twice` in the largest too."""
     buckets = bucket_shapes(graph, target, 0)
     every = [trial for pair in zip(buckets, plan.programs, strict=True) for trial in _trials(*pair, target)]
     every.sort(key=lambda trial: trial.program.rows)

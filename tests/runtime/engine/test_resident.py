@@ -57,8 +57,8 @@ def test_each_turn_is_the_step_that_the_scheduler_makes(seed, tmp_path):
             check_result(sequence)
         assert {sequence.finish_reason for sequence in sequences} == {"stop", "length"}
         if engine is host:
-            rows = {sequence: row for row, sequence in enumerate(sequences)}
-            steps = [{(rows[s], at) for s, at in work.draws if at < len(s.tokens)} for work in host.backend.submitted]
+            samples = map(host.backend.samples, host.backend.submitted)
+            steps = [{(index, at) for index, at in each if at < len(sequences[index].tokens)} for each in samples]
     assert len(resident.backend.submitted) == 1
     assert list(map(set, resident.backend.turns)) == list(filter(None, steps[1:]))
 
@@ -71,7 +71,7 @@ def first_run(engine, tokens=20):
     turns = len(engine.backend.turns)
     drain(engine)
     check_result(sequence)
-    assert engine.scheduler.pool.free_pages == engine.backend.pages
+    assert engine.scheduler.cache.usage == 0
     return turns
 
 
@@ -99,7 +99,7 @@ def test_the_host_finishes_a_preempted_sequence_that_has_one_token_left_to_compu
     engine = start_resident(tmp_path, pages=2, max_tokens=PAGE_TOKENS, caching=False)
     sequences = add(engine, [3], 9), add(engine, [4] * (PAGE_TOKENS - 2), 9)
     drain(engine)
-    assert PAGE_TOKENS in [work.tokens for work in engine.backend.submitted]
+    assert PAGE_TOKENS in [step.tokens for step in engine.backend.submitted]
     for sequence in sequences:
         check_result(sequence)
 
@@ -112,7 +112,10 @@ def test_a_new_request_waits_for_no_turn_but_the_one_that_runs(tmp_path):
     turns, new = len(engine.backend.turns), add(engine, [9] * 20)
     engine.step()
     assert len(engine.backend.turns) == turns + 1 > 1
-    assert [sequence for sequence, _ in engine.backend.submitted[-1].draws] == [running, new]
+    assert [index for index, _ in engine.backend.samples(engine.backend.submitted[-1])] == [
+        running.state_index,
+        new.state_index,
+    ]
 
 
 def test_a_cancelled_sequence_leaves_at_the_next_turn_and_the_last_returns_the_pages(tmp_path):
@@ -125,7 +128,7 @@ def test_a_cancelled_sequence_leaves_at_the_next_turn_and_the_last_returns_the_p
         engine.step()
     assert list(map(len, engine.backend.turns)) == [2, 2, 2, 1]
     engine.abort(second)
-    assert engine.scheduler.pool.free_pages == engine.backend.pages
+    assert engine.scheduler.cache.usage == 0
     drain(engine)
     assert len(engine.backend.turns) == 5  # the last was chosen before the order came
 
@@ -144,7 +147,7 @@ def test_a_sequence_that_fails_on_borrowed_kv_starts_again(tmp_path):
     _, sound = add(engine, [*prefix, POISON], 6), add(engine, [*prefix, 5], 6)
     drain(engine)
     check_result(sound)
-    assert not sound.may_borrow and engine.backend.turns
+    assert not sound.may_hit_prefix and engine.backend.turns
 
 
 @pytest.fixture(scope="module")
@@ -172,19 +175,22 @@ def test_replies_are_those_of_transformers_and_of_the_host_loop(served):
         assert {token: entry.logprob for token, entry in got.items()} == pytest.approx(
             {token: entry.logprob for token, entry in wanted.items()}, abs=1e-4
         )
-    assert llm.engine.rings.published == 3
+    assert llm.engine.stepper.rings.published == 3
 
 
 def test_ctrl_c_ends_the_loop_and_the_next_call_works(served):
     model, llm, _ = served
     (prompt,) = random_prompts([5])
-    with patch.object(llm.engine.rings, "turns", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with (
+        patch.object(llm.engine.stepper.rings, "turns", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
         llm.generate([prompt], SamplingParams(max_tokens=500, ignore_eos=True))
-    llm.engine.rings._loop.wait(lambda: llm.engine.rings.has_ended)
-    assert llm.engine.rings.published == 2
+    llm.engine.stepper.rings._loop.wait(lambda: llm.engine.stepper.rings.has_ended)
+    assert llm.engine.stepper.rings.published == 2
     (result,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=3, ignore_eos=True))
     assert result.outputs[0].token_ids == greedy(model, prompt, 3)
-    assert llm.engine.scheduler.pool.free_pages == llm.engine.backend.pages
+    assert llm.engine.scheduler.cache.usage == 0
 
 
 @pytest.mark.parametrize(

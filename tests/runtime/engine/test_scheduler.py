@@ -1,12 +1,15 @@
-"""The engine, scheduler, pool and encoder against a backend that knows what every KV slot holds."""
+"""The engine, scheduler, cache and step builder against a backend that knows what every KV slot holds."""
 
 import random
 from collections import Counter
 
 import pytest
 
+from soar.runtime.cache.allocation import Allocation
+from soar.runtime.cache.manager import CacheManager
+from soar.runtime.cache.paged import PagedGroup
 from soar.runtime.cache.spec import PAGE_TOKENS
-from tests.support.simulation import add, drain, random_tokens, simulate, start
+from tests.support.simulation import add, drain, pages_of, random_tokens, simulate, start
 
 
 @pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=["few", "many"])
@@ -31,13 +34,14 @@ def test_the_fake_backend_notices_a_lost_page():
     sequence = add(engine, random_tokens(random.Random(0), 100))
     for _ in range(3):
         engine.step()
-    engine.backend.kv[sequence.pages[0] * PAGE_TOKENS + 7] = 0
+    engine.backend.kv[pages_of(sequence)[0] * PAGE_TOKENS + 7] = 0
     with pytest.raises(AssertionError, match="KV of other tokens"):
         engine.step()
 
 
-def drawing(work):
-    return [sequence for sequence, _ in work.draws]
+def sampling(engine, step):
+    running = {sequence.state_index: sequence for sequence in engine.scheduler.running}
+    return [running[index] for index, _ in engine.backend.samples(step)]
 
 
 def test_a_new_request_joins_the_next_step():
@@ -47,8 +51,8 @@ def test_a_new_request_joins_the_next_step():
         engine.step()
     new = add(engine, [9] * 20)
     engine.step()
-    work = engine.backend.submitted[-1]
-    assert (work.tokens, drawing(work)) == (3 + 20, [*running, new])
+    step = engine.backend.submitted[-1]
+    assert (step.tokens, sampling(engine, step)) == (3 + 20, [*running, new])
 
 
 def test_chunks_of_a_prompt_share_steps_with_decoding():
@@ -59,8 +63,8 @@ def test_chunks_of_a_prompt_share_steps_with_decoding():
     for _ in range(5):
         engine.step()
     steps = engine.backend.submitted[1:]
-    assert [(work.tokens - 2, work.has_chunks) for work in steps] == [*[(30, True)] * 3, (10, True), (1, False)]
-    assert [drawing(work) for work in steps] == [running] * 3 + [[*running, long]] * 2
+    assert [(step.tokens - 2, step.has_prefill) for step in steps] == [*[(30, True)] * 3, (10, True), (1, False)]
+    assert [sampling(engine, step) for step in steps] == [running] * 3 + [[*running, long]] * 2
 
 
 def test_the_host_queues_a_step_before_it_reads_the_last():
@@ -72,7 +76,7 @@ def test_the_host_queues_a_step_before_it_reads_the_last():
         ([sequence], 1),
         ([sequence], 0),
     ]
-    assert [work.tokens for work in engine.backend.submitted] == [2, 1, 1]  # none runs past a known limit
+    assert [step.tokens for step in engine.backend.submitted] == [2, 1, 1]  # none runs past a known limit
 
 
 def test_a_decode_step_sends_the_same_few_words_whatever_the_context():
@@ -81,7 +85,7 @@ def test_a_decode_step_sends_the_same_few_words_whatever_the_context():
         engine = start(max_tokens=512)
         add(engine, [7] * length, max_tokens=5)
         drain(engine)
-        sizes |= {len(work.message) for work in engine.backend.submitted[1:]}
+        sizes |= {len(step.message) for step in engine.backend.submitted[1:]}
     assert len(sizes) == 1 and sizes.pop() < 16
 
 
@@ -112,3 +116,21 @@ def test_eviction_takes_the_ends_of_the_least_recently_used_prefix():
     assert [cached_pages(3, 2), cached_pages(4, 2), cached_pages(3, 2)] == [0, 0, 2]
     assert cached_pages(5, 1) == 0  # evicts one page
     assert [cached_pages(3, 2), cached_pages(4, 2)] == [2, 1]
+
+
+def test_a_sequence_resumes_and_grows_only_as_far_as_every_group_allows():
+    cache = CacheManager(8, prefix_caching=True)
+    cache.groups.append(PagedGroup(3, prefix_caching=True))
+
+    def admit(token, pages):
+        allocation = Allocation([token] * (pages * PAGE_TOKENS + 1))
+        hit = cache.resumable(allocation, pages * PAGE_TOKENS)
+        return allocation, hit.tokens, cache.admit(allocation, hit)
+
+    for token, pages in (3, 2), (4, 1):  # the second evicts a page of the first from the small group alone
+        allocation, _, _ = admit(token, pages)
+        cache.release(allocation, len(allocation.tokens))
+    allocation, resumed, is_admitted = admit(3, 2)
+    assert (resumed, is_admitted, cache.usage) == (PAGE_TOKENS, True, 1)
+    assert admit(5, 0)[2] is False and cache.paged.free_pages == 5
+    assert cache.reserve(allocation, 4 * PAGE_TOKENS) == cache.max_tokens == 3 * PAGE_TOKENS

@@ -12,14 +12,13 @@ import torch
 import soar
 from soar import LLM, SamplingParams, SoarError
 from soar.runtime.artifact.reader import Artifact
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.cache.spec import PAGE_TOKENS, page_bytes
 from soar.runtime.engine.sequence import Sequence
-from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.draft_model import DraftModel, _imitate
-from soar.runtime.engine.speculation.launch import Launch
 from soar.runtime.engine.speculation.ngram import NgramLookup
 from soar.runtime.engine.speculation.pacing import GPU_ROWS, ROUND_COST, Pacer
-from soar.runtime.engine.speculation.speculator import Speculator
+from soar.runtime.engine.speculation.start import leave_room_for_draft
+from soar.runtime.engine.speculation.stepper import SpeculativeStepper
 from soar.runtime.options import EngineOptions
 from tests.support import simulation
 from tests.support.distributions import distribution, fits
@@ -36,8 +35,8 @@ def drafter(wrong_share, cost=0.15, pages=32, max_seqs=8, max_tokens=128):
 
 
 def speculating(proposer, max_seqs=8, max_tokens=128, **limits):
-    speculator = Speculator(proposer, 4, GPU_ROWS, max_tokens)
-    return simulation.start(max_seqs=max_seqs, max_tokens=max_tokens, speculator=speculator, **limits)
+    stepper = SpeculativeStepper(proposer, 4, GPU_ROWS, max_tokens)
+    return simulation.start(max_seqs=max_seqs, max_tokens=max_tokens, stepper=stepper, **limits)
 
 
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=["few", "many"])
@@ -51,7 +50,7 @@ def test_random_traffic(method, seeds, always):
                 proposer = drafter(0.2, pages=draft_pages, max_seqs=max_seqs, max_tokens=max_tokens)
             engine = speculating(proposer, max_seqs, max_tokens, pages=pages)
             seen += simulation.simulate(engine, random.Random(f"{pages} {seed}"), requests=8, turns=6)
-            seen += engine.speculator.counts._asdict()
+            seen += engine.stepper.draft_counts._asdict()
     assert 0 < seen["accepted_tokens"] < seen["draft_tokens"]
     assert all(seen[each] for each in ("stop", "length", "error", "abort in decode", "resumed page", "preemption"))
 
@@ -67,13 +66,13 @@ def test_a_perfect_draft_model_computes_each_token_once_and_the_target_takes_fiv
     proposer = drafter(0)
     engine = speculating(proposer)
     run(engine, 1, 202)
-    assert engine.speculator.counts.acceptance == 1
-    assert [work.tokens for work in engine.backend.submitted] == [3, 1, *[5] * 40]
-    assert sum(work.tokens for work in proposer.backend.submitted) == 3 + 202 - 2  # the last two need no guess
+    assert engine.stepper.draft_counts.acceptance == 1
+    assert [step.tokens for step in engine.backend.submitted] == [3, 1, *[5] * 40]
+    assert sum(step.tokens for step in proposer.backend.submitted) == 3 + 202 - 2  # the last two need no guess
 
 
 def test_a_draft_models_cache_is_salted_as_the_targets_is():
-    assert _imitate(Sequence([1], SamplingParams(), 9, salt="a")).salt == "a"
+    assert _imitate(Sequence([1], SamplingParams(), 9, salt="a")).allocation.salt == "a"
 
 
 def test_the_draft_model_frees_the_pages_of_sequences_that_have_ended():
@@ -81,7 +80,7 @@ def test_the_draft_model_frees_the_pages_of_sequences_that_have_ended():
     engine = speculating(proposer)
     run(engine, 6, 100)
     run(engine, 1, 10)
-    assert proposer.pool.free_pages == proposer.pool.pages - 1
+    assert proposer.cache.paged.free_pages == proposer.cache.paged.pages - 1
 
 
 @pytest.mark.parametrize("batch", [1, 8])
@@ -90,14 +89,14 @@ def test_drafts_that_never_hit_stop_being_made(cost, batch):
     """By the pacer's own model of time. benchmarks/speculation.py measures it."""
 
     def time(backend):
-        return sum(1 + work.tokens / GPU_ROWS for work in backend.submitted)
+        return sum(1 + step.tokens / GPU_ROWS for step in backend.submitted)
 
     plain, proposer = simulation.start(pages=64), drafter(1, cost, pages=64)
     engine = speculating(proposer, pages=64)
     for each in (plain, engine) * 2:
         run(each, batch, 500)
-    rounds = sum(len(work.draws) > batch for work in engine.backend.submitted)
-    assert engine.speculator.counts.accepted_tokens < 1000 * batch / simulation.VOCAB  # it hits only by chance
+    rounds = sum(step.samples > batch for step in engine.backend.submitted)
+    assert engine.stepper.draft_counts.accepted_tokens < 1000 * batch / simulation.VOCAB  # it hits only by chance
     assert rounds > 1  # and keeps trying
     assert time(engine.backend) + cost * time(proposer.backend) + ROUND_COST * rounds < 1.05 * time(plain.backend)
 
@@ -264,19 +263,19 @@ def test_a_draft_model_with_a_shorter_context_stops_there(llama, tmp_path, alway
 
 def test_both_pools_fit_in_the_share_of_memory(llama, draft):
     target = Artifact(llama.artifact)
-    launch = Launch(SpeculativeConfig.read(draft), target, Artifact(draft["model"]), "cpu")
-    page = sum(target.model.page_bytes())
-    assert launch.target_options(EngineOptions()).pool_pages(page, 10 * page, 100 * page) == 5
+    options = leave_room_for_draft(EngineOptions(), Artifact(draft["model"]), target, "cpu", "cpu")
+    page = page_bytes(target.model.caches)
+    assert options.pool_pages(page, 10 * page, 100 * page) == 5
     engine = LLM(llama.artifact, backend="cpu", speculative_config=draft).engine
-    assert engine.speculator.proposer.pool.pages == engine.backend.pages
+    assert engine.stepper.proposer.cache.paged.pages == engine.backend.pages
 
 
 def test_a_draft_model_makes_do_with_the_memory_that_is_left(llama, draft, monkeypatch, always):
-    page = sum(Artifact(llama.artifact).model.page_bytes())
+    page = page_bytes(Artifact(llama.artifact).model.caches)
     memory = iter([(40 * page, 40 * page), (page, page)])
     monkeypatch.setattr("soar.runtime.backends.cpu.host_memory", lambda: next(memory))
     llm = LLM(llama.artifact, backend="cpu", speculative_config=draft)
-    assert (llm.engine.backend.pages, llm.engine.speculator.proposer.pool.pages) == (20, 1)
+    assert (llm.engine.backend.pages, llm.engine.stepper.proposer.cache.paged.pages) == (20, 1)
     assert tokens(llm.generate(PROMPTS, exactly(20))) == [greedy(llama.model, prompt, 20) for prompt in PROMPTS]
     assert llm.get_draft_counts().accepted_tokens > 0
 

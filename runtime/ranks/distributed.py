@@ -1,4 +1,4 @@
-"""The backend that the engine sees on rank 0. It has the followers run each step that it runs."""
+"""The backend that the engine sees on rank 0. It has the workers run each step that it runs."""
 
 import logging
 import math
@@ -15,78 +15,76 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from soar.runtime.backends import Backend
-from soar.runtime.engine.messages import Wait, Work
+from soar.runtime.backends.interface import StepInput, Wait
+from soar.runtime.backends.launcher import Launcher
 from soar.runtime.errors import LostRankError, SoarError
-from soar.runtime.ranks.commands import CHECK, CHECK_SECONDS, FORWARD, PATIENCE, SAMPLE, STOP, encode_work
+from soar.runtime.ranks.commands import CHECK, CHECK_SECONDS, FORWARD, PATIENCE, SAMPLE, STOP, encode_step
 
 if TYPE_CHECKING:
-    from soar.runtime.ranks.group import Group
-    from soar.runtime.ranks.loading import Share
+    from soar.runtime.ranks.group import RankGroup
+    from soar.runtime.ranks.loading import Shard
 
 logger = logging.getLogger("soar")
 
 T = TypeVar("T")
 
 
-class Leader:
-    def __init__(self, share: "Share", group: "Group", cleanup: ExitStack) -> None:
-        """`cleanup` ends the connection and the followers."""
-        self.own = backend = share.backend
+class DistributedBackend:
+    """Runs each step on every rank. Its sizes, masks and launcher are those of rank 0's shard."""
+
+    def __init__(self, shard: "Shard", group: "RankGroup", cleanup: ExitStack) -> None:
+        """`cleanup` ends the connection and the workers."""
+        self._local = backend = shard.backend
         self.layout, self.pages, self.masks = backend.layout, backend.pages, backend.masks
         self.span_tokens, self.head_rows = backend.span_tokens, backend.head_rows
-        self._steps = _StepThread(share, group, cleanup)
+        self.launcher: Launcher | None = backend.launcher
+        self._steps = _StepThread(shard, group, cleanup)
         self._release = weakref.finalize(self, self._steps.stop)
 
-    def forward(self, work: Work) -> None:
-        self._steps.submit([FORWARD, encode_work(work)], partial(self.own.forward, work))
+    def forward(self, step: StepInput) -> None:
+        self._steps.submit([FORWARD, encode_step(step)], partial(self._local.forward, step))
 
-    def sample(self, work: Work) -> Wait:
-        wait = self._steps.submit([SAMPLE], partial(self.own.sample, work))
+    def sample(self, step: StepInput) -> Wait:
+        wait = self._steps.submit([SAMPLE], partial(self._local.sample, step))
         return lambda: self._steps.trusted(wait.result())
 
     def logits(self, rows: int) -> np.ndarray:
         self.synchronise()
-        return self.own.logits(rows)
+        return self._local.logits(rows)
 
     def synchronise(self) -> None:
         self._steps.check().result()
-        self._steps.trusted(self.own.synchronise)
+        self._steps.trusted(self._local.synchronise)
 
     def when_broken(self, callback: Callable[[], None]) -> None:
-        """Calls back, from any thread, if a rank is lost. From then on every wait raises the cause."""
         self._steps.failure.add_done_callback(lambda _: callback())
 
     def close(self) -> None:
         self._release()
 
 
-def on_this_rank(backend: Backend) -> Backend:
-    return backend.own if isinstance(backend, Leader) else backend
-
-
-class _Job(NamedTuple):
-    message: list[Any]  # for the followers
+class _Command(NamedTuple):
+    message: list[Any]  # for the workers
     action: Callable[[], Any]  # rank 0's own part
     result: Future[Any]
 
 
 class _StepThread:
-    """Ctrl-C reaches only the main thread. There it could end a step between two collectives, and strand the others."""
+    """Runs commands off the main thread, where Ctrl-C could end a step between collectives and strand the workers."""
 
-    def __init__(self, share: "Share", group: "Group", cleanup: ExitStack) -> None:
+    def __init__(self, shard: "Shard", group: "RankGroup", cleanup: ExitStack) -> None:
         self.failure: Future[Exception] = Future()
-        self._share, self._group, self._cleanup, self._pid = share, group, cleanup, os.getpid()
+        self._shard, self._group, self._cleanup, self._pid = shard, group, cleanup, os.getpid()
         self._is_failing, self._waiting_since = False, math.inf
-        self._jobs: SimpleQueue[_Job] = SimpleQueue()
+        self._commands: SimpleQueue[_Command] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="soar-ranks", daemon=True)
         self._thread.start()
 
     def submit(self, message: list[Any], action: Callable[[], Any]) -> Future[Any]:
         if os.getpid() != self._pid:
             raise SoarError("A model that is split across ranks does not survive a fork. Make the LLM in the child.")
-        self._jobs.put(job := _Job(message, action, Future()))
-        return job.result
+        self._commands.put(command := _Command(message, action, Future()))
+        return command.result
 
     def check(self) -> Future[Any]:
         return self.submit([CHECK], self._check)
@@ -118,23 +116,23 @@ class _StepThread:
         self._cleanup.enter_context(self._group.sharing_cores())
         while True:
             try:
-                job = self._jobs.get(timeout=CHECK_SECONDS)
+                command = self._commands.get(timeout=CHECK_SECONDS)
             except Empty:
                 self.check()
                 continue
-            self._do(job)
-            if job.message == [STOP]:
-                return self._share.close()
+            self._do(command)
+            if command.message == [STOP]:
+                return self._shard.close()
 
-    def _do(self, job: _Job) -> None:
+    def _do(self, command: _Command) -> None:
         if not self.failure.done():
             try:
-                self._group.tell(job.message)
-                return job.result.set_result(job.action())
+                self._group.tell(command.message)
+                return command.result.set_result(command.action())
             except Exception as error:
                 logger.error("The ranks are stopping. %s", error)
                 self._is_failing = True
-                self._share.abort()
+                self._shard.abort()
                 self._cleanup.close()
                 self.failure.set_result(error)
-        return job.result.set_exception(self.failure.result())
+        return command.result.set_exception(self.failure.result())

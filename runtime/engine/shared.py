@@ -13,22 +13,26 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Call:
+class _Progress:
+    """How far one call of `run` has come."""
+
     finished: int = 0  # of its sequences
     advanced: bool = False  # since its caller last looked
 
 
-class Calls:
-    """Whoever needs a token runs the next step, for all."""
+class SharedEngine:
+    """An engine behind a lock. Whoever needs a token runs the next step, for all."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._lock, self._is_open = engine, threading.Lock(), True
-        self._owners: dict[Sequence, _Call] = {}  # of each unfinished sequence
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._is_open = True
+        self._owners: dict[Sequence, _Progress] = {}  # of each unfinished sequence
         self._abandoned: list[list[Sequence]] = []
 
     def run(self, sequences: list[Sequence]) -> Generator[int, None, None]:
         """Runs the sequences to their end. Whenever some have advanced, yields how many more have finished."""
-        call, told = _Call(), 0
+        call, told = _Progress(), 0
         try:
             self.between_steps(self._add, sequences, call)
             while told < len(sequences):
@@ -42,6 +46,7 @@ class Calls:
                 self.between_steps(self._abort_abandoned)
 
     def between_steps(self, action: Callable[..., T], *args: Any) -> T:
+        """Calls a function while no step runs. If it raises, every sequence is aborted."""
         with self._lock:
             if not self._is_open:
                 raise SoarError("This LLM has been closed.")
@@ -56,13 +61,13 @@ class Calls:
             self._is_open = False
             self._engine.close()
 
-    def _add(self, sequences: list[Sequence], call: _Call) -> None:
+    def _add(self, sequences: list[Sequence], call: _Progress) -> None:
         for sequence in sequences:
             self._owners[sequence] = call
             self._engine.add(sequence)
 
-    def _advance(self, call: _Call) -> int | None:
-        """How many of a call's sequences have finished; None if nothing is new."""
+    def _advance(self, call: _Progress) -> int | None:
+        """Returns how many of a call's sequences have finished; None if nothing is new."""
         if not call.advanced:
             self._abort_abandoned()
             self._report(self._engine.step())

@@ -1,0 +1,61 @@
+"""What the engine asks of a backend, and what it gives one for each step."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from soar.runtime.artifact.state import StateLayout
+from soar.runtime.backends.launcher import Launcher
+
+STEPS_IN_FLIGHT = 2  # the host queues one step while the one before runs
+
+Wait = Callable[[], np.ndarray]  # blocks until a step has run, and returns a row of results for each of its samples
+
+
+class HeadInput(NamedTuple):
+    """One run of the model's head and the sampler. A step has several if its logits do not fit in one."""
+
+    rows: int
+    stages: tuple[str, ...]  # of sampling
+    message: np.ndarray | None  # None for the first, whose changes come with the body's
+
+
+class StepInput(NamedTuple):
+    """One step, as plain numbers that can be sent to another rank."""
+
+    buffer_set: int  # which of the STEPS_IN_FLIGHT sets of host buffers it uses
+    message: np.ndarray  # the changes to the device's state, as (index, word) pairs
+    tokens: int
+    has_prefill: bool
+    longest_decode: int  # the longest context of a sequence that computes one token
+    heads: list[HeadInput]
+    samples: int  # the rows of all its heads
+
+
+class Backend(Protocol):
+    """Holds a model's weights, state and cache, and runs steps on them in order."""
+
+    layout: StateLayout
+    pages: int  # in the KV pool
+    span_tokens: int  # the most tokens in a span
+    head_rows: int  # the most rows of logits at a time
+    masks: np.ndarray  # the host fills a row for each constrained sample
+    launcher: Launcher | None  # what runs the plan in this process; the cpu backend has none
+
+    def forward(self, step: StepInput) -> None:
+        """Queues the body of a step. Its `sample` comes before the next."""
+
+    def sample(self, step: StepInput) -> Wait:
+        """Queues the rest of the step, which reads `masks`."""
+
+    def when_broken(self, callback: Callable[[], None]) -> None:
+        """Calls back, from any thread, if the backend fails between steps. Every later wait raises the cause."""
+        return  # only one with several ranks can
+
+    def logits(self, rows: int) -> np.ndarray:
+        """Returns the first rows of the latest head's raw logits, for checking against a reference."""
+
+    def synchronise(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,30 @@
+"""A sequence's record of what it holds in the cache."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
+from typing import Any
+
+ByGroup = Mapping[Any, Any]  # each group's own entry, which nothing else reads
+TableWrite = tuple[str, int, list[int]]  # an array of the device's state, an offset in the sequence's row, and words
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """Its sequence sets the first four fields, and the cache manager keeps the rest."""
+
+    tokens: list[int]  # the sequence's own list
+    salt: str | None = None  # it shares a cached prefix only with those that have the same
+    is_kept: bool = False  # it stays cached to its last token, even with prefix caching off
+    bookmarks: ByGroup = field(default_factory=dict)  # where a kept one ended. One that continues it starts with these.
+
+    held: dict[Any, Any] = field(default_factory=dict)  # by group
+    capacity: int = 0  # the tokens that it has room for
+    next_commit: int = 0  # a commit of fewer tokens would do nothing
+    unsent: list[TableWrite] = field(default_factory=list)
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """Returns the length of the longest prefix that two lists of tokens share."""
+    return sum(takewhile(bool, map(eq, first, second)))

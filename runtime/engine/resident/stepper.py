@@ -1,0 +1,125 @@
+"""Hands over to the resident loop whenever every sequence only decodes, and keeps the host's account of each run."""
+
+from collections.abc import Iterator
+
+from soar.runtime.cache.spec import pages_for
+from soar.runtime.engine.resident.layout import MAX_LENT, NO_PAGE, Kind
+from soar.runtime.engine.resident.rings import Rings
+from soar.runtime.engine.scheduler import Scheduler
+from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.stepper import RunWait, StepOutput, Stepper, StepQueue
+
+
+class ResidentStepper(Stepper):
+    """While the loop runs, a step reads every turn that is ready, so a sequence may gain several tokens."""
+
+    def __init__(self, rings: Rings) -> None:
+        self.rings = rings
+        self.run: LoopRun | None = None  # from its start until the host has read its last turn
+
+    @property
+    def is_busy(self) -> bool:
+        return self.run is not None
+
+    def step(self, scheduler: Scheduler, queue: StepQueue, run_wait: RunWait) -> Iterator[StepOutput]:
+        if self.run is None and (decoding := self._for_the_device(scheduler)):
+            self.run = LoopRun(self.rings, scheduler, decoding)
+        if self.run and scheduler.waiting:
+            self.rings.pause()
+        if self.run and queue.in_flight:  # the host's last step, which the loop is queued behind
+            yield queue.collect(run_wait)
+        elif self.run:
+            yield from self._drain(self.run, run_wait)
+        if self.run is None:  # after a run, this admits or preempts, so that the next does not end for the same reason
+            yield from queue.submit(scheduler.schedule(), run_wait)
+
+    def cancel(self, sequence: Sequence) -> None:
+        if self.run:
+            self.run.cancel(sequence)
+
+    def reset(self) -> None:
+        self.rings.pause()
+        self.run = None
+
+    def close(self) -> None:
+        if self.run:  # else the rings may have been freed already
+            self.reset()
+
+    def _for_the_device(self, scheduler: Scheduler) -> list[Sequence]:
+        """Returns the sequences that have more to sample, unless the next step needs the host."""
+        running = scheduler.running
+        if scheduler.waiting or len(running) > self.rings.seats or not all(map(_only_decodes, running)):
+            return []
+        return [sequence for sequence in running if sequence.computed + 1 < sequence.max_length]
+
+    def _drain(self, run: "LoopRun", run_wait: RunWait) -> Iterator[StepOutput]:
+        run_wait(self.rings.wait)
+        has_ended = self.rings.has_ended  # before the turns are read, or the last could be missed
+        for roster, results in self.rings.turns():
+            yield run.follow(roster), results
+        if has_ended:
+            run.take_back_pages()
+            self.run = None
+        else:
+            run.lend_pages()
+
+
+def _only_decodes(sequence: Sequence) -> bool:
+    """Returns whether its last token was sampled, is the only one left to compute, and needs no mask to follow it."""
+    last = sequence.device_length - 1
+    has_spare_page = pages_for(sequence.allocation.capacity) > pages_for(last)  # the device assumes that it has none
+    return sequence.prompt_length <= last == sequence.computed and not (sequence.matcher or has_spare_page)
+
+
+class LoopRun:
+    """One run of the loop: which sequence has each seat, and which pages are lent."""
+
+    def __init__(self, rings: Rings, scheduler: Scheduler, sequences: list[Sequence]) -> None:
+        """Starts the run. It queues behind any step in flight, whose tokens the device knows already."""
+        self._rings, self._scheduler, self._cache = rings, scheduler, scheduler.cache
+        # Attention should start on the longest contexts. All grow by one token a turn, so this order lasts.
+        self._sequences = sorted(sequences, key=lambda each: -each.computed)
+        self._seats = {sequence: seat for seat, sequence in enumerate(self._sequences)}  # of those that still run
+        self.lent: set[int] = set()  # and not yet seen in a turn
+        joins = [(Kind.JOIN, seat, s.state_index, s.computed, s.max_length) for s, seat in self._seats.items()]
+        rings.start([*joins, *self._loans()], samples_fully=any(len(each.stages) > 1 for each in sequences))
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Empties a sequence's seat. Its pages may be lent straight away, since the device obeys orders in turn."""
+        if sequence in self._seats:
+            self._rings.post([(Kind.CANCEL, self._seats.pop(sequence))])
+        if not self._seats:
+            self.take_back_pages()
+
+    def lend_pages(self) -> None:
+        self._rings.post(self._loans())
+
+    def _loans(self) -> list[tuple[int, int]]:
+        """Returns orders that lend as many pages as the device can fill before it needs the host anyway."""
+        ahead = self._rings.length
+        wanted = sum(
+            pages_for(min(each.computed + ahead, each.max_length - 1) - each.allocation.capacity)
+            for each in self._seats
+        )
+        pages = self._cache.lend(min(wanted, MAX_LENT) - len(self.lent))
+        self.lent.update(pages)
+        return [(Kind.LEND, page) for page in pages]
+
+    def take_back_pages(self) -> None:
+        """Frees the pages that are still lent. Whatever uses them next is queued behind the loop."""
+        self._cache.take_back(self.lent)
+        self.lent.clear()
+
+    def follow(self, roster: list[list[int]]) -> list[Sample]:
+        """Tells the scheduler and the cache what a turn has done, and returns its samples."""
+        for seat, page in roster:
+            if page != NO_PAGE and self._seats:
+                self._assign(page, self._sequences[seat])
+        return self._scheduler.catch_up([self._sequences[seat] for seat, _ in roster])
+
+    def _assign(self, page: int, sequence: Sequence) -> None:
+        self.lent.remove(page)
+        if sequence.state_index >= 0:
+            self._cache.adopt(sequence.allocation, page)
+        else:
+            self._cache.take_back([page])

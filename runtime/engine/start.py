@@ -1,0 +1,56 @@
+"""Starts an engine: opens its backend, and chooses its stepper."""
+
+from collections.abc import Iterable
+
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.backends import choose_backend, open_local_backend
+from soar.runtime.backends.interface import Backend
+from soar.runtime.engine.core import Engine
+from soar.runtime.engine.resident.start import check_resident, start_resident
+from soar.runtime.engine.speculation.config import SpeculativeConfig
+from soar.runtime.engine.speculation.start import check_draft, leave_room_for_draft, start_speculation
+from soar.runtime.engine.stepper import OverlappedStepper, Stepper
+from soar.runtime.errors import explain_missing_packages
+from soar.runtime.options import EngineOptions
+from soar.runtime.phases import Phases
+from soar.runtime.text.tokenizer import Tokenizer
+
+
+def start_engine(
+    artifact: Artifact,
+    backend_name: str,
+    options: EngineOptions,
+    speculation: SpeculativeConfig | None,
+    draft: Artifact | None,
+    tokenizer: Tokenizer | None,
+    eos_token_ids: Iterable[int],
+    phases: Phases,
+) -> Engine:
+    """Refuses what it can before the weights load. `draft` is the model that `speculation` names, if any."""
+    if options.resident:
+        check_resident(artifact, backend_name, options, speculates=speculation is not None)
+    name, target = choose_backend(backend_name, artifact.targets)
+    if draft:
+        check_draft(draft, artifact)
+    own_options = leave_room_for_draft(options, draft, artifact, name, target) if draft else options
+    backend = open_backend(name, artifact, own_options, phases)
+    try:
+        stepper: Stepper = OverlappedStepper()
+        if options.resident:
+            stepper = start_resident(artifact, backend)
+        elif speculation:
+            stepper = start_speculation(speculation, draft, artifact, backend, name, options, phases)
+        return Engine(backend, stepper, options, artifact.model.vocab_size, eos_token_ids, tokenizer)
+    except BaseException:  # a notebook keeps the traceback, and with it the model
+        backend.close()
+        raise
+
+
+@explain_missing_packages("Running without a GPU")
+def open_backend(name: str, artifact: Artifact, options: EngineOptions, phases: Phases) -> Backend:
+    if artifact.model.ranks == 1:
+        return open_local_backend(name, artifact, options, phases)
+    with explain_missing_packages("Tensor parallelism"):
+        from soar.runtime.ranks.start import start_ranks
+
+    return start_ranks(name, artifact, options, phases)

@@ -1,0 +1,83 @@
+"""Runs steps of a chosen shape on a backend, with no scheduler, for timing, tuning and checking kernels."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from soar.runtime.backends.interface import Backend, StepInput
+from soar.runtime.cache.manager import CacheManager
+from soar.runtime.cache.spec import pages_for
+from soar.runtime.engine.scheduler import Batch, Chunk
+from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.step_builder import BuiltStep, StepBuilder
+from soar.runtime.errors import SoarError
+from soar.runtime.sampling.params import SamplingParams
+
+
+class StepShape(NamedTuple):
+    """The size of a step, written as SEQUENCESxTOKENS+CONTEXT."""
+
+    sequences: int
+    tokens: int  # of each
+    context: int  # the tokens that each already has in the pool
+    ragged: bool = False  # then only the first has so many, and the others down to a quarter of that
+
+    def __str__(self) -> str:
+        return f"{self.sequences}x{self.tokens}+{self.context}"
+
+    @classmethod
+    def parse(cls, text: str) -> "StepShape":
+        found = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)\+(\d+)", text)
+        if not found:
+            raise SoarError(f"A step is SEQUENCESxTOKENS+CONTEXT, such as 32x1+200 or 1x512+0, not {text!r}.")
+        sequences, tokens, context = map(int, found.groups())
+        return cls(sequences, tokens, context)
+
+    @property
+    def contexts(self) -> list[int]:
+        least = self.context // 4 if self.ragged else self.context
+        return np.linspace(self.context, least, self.sequences, dtype=int).tolist()
+
+    @property
+    def pages(self) -> int:
+        return sum(pages_for(context + self.tokens + 1) for context in self.contexts)
+
+    def fits(self, backend: Backend) -> bool:
+        layout = backend.layout
+        rows_fit = self.sequences <= layout.max_seqs and self.sequences * self.tokens <= layout.max_tokens
+        return rows_fit and self.context + self.tokens < layout.max_length and self.pages <= backend.pages
+
+
+class SyntheticSteps:
+    """Runs the chunks that its caller chooses. A sequence has its whole text at once, and pages all over the pool."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._builder = backend, StepBuilder(backend)
+        self._indices = iter(range(backend.layout.max_seqs))
+        self._admitted: list[Sequence] = []  # since the last step
+        self.cache = CacheManager(backend.pages, prefix_caching=False)
+        self.cache.take_back(np.random.default_rng(0).permutation(self.cache.lend(backend.pages)).tolist())
+
+    def sequence(self, tokens: list[int]) -> Sequence:
+        sequence = Sequence(tokens, SamplingParams(temperature=0), len(tokens) + 1, state_index=next(self._indices))
+        has_room = self.cache.admit(sequence.allocation, self.cache.resumable(sequence.allocation, 0))
+        assert has_room and len(tokens) <= self._backend.layout.max_length
+        self._admitted.append(sequence)
+        return sequence
+
+    def run(self, chunks: list[Chunk]) -> BuiltStep:
+        step = self._builder.build(Batch(chunks, self._admitted))
+        self._admitted = []
+        self._backend.forward(step.input)
+        self._backend.sample(step.input)()
+        return step
+
+
+def run_step(backend: Backend, shape: StepShape, vocab_size: int) -> StepInput:
+    """Runs one step, and leaves the device's state as it was for that step, so that its programs can be replayed."""
+    steps, rng, chunks = SyntheticSteps(backend), np.random.default_rng(0), []
+    for start in shape.contexts:
+        stop = start + shape.tokens
+        chunks.append(Chunk(steps.sequence(rng.integers(vocab_size, size=stop + 1).tolist()), start, stop, True))
+    return steps.run(chunks).input

@@ -1,0 +1,92 @@
+"""Measures the GPU itself: how fast it can read, and how busy and how full it is."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from statistics import mean
+
+import pynvml
+
+from soar.runtime.artifact.plan import PROBE_BLOCK, Launch
+from soar.runtime.artifact.reader import ModelInfo
+from soar.runtime.backends.cuda import CudaDevice
+from soar.runtime.backends.interface import Backend
+from soar.runtime.backends.launcher import Launcher
+from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
+from soar.runtime.errors import SoarError
+
+PROBE_BYTES = 4 << 30
+SAMPLE_SECONDS = 0.1
+
+
+class GpuMeter:
+    """Measures the GPU of a backend: rank 0's, if the model is split."""
+
+    def __init__(self, launcher: Launcher, device: CudaDevice, model: ModelInfo, pages: int) -> None:
+        self.launcher, self.device, self.model = launcher, device, model
+        try:
+            pynvml.nvmlInit()
+            self.driver = pynvml.nvmlSystemGetDriverVersion()
+        except pynvml.NVMLError as error:
+            raise SoarError(
+                f"A benchmark reads the GPU through the driver's NVML, which reports: {error}. "
+                "In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES."
+            ) from error
+        self.name = device.name
+        self.bandwidth = self._measure_bandwidth(min(pages * page_bytes(model.caches), PROBE_BYTES))
+
+    @classmethod
+    def of(cls, backend: Backend, model: ModelInfo) -> "GpuMeter | None":
+        """Returns None if the backend has no GPU."""
+        launcher = backend.launcher
+        if launcher and isinstance(launcher.device, CudaDevice):
+            return cls(launcher, launcher.device, model, backend.pages)
+        return None
+
+    def _measure_bandwidth(self, nbytes: int) -> float:
+        """Returns the bytes a second at which a kernel reads the KV pool, whose layers lie one after another."""
+        launcher, programs = self.launcher, max(nbytes // (4 * PROBE_BLOCK), 1)
+        values = launcher.buffers[cache_buffer(0)].address, launcher.buffers["arena"].address
+        probe = self.device.bind(launcher.load(launcher.plan.helpers["probe"]), programs, values)
+        return programs * 4 * PROBE_BLOCK / min(self.device.time(probe, 5))
+
+    def step_bytes(self, context_tokens: int) -> int:
+        """Returns what a decode step must read: each matmul's weights, and the KV of its sequences."""
+        programs = (self.launcher.fitting(stage, 1).program for stage in ("decode", "head"))
+        weights = sum(self.weight_bytes(launch) for program in programs for launch in program.launches)
+        return weights + context_tokens * page_bytes(self.model.caches) // PAGE_TOKENS
+
+    def weight_bytes(self, launch: Launch) -> int:
+        """Returns the bytes of the weights that a launch reads whole. A lookup reads next to nothing of its table."""
+        names = {argument.name for argument in launch.arguments}
+        if names & {"tokens", "positions"}:
+            return 0
+        return sum(self.launcher.buffers[name].nbytes for name in names if name.startswith("weight:"))
+
+    @contextmanager
+    def watching(self) -> Iterator[dict[str, float]]:
+        """Yields a dict that holds, after the block, the mean utilisation and the memory in use.
+
+        Each is left out if NVML withholds it, as it does under MIG.
+        """
+        notes: dict[str, float] = {}
+        samples, done = [], threading.Event()
+
+        def sample() -> None:
+            with suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByPciBusId(self.device.bus_id)
+                while not done.wait(SAMPLE_SECONDS):
+                    samples.append(pynvml.nvmlDeviceGetUtilizationRates(handle).gpu)
+
+        watcher = threading.Thread(target=sample, daemon=True)
+        watcher.start()
+        try:
+            yield notes
+        finally:
+            done.set()
+            watcher.join()
+        with suppress(pynvml.NVMLError):
+            handle = pynvml.nvmlDeviceGetHandleByPciBusId(self.device.bus_id)
+            notes["gpu_memory_gb"] = pynvml.nvmlDeviceGetMemoryInfo(handle).used / 1e9
+        if samples:
+            notes["gpu_utilisation"] = mean(samples) / 100
