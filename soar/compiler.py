@@ -20,7 +20,6 @@ from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
 from soar.formats import FORMATS
 from soar.models.folder import open_model
-from soar.planning.tuning import tuner
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.checks import check_number, choice
@@ -29,6 +28,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, dtype_name, rank_count
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
+from soar.tuning import tuner
 
 StrPath = str | os.PathLike[str]
 
@@ -81,7 +81,7 @@ def compile(
         if (old.model.ranks if old else changes.ranks) > 1:
             _check_split(changes, deterministic, tune)
         planned = [replace(each, deterministic=deterministic) for each in target]
-        additions, dumper = _Additions(_added_passes(changes, old), kernel_files(kernels, old)), Dump(dump)
+        additions, dumper = _Additions(_added_passes(changes, old), kernel_files(kernels, old)), Dump(dump, model)
         optimised = optimise(dumper)
         if tune:
             tuner.tune(optimised.info, optimised.graph, tuner.local_target(planned), tune_seconds)
