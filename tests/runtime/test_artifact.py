@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 
 import soar
 from soar import LLM, SoarError, cli, compiler
-from soar.export import staging, weights
+from soar.export import staging
 from soar.runtime.artifact import state, summary
 from soar.runtime.artifact.migration import FORMAT
 from soar.runtime.artifact.reader import GRAPH, MANIFEST, WEIGHTS, Artifact, manifest_checksum
@@ -135,7 +135,7 @@ def test_shards_give_the_same_weights(llama, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])  # merged and interleaved; transposed
 def test_small_blocks_give_the_same_weights(tiny, family, tmp_path, monkeypatch):
     whole = tiny(family)
-    monkeypatch.setattr(weights, "BLOCK_VALUES", 7 * 64)
+    monkeypatch.setattr("soar.passes.recipes.BLOCK_VALUES", 7 * 64)
     assert contents(soar.compile(whole.folder, tmp_path / "out", target="cpu")) == contents(whole.artifact)
 
 
