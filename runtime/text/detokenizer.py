@@ -7,7 +7,6 @@ character, and cannot be flushed.
 import codecs
 from collections.abc import Container, Sequence
 
-from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.text.tokenizer import Tokenizer
 
 MAX_PARTIAL_BYTES = 3  # of an unfinished UTF-8 character
@@ -15,6 +14,8 @@ SURROGATES = range(0xD800, 0xE000)  # which no decoded text holds
 
 
 class Detokenizer:
+    """The text of one reply. It holds back what could still grow into a stop string."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -42,20 +43,9 @@ class Detokenizer:
         for token in prompt_ids[-MAX_PARTIAL_BYTES:]:  # a character that the prompt leaves open goes to the reply
             self._utf8.decode(tokenizer.token_bytes(token, skip_special_tokens))
 
-    @classmethod
-    def for_request(cls, tokenizer: Tokenizer, prompt_ids: Sequence[int], params: SamplingParams) -> "Detokenizer":
-        return cls(
-            tokenizer,
-            prompt_ids,
-            stop=params.stop or (),
-            skip_special_tokens=params.skip_special_tokens,
-            include_stop_str_in_output=params.include_stop_str_in_output,
-            keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
-        )
-
     @property
     def text(self) -> str:
-        """After a stop or `finish`, this is the whole reply."""
+        """The text that is safe to show. After a stop or `finish`, it is the whole reply."""
         return "".join(self.pieces)
 
     def keep(self, token_ids: Container[int]) -> None:
@@ -106,7 +96,7 @@ class Detokenizer:
         return self._utf8.decode(piece)
 
     def _find_stop(self, window: str) -> tuple[int, str] | None:
-        """The earliest stop string that ends in the new text; of two that start together, the shorter."""
+        """Returns the earliest stop string that ends in the new text; of two that start together, the shorter."""
         matches = [(window.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops]
         return min((match for match in matches if match[0] >= 0), default=None)
 
@@ -118,7 +108,7 @@ class Detokenizer:
 
 
 def _stand_ins(tokenizer: Tokenizer, stops: Sequence[str]) -> dict[int, str]:
-    """A character for each special token that a stop string spells. Skipped, it would have no text to match."""
+    """Returns a character for each special token that a stop string spells. Skipped, it has no text to match."""
     text = "\0".join(stops)
     spelled = (token_id for name, token_id in tokenizer.special_ids.items() if name in text)
     return dict(zip(spelled, map(chr, SURROGATES), strict=False))
