@@ -22,7 +22,7 @@ import h11
 from soar.runtime.errors import SoarError
 from soar.tools.bench import report
 from soar.tools.bench.options import LoadOptions
-from soar.tools.bench.workloads import Result
+from soar.tools.bench.workloads import Measurement
 
 TIMEOUT_SECONDS = 600  # of one request
 SAFE_VOCABULARY = 10_000  # ids that any model has, for a server that does not give its vocabulary's size
@@ -66,7 +66,7 @@ class Exchange(asyncio.Protocol):
         self._closed.set()
 
     def body(self) -> list[tuple[float, bytes]]:
-        """The pieces of a good response's body, and when each came."""
+        """Yields the pieces of a good response's body, and when each came."""
         status, pieces = 0, []
         try:
             for when, data in [*self._arrivals, (self.ended, b"")]:
@@ -95,6 +95,8 @@ class Exchange(asyncio.Protocol):
 
 @dataclass
 class Measured:
+    """The totals and the latencies of one run of a load."""
+
     seconds: float
     requests: int = 0
     tokens: int = 0
@@ -132,7 +134,7 @@ class Measured:
         if tokens > 1:
             self.per_token.append((times[-1] - times[0]) / (tokens - 1))
 
-    def results(self) -> list[Result]:
+    def results(self) -> list[Measurement]:
         rates = {"requests_per_second": self.requests / self.seconds}
         latencies = {
             "first token": self.first_token,
@@ -140,8 +142,8 @@ class Measured:
             "gap between tokens": self.gaps,
             "request": self.whole,
         }
-        throughput = Result("throughput", "tokens a second", [self.tokens / self.seconds], notes=rates)
-        return [*(Result(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
+        throughput = Measurement("throughput", "tokens a second", [self.tokens / self.seconds], notes=rates)
+        return [*(Measurement(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
 
 
 class Load(LoadOptions):
@@ -152,7 +154,7 @@ class Load(LoadOptions):
         self.lengths()
 
     def lengths(self) -> list[tuple[int, int]]:
-        """Of each prompt and its reply. They are the same in every run."""
+        """Returns the length of each prompt and of its reply, which are the same in every run."""
         draw, spans = random.Random(0).randint, (_span(self.input_len), _span(self.output_len))
         return list(zip(*([draw(*span) for _ in range(self.requests)] for span in spans), strict=True))
 
@@ -195,7 +197,7 @@ class Load(LoadOptions):
 
 
 def _only_opens(choice: dict[str, Any]) -> bool:
-    """Some servers send the role at once, which would pass for a very quick first token."""
+    """Returns whether an event has only the role, which some servers send at once. It is no first token."""
     given = {key for key, value in (choice.get("delta") or {}).items() if value}
     return given == {"role"} and not choice.get("finish_reason")
 

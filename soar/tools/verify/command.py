@@ -20,7 +20,7 @@ from soar.passes.pack_weights import PackedGraph
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, host_memory
@@ -113,7 +113,7 @@ def _oracle(folder: ModelFolder, info: ModelInfo, tokens: int, scratch: Path) ->
 
 
 def _subjects(model: model_sources.Optimised, targets: list[Target], files: KernelFiles) -> list[Subject]:
-    """All the kernels of `targets`, and those of other targets that the user has replaced."""
+    """Returns all the kernels of `targets`, and those of other targets that the user has replaced."""
     subjects, names = list[Subject](), {target.name for target in targets}
     others = (target for name, target in reversed(TARGETS.items()) if name not in names)
     for target in (*targets, *(replace(each, deterministic=targets[0].deterministic) for each in others)):
@@ -155,7 +155,7 @@ def _check_plans(
 
 
 def _without_cubins(subject: Subject) -> pipeline.Executable:
-    """The interpreter needs none, but a kernel of the user's that does not build is still a mistake."""
+    """Drops the cubins, which the interpreter does not need. A user's kernel must still build."""
     keys = replaced_keys(subject.executable.sources)
     own = [source for source in subject.executable.sources if source.key in keys]
     pipeline.build(replace(subject.executable, sources=own), subject.target)
@@ -165,7 +165,7 @@ def _without_cubins(subject: Subject) -> pipeline.Executable:
 def _check_kernels(
     model: model_sources.Optimised,
     subject: Subject,
-    runner: PlanRunner,
+    runner: ModelRunner,
     artifact: Artifact,
     texts: list[list[int]],
     findings: Findings,
@@ -188,7 +188,7 @@ def _report_windows(model: model_sources.Optimised, tokens: int, replaced: list[
 
 
 @contextmanager
-def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[int]]) -> Iterator[PlanRunner]:
+def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[int]]) -> Iterator[ModelRunner]:
     plan = artifact.plan(target.name)
     options = EngineOptions(
         max_model_len=len(texts[0]) + 2,
@@ -197,9 +197,9 @@ def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[i
         kv_cache_tokens=PAGE_TOKENS * (1 + sum(pages_for(len(text) + 1) for text in texts)),
     )
     with closing(cuda.CudaDevice() if on_gpu else InterpreterDevice(guarded=True)) as device:
-        yield PlanRunner(device, artifact, plan, options, Phases())
+        yield ModelRunner(device, artifact, plan, options, Phases())
 
 
-def _where(runner: PlanRunner) -> str:
+def _where(runner: ModelRunner) -> str:
     place = "in Triton's interpreter" if isinstance(runner.device, InterpreterDevice) else "on the GPU"
     return f"for {runner.plan.target}, {place}"
