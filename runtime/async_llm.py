@@ -23,7 +23,6 @@ from soar.runtime.errors import SoarError
 from soar.runtime.llm import LLM
 from soar.runtime.options import LLMOptions, takes_options
 from soar.runtime.outputs import CompletionOutput, RequestOutput
-from soar.runtime.ranks.leader import Leader
 from soar.runtime.sampling.params import RequestOutputKind, SamplingParams
 from soar.runtime.text.tokenizer import Tokenizer
 
@@ -97,8 +96,7 @@ class EngineThread:
         self._resting, self._next_pause = threading.Event(), 0.0
         self._thread = threading.Thread(target=self._run, name="soar-engine", daemon=True)
         self._thread.start()
-        if isinstance(engine.backend, Leader):  # so that an idle engine fails too
-            engine.backend.when_broken(partial(self._inbox.put, engine.backend.synchronise))
+        engine.backend.when_broken(partial(self._inbox.put, engine.backend.synchronise))  # so that an idle one fails
 
     @property
     def unfinished(self) -> int:

@@ -3,25 +3,23 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from collections.abc import Sequence as Many
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from soar.runtime.backends import device_name, open_backend
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.backends import device_name
 from soar.runtime.checks import refuse_unknown
 from soar.runtime.conversation import Conversation
 from soar.runtime.disk_cache.compiled import remaking_damaged_entries
 from soar.runtime.disk_cache.find_artifact import find_artifact
-from soar.runtime.engine.calls import Calls
-from soar.runtime.engine.core import Engine
 from soar.runtime.engine.request import Cursor, Prompt, Request, as_batch, check_salt, read_prompt
+from soar.runtime.engine.shared import SharedEngine
 from soar.runtime.engine.speculation.config import SpeculativeConfig
-from soar.runtime.engine.speculation.launch import Launch
-from soar.runtime.engine.speculation.speculator import DraftCounts
+from soar.runtime.engine.start import start_engine
+from soar.runtime.engine.stepper import DraftCounts
 from soar.runtime.errors import SoarError
 from soar.runtime.options import LLMOptions, takes_options
 from soar.runtime.outputs import RequestOutput
@@ -56,12 +54,6 @@ class LLM:
         draft = find_artifact(config.model, given.for_draft(config.revision)) if config and config.model else None
         self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
-        make_engine: Callable[..., Engine] = Engine
-        if options.resident:
-            from soar.runtime.engine.resident.launch import resident_engine
-
-            make_engine = resident_engine(backend, self.artifact, options, config is not None)
-        launch = Launch(config, self.artifact, draft, backend) if config else None
         self.phases.end("artifact")
         generation = json.loads((self.artifact.path / "generation.json").read_bytes())
         self.generation_defaults: dict[str, Any] = generation["sampling"]
@@ -71,19 +63,12 @@ class LLM:
         if tokenizer is None:  # there is no text to find them in
             self.generation_defaults.pop("stop", None)
         self.phases.end("tokenizer")
-        runner = open_backend(
-            backend, self.artifact, launch.target_options(options) if launch else options, self.phases
+        self.engine = start_engine(
+            self.artifact, backend, options, config, draft, tokenizer, generation["eos_token_ids"], self.phases
         )
-        vocab_size, eos_token_ids = self.artifact.model.vocab_size, generation["eos_token_ids"]
-        try:
-            speculator = launch.start(runner, options, self.phases) if launch else None
-            self.engine = make_engine(runner, options, vocab_size, eos_token_ids, tokenizer, speculator)
-        except BaseException:  # a notebook keeps the traceback, and with it the model
-            runner.close()
-            raise
-        self._request_ids, self._calls = count(), Calls(self.engine)
+        self._request_ids, self._calls = count(), SharedEngine(self.engine)
         self.phases.end("engine")
-        device, pool_tokens = device_name(runner), runner.pages * PAGE_TOKENS
+        device, pool_tokens = device_name(self.engine.backend), self.engine.scheduler.cache.max_tokens
         logger.info("Ready in %s, on the %s, with a KV pool of %d tokens.", self.phases, device, pool_tokens)
 
     def close(self) -> None:
@@ -103,11 +88,11 @@ class LLM:
 
     def get_draft_counts(self) -> DraftCounts:
         """Returns how much speculation has drafted so far, and how much of that was accepted."""
-        return self.engine.speculator.counts if self.engine.speculator else DraftCounts()
+        return self.engine.stepper.draft_counts or DraftCounts()
 
     def reset_prefix_cache(self) -> None:
         """Forgets the KV that finished requests and conversations have left behind."""
-        self._calls.between_steps(lambda: self.engine.scheduler.pool.forget_idle())
+        self._calls.between_steps(lambda: self.engine.scheduler.cache.reset_prefix_cache())
 
     def generate(
         self, prompts: Prompt | Many[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True, **unknown: Any

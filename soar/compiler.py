@@ -154,7 +154,7 @@ def _added_passes(changes: pipeline.Changes, old: Artifact | None) -> list[dict[
         return [{"name": each.name, "after": each.after} for each in changes.added]
     if changes.added:
         raise SoarError(f"{old.path} holds a graph that is already fused. To add a pass, compile from the model.")
-    return old.manifest["options"].get("added_passes", [])  # their work is in the stored graph
+    return old.manifest["options"]["added_passes"]  # their work is in the stored graph
 
 
 def _check_model(model: object, options: CompileOptions) -> None:

@@ -35,6 +35,7 @@ from soar.passes.rewrite import Report
 from soar.pipeline import Changes
 from soar.runtime.artifact.reader import Artifact, ModelInfo
 from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.runtime.cache.spec import cache_specs
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
 from soar.runtime.disk_cache.pruning import prune
@@ -178,9 +179,7 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, ra
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
     scales = set(map(scales_name, weights))
     parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
-    written = {node.attrs["layer"]: node.dtype for node in graph.nodes() if node.op == "write_kv"}
-    cache_dtypes = [written[layer] for layer in sorted(written)]
-    return ModelInfo(name, dtype, vocab_size, length, parameters, graph.caches(), ranks, cache_dtypes)
+    return ModelInfo(name, dtype, vocab_size, length, parameters, cache_specs(graph), ranks)
 
 
 def _write_files(

@@ -58,7 +58,7 @@ def test_what_a_gpu_run_imports_is_light_and_does_nothing():
         print(json.dumps([list(sys.modules), effects, threading.active_count()]))
     """
     light = modules("soar.runtime").keys() - NEED_TORCH
-    assert {"soar.runtime.llm", "soar.runtime.backends.cuda", "soar.runtime.backends.plan_runner"} <= light
+    assert {"soar.runtime.llm", "soar.runtime.backends.cuda", "soar.runtime.backends.model_runner"} <= light
     loaded, effects, threads = json.loads(run(sys.executable, "-B", "-c", script, "soar", "soar.cli", *light))
     assert (HEAVY & set(loaded), effects, threads) == (set(), [], 1)
 

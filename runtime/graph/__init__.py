@@ -7,7 +7,7 @@ An activation is a matrix with a row for each token, and every op but attention 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from soar.runtime.graph.columns import Columns
 
@@ -47,13 +47,6 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)} {self.module}>"
 
 
-class CacheShape(NamedTuple):
-    """What one attention layer keeps for each token, once for keys and once for values."""
-
-    heads: int
-    head_size: int
-
-
 @dataclass
 class Graph:
     output: Node  # the logits
@@ -67,11 +60,6 @@ class Graph:
             for source in dict.fromkeys(node.inputs):
                 users[source].append(node)
         return users
-
-    def caches(self) -> list[CacheShape]:
-        """The shape of each layer's KV cache, by layer."""
-        layers = {node.attrs["layer"]: node.attrs for node in self.nodes() if node.op == "paged_attention"}
-        return [CacheShape(layers[i]["kv_heads"], layers[i]["head_size"]) for i in range(len(layers))]
 
     def to_json(self) -> list[dict[str, Any]]:
         number = {node: i for i, node in enumerate(self.nodes())}

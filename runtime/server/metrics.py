@@ -13,7 +13,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from soar.runtime.async_llm import Choice
 from soar.runtime.engine.core import Engine
-from soar.runtime.ranks.leader import on_this_rank
 
 logger = logging.getLogger("soar")
 
@@ -100,8 +99,8 @@ class Metrics:
         yield GaugeMetricFamily("soar_num_requests_running", "Sequences in the batch.", len(scheduler.running))
         yield GaugeMetricFamily("soar_num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting))
         yield GaugeMetricFamily("soar_kv_cache_usage_ratio", "The share of pages that sequences hold.", self._kv_use())
-        if speculator := self._engine.speculator:
-            drafts, tokens, accepted = speculator.counts
+        if counts := self._engine.stepper.draft_counts:
+            drafts, tokens, accepted = counts
             yield CounterMetricFamily("soar_spec_decode_num_drafts", "Drafts that were checked.", drafts)
             yield CounterMetricFamily("soar_spec_decode_num_draft_tokens", "Their tokens.", tokens)
             yield CounterMetricFamily("soar_spec_decode_num_accepted_tokens", "Those that were right.", accepted)
@@ -122,15 +121,14 @@ class Metrics:
             f"{len(scheduler.running)} running, {len(scheduler.waiting)} waiting, {scheduler.preemptions} preempted",
             f"KV {self._kv_use():.0%}, hits {self._cached_tokens / max(self._prompt_tokens, 1):.0%}",
         ]
-        if speculator := self._engine.speculator:
-            parts.append(f"drafts {speculator.counts.acceptance:.0%} right")
+        if counts := self._engine.stepper.draft_counts:
+            parts.append(f"drafts {counts.acceptance:.0%} right")
         if gpu := self._read_gpu():
             parts.append(f"GPU {gpu[1]:.0%}, {gpu[0] / 1e9:.1f} GB")
         logger.info(" | ".join(parts))
 
     def _kv_use(self) -> float:
-        pool = self._engine.scheduler.pool
-        return 1 - pool.free_pages / pool.pages
+        return self._engine.scheduler.cache.usage
 
     def _read_gpu(self) -> tuple[int, float] | None:
         """Returns the GPU's bytes in use and its utilisation, if NVML gives them."""
@@ -162,7 +160,7 @@ class ReplicaMetrics:
 
 def _nvml_handle(engine: Engine) -> object:
     """Returns NVML's handle of the engine's GPU, or None without a GPU or without NVML."""
-    if bus_id := getattr(getattr(on_this_rank(engine.backend), "device", None), "bus_id", None):
+    if (launcher := engine.backend.launcher) and (bus_id := launcher.device.bus_id):
         try:
             pynvml.nvmlInit()
             return pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)

@@ -35,7 +35,7 @@ class Replacement(Source):
 
 def kernel_files(folder: str | os.PathLike[str] | None, old: Artifact | None = None) -> KernelFiles:
     """Returns the files in `folder`. With no folder, it returns those of the artifact that is being rebuilt."""
-    keys = old.manifest["options"].get("replaced_kernels", []) if old else []
+    keys = old.manifest["options"]["replaced_kernels"] if old else []
     if folder is None:
         return {key: old.checked(f"kernels/{key}.py") for key in keys} if old else {}
     if not (path := Path(folder).expanduser()).is_dir():

@@ -10,8 +10,8 @@ from typing import Any
 import soar
 from soar.pipeline import Executable
 from soar.runtime.artifact import minimum_driver, state
+from soar.runtime.artifact.migration import DEFAULT_OPTIONS, FORMAT
 from soar.runtime.artifact.reader import (
-    FORMAT,
     GRAPH,
     MANIFEST,
     ModelInfo,
@@ -48,7 +48,7 @@ def write_artifact(
         "model": asdict(model),
         "targets": [executable.plan.target for executable in executables],
         minimum_driver.MANIFEST_KEY: {target: driver._asdict() for target, driver in drivers.items() if driver},
-        "options": options,
+        "options": DEFAULT_OPTIONS | dict(options),
         "state": state.describe(),
         "random_weights": random_weights,
         "files": {

@@ -8,6 +8,7 @@ from soar.codegen.hooks import Fused
 from soar.codegen.source import Call
 from soar.passes.analysis.fusion import Fusion
 from soar.runtime.artifact.plan import SAMPLING_STAGES
+from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Graph
 from soar.targets import Target
 
@@ -32,7 +33,7 @@ def bucket_shapes(graph: Graph, target: Target, max_tokens: int) -> list[Bucket]
     body, head = ([fused for fused in kernels if fused.nodes[0].rows == rows] for rows in (TOKENS, LOGIT_ROWS))
     few = _guards(target.decode_buckets)
     many = _guards(target.mixed_buckets + (max_tokens,) * (max_tokens > target.mixed_buckets[-1]))
-    kv_heads = graph.caches()[0].heads
+    kv_heads = cache_specs(graph)[0].heads
     return [
         *(Bucket("decode", guard, body) for guard in few),
         *(Bucket("split", guard, body, _split_context(int(guard.sup) * kv_heads, target)) for guard in few),

@@ -16,6 +16,7 @@ from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
 from soar.ops import stored_as
 from soar.planning.bucket_shapes import Bucket
 from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program
+from soar.runtime.cache.spec import cache_buffer
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Graph, Node
 from soar.runtime.graph.columns import Columns
@@ -119,7 +120,7 @@ class _Memory:
             self._reserve(self.lasting[value], _node_bytes(value, rows))
             return Argument(self.lasting[value])
         if value.op == "write_kv":
-            return Argument(f"kv:{value.attrs['layer']}")
+            return Argument(cache_buffer(value.attrs["layer"]))
         return Argument(f"weight:{value.attrs['name']}" if value.op == "weight" else value.attrs["name"])
 
     def _table(self, value: Node | Columns) -> Argument:

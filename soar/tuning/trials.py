@@ -10,10 +10,10 @@ from soar.codegen.schedules import Problem, Tiles, candidates, choose, problems
 from soar.planning.bucket_shapes import Bucket
 from soar.planning.plan_memory import lasting_values
 from soar.planning.select_kernels import model_calls
+from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
-from soar.tools.bench.steps import StepShape
 
 BEYOND_L2_BYTES = 200 << 20  # with fewer weights than this, the cache would flatter a kernel
 SHORT_CONTEXT, USUAL_CONTEXT, LONG_CONTEXT = 200, 1400, 16384

@@ -29,9 +29,10 @@ from soar.runtime.artifact.reader import Artifact, ModelInfo, RandomWeight
 from soar.runtime.backends import cuda
 from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.device import Action, Buffer
-from soar.runtime.backends.plan_runner import PlanRunner
+from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.backends.weights import fill
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, cache_specs
+from soar.runtime.engine.synthetic import run_step
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -39,7 +40,6 @@ from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
-from soar.tools.bench.steps import run_step
 from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
 
 CONTESTS_AT_A_TIME = 64  # their kernels are built together, and the time is checked between such rounds
@@ -65,7 +65,7 @@ def local_target(targets: list[Target]) -> Target:
 
 def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None:
     deadline, graph, target = time.monotonic() + seconds, first_layers(graph), with_known_tiles(target)
-    model = replace(model, caches=graph.caches(), max_length=min(model.max_length, 2 * LONG_CONTEXT + 2))
+    model = replace(model, caches=cache_specs(graph), max_length=min(model.max_length, 2 * LONG_CONTEXT + 2))
     buckets = select_kernels(bucket_shapes(graph, target, 0), target, model.vocab_size)
     pending, tuned = contests(buckets, target, model.max_length), 0
     with progress("Tuning", seconds) as advance:
@@ -83,7 +83,7 @@ def _hold(
 ) -> dict[str, Tiles]:
     """Builds an artifact that holds the model's own programs and the contests' entries, and times those."""
     entries = _buildable(some, target)
-    weights, caches = random_weights(graph), set(map(model.cache_dtype, range(len(model.caches))))
+    weights, caches = random_weights(graph), {spec.dtype for spec in model.caches}
     helpers = engine_kernels.helpers(caches | {weight.dtype for weight in weights.values()}, target.pdl)
     everything = buckets + list(entries.values())
     plan = plan_memory(graph, everything, helpers, target, reuse=True)
@@ -94,7 +94,7 @@ def _hold(
     with tempfile.TemporaryDirectory(prefix="soar-") as folder, closing(CudaDevice()) as device:
         write_artifact(Path(folder), model, graph, [executable], weights, {})
         options = EngineOptions(kv_cache_tokens=pool, enforce_eager=True)
-        judge = _Judge(PlanRunner(device, Artifact(folder), executable.plan, options, Phases()), device, graph)
+        judge = _Judge(ModelRunner(device, Artifact(folder), executable.plan, options, Phases()), device, graph)
         return {
             contest.problem.key: judge.winner(
                 contest,
@@ -113,11 +113,11 @@ def _buildable(some: list[Contest], target: Target) -> dict[tuple[Problem, Tiles
 
 
 class _Judge:
-    def __init__(self, runner: PlanRunner, device: CudaDevice, graph: Graph) -> None:
+    def __init__(self, runner: ModelRunner, device: CudaDevice, graph: Graph) -> None:
         self.runner, self.device = runner, device
         self._outputs = {name: node for node, name in lasting_values(graph).items()}
-        for layer in range(len(runner.model.caches)):
-            name, dtype = f"kv:{layer}", runner.model.cache_dtype(layer)
+        for layer, spec in enumerate(runner.model.caches):
+            name, dtype = cache_buffer(layer), spec.dtype
             address, nbytes = runner.buffers[name]
             fill(device, runner.helpers, address, name, RandomWeight(dtype, (nbytes // ITEM_BYTES[dtype],), 0, 1.7))
 
@@ -126,7 +126,7 @@ class _Judge:
         scores = dict.fromkeys(programs, 0.0)
         with self.device.brief_graphs():
             graphs = {
-                tiles: self.device.record(list(map(self.runner.bind, each.launches)))
+                tiles: self.device.record(list(map(self.runner.launcher.bind, each.launches)))
                 for tiles, each in programs.items()
             }
             present = next(iter(graphs))

@@ -15,6 +15,7 @@ from soar.models.folder import open_model
 from soar.passes.analysis.ranges import Ranges
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text, describe
+from soar.runtime.cache.spec import layers_in
 from soar.runtime.graph import reference
 from soar.targets import TARGETS
 from soar.tools.explain.cards import CARDS
@@ -57,7 +58,7 @@ def assert_generates_like(model, path, **options):
 def test_greedy_tokens_on_the_cpu_with_every_layer_in_fp8(family, tmp_path):
     model = random_model(tiny_config(family, **MORE_FAMILIES.get(family, {})))
     llm = assert_generates_like(with_fp8_cache(model), compiled(model, tmp_path))
-    assert llm.artifact.model.fp8_caches == [0, 1]
+    assert layers_in(llm.artifact.model.caches, "float8_e4m3fn") == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_biases_that_meet_only_once_they_have_turned_are_found(disabled, tiny, t
     model = copy.deepcopy(tiny("qwen2").model)
     attention = model.model.layers[0].self_attn
     attention.k_proj.bias[0], attention.q_proj.bias[attention.head_dim // 2] = 20, 20
-    assert Artifact(compiled(model, tmp_path, disable_pass=disabled)).model.fp8_caches == [1]
+    assert layers_in(Artifact(compiled(model, tmp_path, disable_pass=disabled)).model.caches, "float8_e4m3fn") == [1]
 
 
 def test_a_model_in_which_no_layer_suits_is_refused(tmp_path):

@@ -149,7 +149,9 @@ def test_no_parameter_is_rounded_unless_a_dtype_is_asked_for(tmp_path):
 def test_the_pool_has_room_for_values_that_are_wider_than_the_dtype(tmp_path):
     module = Small(lambda m, x, positions: m.head(attended(x.float()).to(x.dtype)))
     artifact = Artifact(soar.compile(module, tmp_path / "artifact", target="cpu", dtype="bfloat16"))
-    assert artifact.model.page_bytes() == [2 * 64 * 8 * 4]  # K and V, tokens, head size, float32
+    assert [spec.page_bytes for spec in artifact.model.caches] == [
+        2 * 64 * 8 * 4
+    ]  # K and V, tokens, head size, float32
 
 
 def test_a_module_with_no_values_needs_random_weights(tmp_path):

@@ -51,10 +51,12 @@ def test_the_kernel_gives_back_every_finite_value(tmp_path, monkeypatch):
     with closing(LLM(artifact, kv_cache_tokens=8192)) as llm:
         done, runner = Sweep(llm, 1024), llm.engine.backend
         done.step(
-            "mixed", {done.stepper.sequence(list(range(first, first + 512))): 512 for first in range(0, 4096, 512)}
+            "mixed", {done.synthetic.sequence(list(range(first, first + 512))): 512 for first in range(0, 4096, 512)}
         )
-        launch = next(each for each in runner.fitting("mixed", 4096).program.launches if "unpack_rows" in each.kernel)
-        runner.bind(launch)()
+        launch = next(
+            each for each in runner.launcher.fitting("mixed", 4096).program.launches if "unpack_rows" in each.kernel
+        )
+        runner.launcher.bind(launch)()
         name, offset, _ = launch.arguments[-3]
         got = runner.device.download(Buffer(runner.buffers[name].address + offset, table.nbytes))
     assert np.array_equal(got, table.view(torch.uint8).numpy().ravel())

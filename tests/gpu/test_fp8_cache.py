@@ -5,6 +5,8 @@ import torch
 
 import soar
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.cache.spec import layers_in
+from soar.runtime.graph.dtypes import FP8
 from tests.support.fp8 import plant_key_bias, with_fp8_cache
 from tests.support.wide_models import assert_passes, sweep, wide_model
 
@@ -25,5 +27,5 @@ def test_every_bucket_with_large_key_biases(tmp_path, oracle_device):
     plant_key_bias(model, 1, 3000.0, query=2.0**-11)
     model.save_pretrained(tmp_path / "model")
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", kv_cache_dtype="fp8")
-    assert Artifact(artifact).model.fp8_caches == [1]
+    assert layers_in(Artifact(artifact).model.caches, FP8) == [1]
     assert_passes(sweep(artifact).ratios(with_fp8_cache(model, [1])))

@@ -15,8 +15,8 @@ from soar.passes.split_across_ranks import split_across_ranks
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
-from soar.runtime.ranks.group import Group
-from soar.runtime.ranks.loading import load_share
+from soar.runtime.ranks.group import RankGroup
+from soar.runtime.ranks.loading import load_shard
 from tests.support.families import greedy, random_prompts
 from tests.support.gate import Sweep
 from tests.support.ranks import torchrun
@@ -55,8 +55,8 @@ def sweep_on_every_rank(path, folder, **options):
     artifact, options = Artifact(path), EngineOptions(max_num_seqs=320, kv_cache_tokens=140_000, **options)
 
     def sweep(rank):
-        group = Group.through_folder(str(folder), rank, artifact.model.ranks)
-        with closing(group), closing(load_share(artifact, group, Phases(), "cuda", options)) as share:
+        group = RankGroup.through_folder(str(folder), rank, artifact.model.ranks)
+        with closing(group), closing(load_shard(artifact, group, Phases(), "cuda", options)) as share:
             engine = SimpleNamespace(backend=share.backend, vocab_size=artifact.model.vocab_size)
             return Sweep(SimpleNamespace(engine=engine), 2048, 32).every_bucket()
 
@@ -86,7 +86,7 @@ def test_every_bucket_with_nccl_in_the_graphs_of_one_rank(tmp_path, oracle_devic
     assert_passes(done.ratios(model))
 
 
-def test_followers_that_llm_starts(small, tiny):
+def test_workers_that_llm_starts(small, tiny):
     prompts = random_prompts([150, 19, 1])
     with closing(LLM(small, backend="cuda", enforce_eager=True, kv_cache_tokens=2048)) as llm:
         outs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))

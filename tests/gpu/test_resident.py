@@ -67,7 +67,7 @@ def test_replies_are_those_of_the_host_loop(requests, kv_cache_tokens, compiled)
     host, llm = (LLM(compiled[1], resident=resident, **limits) for resident in (False, True))
     assert replies(llm.generate(prompts, params)) == replies(host.generate(prompts, params))
     scheduler = llm.engine.scheduler
-    assert llm.engine.rings.published and scheduler.pool.free_pages == scheduler.pool.pages
+    assert llm.engine.stepper.rings.published and scheduler.cache.usage == 0
     assert bool(scheduler.preemptions) == (requests == 24)
 
 
@@ -78,7 +78,7 @@ def test_constrained_and_free_replies_are_those_of_transformers(tmp_path):
     check_a_mixed_batch(llm, model, [290, 3, 50, 52])
     (prompt,) = random_prompts([150])
     (result,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=70, ignore_eos=True))
-    assert result.outputs[0].token_ids == greedy(model, prompt, 70) and llm.engine.rings.published == 69
+    assert result.outputs[0].token_ids == greedy(model, prompt, 70) and llm.engine.stepper.rings.published == 69
 
 
 def test_requests_come_and_go_while_the_loop_runs(compiled):
@@ -110,7 +110,7 @@ def test_with_no_word_from_the_host_the_loop_ends_when_its_ring_is_full(compiled
     steps = llm.stream([7], SamplingParams(max_tokens=4000, ignore_eos=True))
     next(steps)
     llm.engine.backend.synchronise()
-    assert llm.engine.rings.has_ended and llm.engine.rings.published == RING_TURNS
+    assert llm.engine.stepper.rings.has_ended and llm.engine.stepper.rings.published == RING_TURNS
 
 
 @pytest.mark.whole_gpu

@@ -97,9 +97,9 @@ def test_pages_from_the_top_of_a_pool_that_fills_the_card(tmp_path):
         runner = llm.engine.backend
         assert runner.buffers["kv:0"].nbytes > 2**33
         done = Sweep(llm, 1000, poison=False)
+        cache = done.synthetic.cache
+        cache.take_back(sorted(cache.lend(runner.pages)))  # so that the highest are taken first
         sequences = [done.new(1000) for _ in prompts]
-        for number, sequence in enumerate(sequences):
-            sequence.pages = [runner.pages - 1 - 20 * number - page for page in range(len(sequence.pages))]
         done.step("mixed", dict(zip(sequences, map(len, prompts), strict=True)), "prefill")
         for stage in ["decode", "split"] * 12:
             done.step(stage, dict.fromkeys(sequences, 1), stage)

@@ -12,6 +12,7 @@ from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
 from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
+from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import LOGIT_ROWS
 from tests.support.small_graphs import (
     after,
@@ -322,12 +323,12 @@ class TestPageAttention:
         x = attend(hidden(), hidden(8, "k"), hidden(8, "v"))
         graph, report = after(attend(x, norm(x), gained(x), head_size=4), page_attention)
         assert report.fired == {"read_from_pool": 2}
-        assert graph.caches() == [(1, 8), (4, 4)]
+        assert [(spec.heads, spec.head_size) for spec in cache_specs(graph)] == [(1, 8), (4, 4)]
 
     def test_nothing_else_is_paged(self):
         graph, report = after(gate(hidden()), page_attention)
         assert not report.fired
-        assert graph.caches() == []
+        assert cache_specs(graph) == []
 
 
 class TestPackWeights:

@@ -19,7 +19,7 @@ from soar.runtime.ranks import start
 from tests.support.families import FAMILIES, MORE_FAMILIES, random_model, tiny_config
 from tests.support.fp8 import publish, rounded, with_fp8_weights
 from tests.support.paths import CONFIGS
-from tests.support.ranks import followers_as_threads
+from tests.support.ranks import workers_as_threads
 from tests.support.small_graphs import assert_generates_like, f, hidden, norm, op_names, project, reasons
 
 NAMED = FAMILIES | MORE_FAMILIES
@@ -28,7 +28,7 @@ WHOLE_ATTENTION = "olmo2", "stablelm"  # one norm for all heads; a module of its
 
 @pytest.fixture(autouse=True)
 def _threads(monkeypatch):
-    monkeypatch.setattr(start, "_start_followers", followers_as_threads)
+    monkeypatch.setattr(start, "_start_workers", workers_as_threads)
 
 
 def saved(folder, family, **changes):
@@ -181,4 +181,5 @@ def test_a_70b_config_splits_for_four_ranks(tmp_path):
     assert "160 all_reduce" in as_text(artifact)
     held = sum(math.prod(weight.shape) for weight in artifact.random_weights.values())
     assert held == pytest.approx(artifact.model.parameters / 4, rel=1e-3)
-    assert counts(artifact.path)["all_reduce"] == 160 and artifact.model.caches == [(2, 128)] * 80
+    assert counts(artifact.path)["all_reduce"] == 160
+    assert [(spec.heads, spec.head_size) for spec in artifact.model.caches] == [(2, 128)] * 80

@@ -7,7 +7,7 @@ import pytest
 
 import soar
 from soar import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine, EngineDeadError, RequestOutputKind, SamplingParams
-from soar.runtime import llm
+from soar.runtime.engine import start as engine_start
 from tests.support import parrot
 from tests.support.families import greedy, random_prompts
 from tests.support.folders import copy_with_tokenizer
@@ -27,7 +27,7 @@ def engine(tiny, tmp_path_factory):
 
 @pytest.fixture
 def echoing(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(llm, "open_backend", parrot.opener(0.002))
+    monkeypatch.setattr(engine_start, "open_backend", parrot.opener(0.002))
     engine = AsyncLLM(byte_artifact(tmp_path_factory.getbasetemp()), max_num_seqs=2)
     yield engine
     engine.shutdown()
@@ -43,7 +43,7 @@ async def collect(results):
 
 def is_idle(engine):
     inner = engine.llm.engine
-    return not inner.has_work and inner.scheduler.pool.free_pages == inner.backend.pages and not engine._streams
+    return not inner.has_work and inner.scheduler.cache.usage == 0 and not engine._streams
 
 
 def test_concurrent_requests_get_transformers_tokens(engine, tiny):

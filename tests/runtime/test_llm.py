@@ -86,7 +86,7 @@ def ids(results):
 
 def is_idle(llm):
     scheduler = llm.engine.scheduler
-    return not scheduler.waiting and not scheduler.running and scheduler.pool.free_pages == scheduler.pool.pages
+    return not scheduler.waiting and not scheduler.running and scheduler.cache.usage == 0
 
 
 def test_sampling_defaults_are_vllm_s():
@@ -326,10 +326,10 @@ def test_leaving_a_loop_cancels_its_stream(llm):
 
 
 def test_a_stream_may_be_closed_in_the_middle_of_a_step(llm, model, monkeypatch):
-    stream, pool = llm.stream(PROMPT, exactly(500)), llm.engine.scheduler.pool
+    stream, cache = llm.stream(PROMPT, exactly(500)), llm.engine.scheduler.cache
     next(stream)
-    admit = pool.admit
-    monkeypatch.setattr(pool, "admit", lambda *args: stream.close() or admit(*args))  # as the garbage collector may
+    admit = cache.admit
+    monkeypatch.setattr(cache, "admit", lambda *args: stream.close() or admit(*args))  # as the garbage collector may
     assert ids(llm.generate([OTHER], exactly(3))) == [greedy(model, OTHER, 3)]
 
 
@@ -359,7 +359,7 @@ def test_threads_may_generate_at_once(llm, model):
 
 def interrupt_at_line(number, call):
     """Raises KeyboardInterrupt when a call has run so many lines of the engine. Returns whether it ran that many."""
-    files = tuple(f"{name}.py" for name in ("engine", "scheduler", "kv_pool", "messages", "sequence", "cpu"))
+    files = tuple(f"{name}.py" for name in ("stepper", "scheduler", "paged", "step_builder", "sequence", "cpu"))
 
     def trace(frame, event, _):
         nonlocal number

@@ -14,6 +14,7 @@ from soar.passes.analysis.fusion import Fusion
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import Report
 from soar.runtime.artifact.reader import WEIGHTS, ModelInfo
+from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import Graph, Node, in_order, reference
 from soar.targets import TARGETS
 from tests.support.families import logits, random_prompts
@@ -128,7 +129,7 @@ def interpret(graph, folder, target=TARGETS["cpu"]):
     save_file(checkpoint(graph), source / "model.safetensors")
     write_weights(artifact / WEIGHTS, graph.recipes, read_checkpoint(source))
     (artifact / "generation.json").write_text('{"eos_token_ids": [], "sampling": {}}')
-    info = ModelInfo("small", "float32", graph.output.width, 64, 0, graph.caches())
+    info = ModelInfo("small", "float32", graph.output.width, 64, 0, cache_specs(graph))
     executable = pipeline.build(pipeline.plan(graph, target), target)
     write_artifact(artifact, info, graph, [executable], {}, {"disabled_passes": []})
     backend = "cuda" if target.capability else "interpreter"

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rich.filesize import decimal
 
-from soar.runtime.cache.spec import PAGE_TOKENS
+from soar.runtime.cache.spec import PAGE_TOKENS, layers_in
+from soar.runtime.graph.dtypes import FP8
 from soar.targets import TARGETS
 from soar.tools.explain.cards import CARDS, Card
 from soar.tools.explain.sizing import SHARES, Load, Sizing
@@ -18,7 +19,7 @@ LIMIT_NOTE = (
 def memory_lines(sizing: Sizing, load: Load) -> Iterator[str]:
     parts = sizing.fixed(load) | {"KV cache": load.pages * sizing.page_bytes}
     notes = {"KV cache": f"{_size(sizing.page_bytes // PAGE_TOKENS)} a token"}
-    if layers := len(sizing.model.fp8_caches):
+    if layers := len(layers_in(sizing.model.caches, FP8)):
         notes["KV cache"] += f", with {layers} of {len(sizing.model.caches)} layers in FP8"
     yield f"Memory for {load}"
     for name, nbytes in (parts | {"total": sum(parts.values())}).items():
@@ -29,7 +30,9 @@ def card_table(sizing: Sizing, load: Load) -> Iterator[str]:
     yield f"Bandwidth limit for {load}, by NVIDIA's published figures"
     yield _reads(sizing, load)
     yield f"  {'card':12}{'GB':>5}{'GB/s':>8}{'tokens/s':>11}{'sequences that fit':>21}"
-    for card in (card for card in CARDS.values() if TARGETS[card.target].fp8 or not sizing.model.fp8_caches):
+    for card in (
+        card for card in CARDS.values() if TARGETS[card.target].fp8 or not layers_in(sizing.model.caches, FP8)
+    ):
         most = sizing.most_sequences(card, load.context)
         limit = f"{sizing.token_limit(card, load):,.0f}" if most >= load.sequences else "-"
         yield f"  {card.name:12}{card.gigabytes:5g}{card.bandwidth:8,g}{limit:>11}{most:21,}"

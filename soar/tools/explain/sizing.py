@@ -9,7 +9,7 @@ from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.cuda import GRAPH_RESERVE
 from soar.runtime.backends.weights import ALIGNMENT
-from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, page_bytes, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -40,7 +40,7 @@ class Load(NamedTuple):
 
 class Sizing:
     def __init__(self, model: ModelInfo, graph: Graph, plan: Plan) -> None:
-        self.model, self.page_bytes = model, sum(model.page_bytes())
+        self.model, self.page_bytes = model, page_bytes(model.caches)
         users = graph.users()
         weights = {node.attrs["name"]: node for node in users if node.op == "weight"}.values()
         self._weights = sum(_bytes(node) + -_bytes(node) % ALIGNMENT for node in weights)
@@ -51,7 +51,6 @@ class Sizing:
             for node in weights
         }
         self.weights_read = sum(_bytes(node) for node in weights if any(each.op != "lookup" for each in readers[node]))
-        self._attentions = [node.attrs for node in graph.nodes() if node.op == "paged_attention"]
 
     def fixed(self, load: Load) -> dict[str, int]:
         """Returns the bytes that are set aside before the KV pool takes the rest."""
@@ -92,11 +91,7 @@ class Sizing:
 
     def kv_read(self, load: Load) -> int:
         """Returns the bytes of KV that a decode step reads. A layer with a window reads only that many tokens."""
-        layers = self.model.page_bytes()
-        return load.sequences * sum(
-            min(load.context, each["window"] or load.context) * layers[each["layer"]] // PAGE_TOKENS
-            for each in self._attentions
-        )
+        return load.sequences * sum(spec.bytes_read(load.context) for spec in self.model.caches)
 
     def token_limit(self, card: Card, load: Load) -> float:
         """Returns the tokens a second of all the sequences, if steps took only the time to read weights and KV."""

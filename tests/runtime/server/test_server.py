@@ -17,7 +17,7 @@ import openai
 import pytest
 
 from soar import AsyncLLM, SoarError
-from soar.runtime import llm
+from soar.runtime.engine import start as engine_start
 from soar.runtime.options import LLMOptions
 from soar.runtime.server import process
 from soar.runtime.server.app import build_app
@@ -161,7 +161,7 @@ def test_a_fault_of_the_server_is_logged_and_reported(artifact, monkeypatch, cap
         async with httpx.AsyncClient(transport=transport, headers={"origin": "http://localhost"}) as client:
             return await client.post("http://localhost/v1/completions", json={"prompt": "a", "stream": stream})
 
-    monkeypatch.setattr(llm, "open_backend", parrot.opener(STEP))
+    monkeypatch.setattr(engine_start, "open_backend", parrot.opener(STEP))
     monkeypatch.setattr(CompletionReply, "_choice", lambda *_: 1 / 0)
     engine = AsyncLLM(artifact)
     response = asyncio.run(post())
@@ -295,7 +295,7 @@ def test_a_port_in_use_is_refused_before_loading(server):
 
 
 def test_a_port_taken_while_loading_is_refused(artifact, monkeypatch):
-    monkeypatch.setattr(llm, "open_backend", parrot.opener(STEP))
+    monkeypatch.setattr(engine_start, "open_backend", parrot.opener(STEP))
     with process.bind("127.0.0.1", 0) as rival, pytest.raises(SoarError, match="Cannot listen"):
         monkeypatch.setattr(process, "warm_up", lambda _: rival.listen())
         process.serve(artifact, LLMOptions(), replace(OPTIONS, port=rival.getsockname()[1]))
