@@ -9,7 +9,7 @@ import soar
 from tests.support.package import imports, modules
 from tests.support.paths import ROOT
 
-# A layer may import only from those after it. docs/architecture.md has the same order.
+# A layer may import only from those after it. The architecture page has the same order.
 COMPILER = (
     "__main__ cli compile_job tools compiler torch_backend tuning failures model_sources pipeline options "
     "added_passes export dump planning codegen frontend passes ops targets models runtime formats"
