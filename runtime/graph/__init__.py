@@ -7,7 +7,7 @@ inputs and outputs have names, by which its caller binds them. `op_table` lists 
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from soar.runtime.graph.columns import Columns
 from soar.runtime.graph.op_table import OPS, Op
@@ -53,13 +53,6 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)} {self.module}>"
 
 
-class CacheShape(NamedTuple):
-    """What one attention layer keeps for each token, once for keys and once for values."""
-
-    heads: int
-    head_size: int
-
-
 @dataclass
 class Graph:
     """A computation, which is whatever its outputs depend on. Each output is a computed node, under one name only."""
@@ -82,11 +75,6 @@ class Graph:
             for source in dict.fromkeys(node.inputs):
                 users[source].append(node)
         return users
-
-    def caches(self) -> list[CacheShape]:
-        """Returns the shape of each layer's KV cache."""
-        layers = {node.attrs["layer"]: node.attrs for node in self.nodes() if node.op == "paged_attention"}
-        return [CacheShape(layers[i]["kv_heads"], layers[i]["head_size"]) for i in range(len(layers))]
 
     def to_json(self) -> dict[str, Any]:
         numbers = {node: number for number, node in enumerate(self.nodes())}

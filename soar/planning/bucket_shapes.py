@@ -46,7 +46,7 @@ class Bucket:
 
     @property
     def rows(self) -> int:
-        return int(self.guard.sup)
+        return int(self.guard.stop) - 1  # not `sup`, which sympy takes 100 times as long to find
 
 
 def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
@@ -56,7 +56,7 @@ def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
     for stage in harness.stages:
         own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
         for guard in stage.guards:
-            buckets.append(Bucket(stage.name, guard, own, stage.opening, stage.min_contexts.get(int(guard.sup), 0)))
+            buckets.append(Bucket(stage.name, guard, own, stage.opening, stage.min_contexts.get(int(guard.stop) - 1, 0)))
     return buckets
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from soar.codegen.kernels import engine
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
 from soar.runtime.artifact.plan import SAMPLING_STAGES
+from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
 from soar.targets import Target
 
@@ -18,7 +19,7 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     few, many = guards_up_to(target.decode_buckets), guards_up_to(_mixed_buckets(target, max_tokens))
     prepare = [engine.prepare(target)]
     sampling = engine.sampling_stages(vocab_size, target)
-    kv_heads = graph.caches()[0].heads
+    kv_heads = cache_specs(graph)[0].heads
     split_contexts = {rows: _split_context(rows * kv_heads, target) for rows in target.decode_buckets}
     stages = [
         Stage("decode", few, TOKENS, prepare),
