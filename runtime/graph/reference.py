@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from soar.formats import format_of
-from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.graph import Graph, Node, in_order
 from soar.runtime.graph.pointwise import POINTWISE
 
@@ -51,11 +50,6 @@ class WholeSequences:
     def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor:
         sequences = zip(*(each.split(self._lengths) for each in (queries, *written)), strict=True)
         return torch.cat([attention(node, *sequence) for sequence in sequences])
-
-
-def as_tensor(stored: StoredTensor) -> Tensor:
-    """Returns a stored tensor in its own dtype, mapped rather than read."""
-    return torch.frombuffer(stored.map().data, dtype=getattr(torch, stored.dtype)).view(stored.shape)
 
 
 def widened(tensor: Tensor) -> Tensor:

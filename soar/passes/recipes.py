@@ -51,5 +51,5 @@ def _stored(weight: Node, checkpoint: Checkpoint) -> Tensor:
     """Returns a weight's tensor, mapped afresh each time so that what has been read does not stay resident."""
     name = weight.attrs["name"]
     tensor = checkpoint[name]
-    value = tensor.detach().cpu() if isinstance(tensor, Tensor) else reference.as_tensor(tensor)
+    value = tensor.detach().cpu() if isinstance(tensor, Tensor) else tensor.to_torch()
     return reference.weight_value(weight, {name: value})

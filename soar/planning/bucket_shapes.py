@@ -20,7 +20,7 @@ class Stage:
     guards: Sequence[sympy.Range]
     rows: str | None  # it runs the graph's kernels that have these rows, such as TOKENS
     opening: Sequence[Call] = ()  # the caller's own launches, which come before those
-    min_contexts: Mapping[int, int] = field(default_factory=dict)  # by a bucket's rows
+    min_contexts: Mapping[sympy.Range, int] = field(default_factory=dict)  # by guard
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
     buckets = []
     for stage in harness.stages:
         own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
-        for guard in stage.guards:
-            buckets.append(Bucket(stage.name, guard, own, stage.opening, stage.min_contexts.get(int(guard.stop) - 1, 0)))
+        buckets += [
+            Bucket(stage.name, each, own, stage.opening, stage.min_contexts.get(each, 0)) for each in stage.guards
+        ]
     return buckets
 
 

@@ -20,7 +20,7 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     prepare = [engine.prepare(target)]
     sampling = engine.sampling_stages(vocab_size, target)
     kv_heads = cache_specs(graph)[0].heads
-    split_contexts = {rows: _split_context(rows * kv_heads, target) for rows in target.decode_buckets}
+    split_contexts = {guard: _split_context(int(guard.sup) * kv_heads, target) for guard in few}
     stages = [
         Stage("decode", few, TOKENS, prepare),
         Stage("split", few, TOKENS, prepare, split_contexts),
