@@ -12,6 +12,7 @@ import json
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,9 @@ from soar import model_sources, pipeline
 from soar.codegen.source import Source
 from soar.export import weights
 from soar.frontend.adapter import CausalLM
+from soar.options import CompileOptions
 from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.language_model import engine_harness
 from soar.planning.plan_memory import sources_of
 from soar.planning.select_kernels import select_kernels
 from soar.planning.tile_tables import entry
@@ -85,14 +88,13 @@ def read_config(model: str) -> PreTrainedConfig:
 
 def optimised_graph(case: Case) -> Graph:
     graph = model_sources.captured_graph(CausalLM(read_config(case.model), case.dtype), case.dtype)
-    grids = None
+    grids = {}
     if case.weight_format == "fp8-block":
         matrices = (node for node in graph.nodes() if node.op == "weight" and "_proj" in node.attrs["name"])
         grids = {node.attrs["name"]: tuple(size // FP8_BLOCK for size in node.shape) for node in matrices}
-    changes = pipeline.Changes.of((), (), "auto" if grids else case.weight_format, case.kv_cache_dtype)
-    return pipeline.optimise(
-        graph, formats=model_sources._format_passes(changes, case.dtype, {}, grids), ranks=case.ranks
-    )
+    weight_format = model_sources.weight_format("auto" if grids else case.weight_format, case.dtype, bool(grids))
+    options = CompileOptions(kv_cache_dtype=case.kv_cache_dtype, tensor_parallel_size=case.ranks)
+    return pipeline.optimise(graph, options, weights=pipeline.Weights({}, grids, weight_format))
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -108,7 +110,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 def tuner_lines(graph: Graph, target: Target, sources: list[Source]) -> Iterator[str]:
     """Each candidate's tiles and kernels. It adds those kernels to `sources`."""
     target = replace(target, decode_buckets=(1, 16, 64, 160), mixed_buckets=(384, 2048))
-    buckets = select_kernels(bucket_shapes(graph, target, 0), target, graph.output.width)
+    buckets = select_kernels(bucket_shapes(graph, engine_harness(graph, target)), target)
     for contest in contests(buckets, target, 1 << 16):
         yield contest.problem.key
         shared = set.intersection(*({call.source for call in each.calls} for each in contest.entries.values()))
@@ -122,10 +124,11 @@ def record(case: Case, folder: Path) -> None:
     graph = optimised_graph(case)
     random = weights.random_weights(graph)
     texts = {"weights": [f"{name}: {tuple(weight)}" for name, weight in sorted(random.items())]}
+    harness = partial(engine_harness, random_dtypes={weight.dtype for weight in random.values()})
     sources: list[Source] = []
     for name in case.targets:
         target = replace(TARGETS[name], deterministic=case.deterministic)
-        executable = pipeline.plan(graph, target, random_dtypes={weight.dtype for weight in random.values()})
+        executable = pipeline.plan(graph, target, harness)
         texts[name] = list(plan_lines(executable.plan))
         sources += executable.sources
     if case.tuned:

@@ -20,6 +20,8 @@ from soar.failures import saved_on_failure
 from soar.formats import FORMATS
 from soar.models.folder import open_model
 from soar.options import CompileOptions
+from soar.planning.executable import build
+from soar.planning.language_model import engine_harness
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.checks import choice
@@ -38,13 +40,8 @@ def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Pat
     """Compiles a model folder, a hub id, a torch module or an earlier artifact into the folder `output`."""
     options = CompileOptions.from_keywords("soar.compile", keywords)
     targets = resolve_targets(options.target)
-    changes = pipeline.Changes.of(
-        options.disable_pass,
-        options.add_pass,
-        options.weight_format,
-        options.kv_cache_dtype,
-        options.tensor_parallel_size or 1,
-    )
+    arguments = {"model": model, "output": output} | vars(options) | {"target": targets}
+    options = pipeline.checked(options)
     destination = Path(output).expanduser().resolve()
     dump_folder = None if options.dump is None else Path(options.dump).expanduser()
     if options.tune:
@@ -52,8 +49,7 @@ def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Pat
     bound = cache_bound()  # a bad setting is refused before the slow part
     _check_model(model, options)
     _check_apart(destination, dump_folder, options.kernels)
-    optimise = partial(_optimise, model, options, changes)
-    arguments = {"model": model, "output": output} | vars(options) | {"target": targets}
+    optimise = partial(_optimise, model, options)
     with saved_on_failure(arguments, optimise), _explain_disk_errors(output):
         check_replaceable(destination)
         old = Artifact(model) if not isinstance(model, nn.Module) and is_artifact(model) else None
@@ -61,7 +57,7 @@ def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Pat
             options = _inherit(options, old)
         _check_split(options)
         targets = [replace(each, deterministic=bool(options.deterministic)) for each in targets]
-        additions = _Additions(_added_passes(changes, old), kernel_files(options.kernels, old))
+        additions = _Additions(_added_passes(options, old), kernel_files(options.kernels, old))
         dump = Dump(dump_folder, model)
         optimised = optimise(dump)
         if options.tune:
@@ -80,23 +76,20 @@ class _Additions(NamedTuple):
     kernels: KernelFiles
 
 
-def _optimise(
-    model: StrPath | nn.Module, options: CompileOptions, changes: pipeline.Changes, dump: Dump
-) -> model_sources.Optimised:
+def _optimise(model: StrPath | nn.Module, options: CompileOptions, dump: Dump) -> model_sources.Optimised:
     """Runs the graph passes on whichever kind of model was given."""
     if isinstance(model, nn.Module):
-        text = None if options.tokenizer is None else Path(options.tokenizer).expanduser()
-        return model_sources.from_module(model, text, options.dtype, options.random_weights, changes, dump)
+        return model_sources.from_module(model, options, dump)
     if is_artifact(model):
         if options.weight_format != "auto":
             raise SoarError(f"A rebuild keeps the weights of {model}. To choose their format, compile from the model.")
         old = Artifact(model)
         old.check_kv_cache(options.kv_cache_dtype)
-        return model_sources.from_artifact(old, options.dtype, options.random_weights, changes.disabled, dump)
+        return model_sources.from_artifact(old, options, dump)
     folder = open_model(
         model, weights=not options.random_weights, revision=options.revision, download_dir=options.download_dir
     )
-    return model_sources.from_model(folder, options.dtype, changes, dump)
+    return model_sources.from_model(folder, options, dump)
 
 
 def _write(
@@ -110,17 +103,16 @@ def _write(
     """Plans and builds the kernels of each target, and writes the artifact."""
     random = {} if model.has_weights else weights.random_weights(model.graph)
     dtypes = {weight.dtype for weight in random.values()}
+    harness = partial(engine_harness, max_tokens=max_tokens, random_dtypes=dtypes)
     plans = []
     for target in targets:
         with progress(f"Emitting {target.name} kernels"):
-            plans.append(
-                pipeline.plan(model.graph, target, max_tokens, dtypes, model.disabled, dump, additions.kernels)
-            )
+            plans.append(pipeline.plan(model.graph, target, harness, model.disabled, dump, additions.kernels))
     sources = [source for each in plans for source in each.sources]
     remedy = "Give the --target that it was written for. A rebuild drops it if --kernels names an empty folder."
     check_all_match(additions.kernels, sources, remedy)
     model.write_files(folder)
-    executables = [pipeline.build(each, target) for each, target in zip(plans, targets, strict=True)]
+    executables = [build(each, target) for each, target in zip(plans, targets, strict=True)]
     added = {"added_passes": additions.passes, "replaced_kernels": replaced_keys(sources)}
     options = {"disabled_passes": model.disabled, "deterministic": any(target.deterministic for target in targets)}
     write_artifact(folder, model.info, model.graph, executables, random, options | added)
@@ -149,10 +141,10 @@ def _check_split(options: CompileOptions) -> None:
             raise SoarError(f"{conflict} does not combine with a tensor_parallel_size above 1. Leave out one of them.")
 
 
-def _added_passes(changes: pipeline.Changes, old: Artifact | None) -> list[dict[str, str]]:
+def _added_passes(options: CompileOptions, old: Artifact | None) -> list[dict[str, str]]:
     if old is None:
-        return [{"name": each.name, "after": each.after} for each in changes.added]
-    if changes.added:
+        return [{"name": each.name, "after": each.after} for each in options.add_pass]
+    if options.add_pass:
         raise SoarError(f"{old.path} holds a graph that is already fused. To add a pass, compile from the model.")
     return old.manifest["options"]["added_passes"]  # their work is in the stored graph
 

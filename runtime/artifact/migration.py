@@ -9,6 +9,7 @@ from soar.formats.fp8 import Fp8
 from soar.runtime.artifact import minimum_driver
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.errors import SoarError
+from soar.runtime.graph import LOGITS
 
 FORMAT = 2
 
@@ -58,10 +59,16 @@ def require_kernels(
         raise SoarError(f"{artifact} has no kernel for {feature}. Rebuild it: {rebuild}")
 
 
-def migrate_graph(nodes: list[Json], version: int) -> list[Json]:
-    """Adds `dequantise` nodes. Format 1 had `unpack` for exact12, and FP8 scales as a third input of `linear`."""
+def migrate_graph(stored: Any, version: int) -> Json:
+    """Format 1 stored only a list of nodes, of which the last was the logits."""
     if version == FORMAT:
-        return nodes
+        return stored
+    nodes = _with_dequantise(stored)
+    return {"nodes": nodes, "outputs": {LOGITS: len(nodes) - 1}}
+
+
+def _with_dequantise(nodes: list[Json]) -> list[Json]:
+    """Adds `dequantise` nodes. Format 1 had `unpack` for exact12, and FP8 scales as a third input of `linear`."""
     migrated: list[Json] = []
     numbers: list[int] = []  # the new number of each old node
     dequantised: dict[tuple[int, ...], int] = {}  # by the parts that each reads

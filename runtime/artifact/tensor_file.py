@@ -9,11 +9,15 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from soar.runtime.errors import SoarError
 from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DTYPE_CODES = {
     "float64": "F64",
@@ -40,6 +44,12 @@ class StoredTensor:
     def map(self) -> np.ndarray:
         """Returns the tensor's bytes. They are resident while the array lives, and writes never reach the file."""
         return np.memmap(self.path, np.uint8, "c", self.offset, (self.nbytes,))
+
+    def to_torch(self) -> "Tensor":
+        """Returns the tensor in its own dtype, mapped rather than read. A GPU's runtime never calls this."""
+        import torch
+
+        return torch.frombuffer(self.map().data, dtype=getattr(torch, self.dtype)).view(self.shape)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

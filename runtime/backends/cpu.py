@@ -11,7 +11,7 @@ from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.interface import Backend, StepInput, Wait
 from soar.runtime.cache.spec import CacheSpec, page_bytes
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, reference
+from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Node, reference
 from soar.runtime.options import EngineOptions, host_memory
 
 
@@ -61,7 +61,7 @@ class CpuBackend(Backend):
             [node for node in nodes if node.rows == rows and node.op != "input"] for rows in (TOKENS, LOGIT_ROWS)
         )
         self._body = reference.Routine(body, self.cache, [source for node in head for source in node.inputs], group)
-        self._head, self._output = reference.Routine(head, group=group), graph.output
+        self._head, self._output = reference.Routine(head, group=group), graph.outputs[LOGITS]
         self._hidden: dict[Node, Tensor] = {}
         self._logits = np.empty((0, model.vocab_size), np.float32)
         mask_rows = max(self.layout.max_seqs, self.head_rows)
@@ -139,9 +139,7 @@ def _one_row(inputs: dict[Node, Tensor], row: int) -> dict[Node, Tensor]:
 def _load_weights(artifact: Artifact, rank: int = 0) -> dict[str, Tensor]:
     if (file := artifact.model.weight_files()[rank]) in artifact.files:
         artifact.checked(file)
-    tensors = {
-        name: _for_references(reference.as_tensor(stored).clone()) for name, stored in artifact.tensors(rank).items()
-    }
+    tensors = {name: _for_references(stored.to_torch().clone()) for name, stored in artifact.tensors(rank).items()}
     for name, weight in artifact.random_weights.items():
         values = torch.from_numpy(engine_reference.random_fill(name, weight))
         tensors[name] = _for_references(values.to(getattr(torch, weight.dtype)))

@@ -1,5 +1,6 @@
 """An NVIDIA GPU, through the driver alone."""
 
+import copy
 import ctypes
 import struct
 import time
@@ -74,6 +75,13 @@ class CudaDevice:
         self._overlap = cu.CUlaunchAttribute()
         self._overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self._overlap.value.programmaticStreamSerializationAllowed = 1
+
+    def on_stream(self, stream: Any) -> "CudaDevice":
+        """Returns a view of the device that binds launches to the caller's stream. It has tensor maps of its own."""
+        view = copy.copy(self)
+        view.stream = stream
+        view._tensor_maps = {}
+        return view
 
     def _own(self, release: Callable[[Any], Any], result: tuple[Any, ...]) -> Any:
         self._owned.append((release, handle := check(result)))

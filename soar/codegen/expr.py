@@ -54,7 +54,7 @@ class Apply:
 class Reduce:
     """A mean or a sum over the columns of the tile."""
 
-    function: Literal["mean", "sum"]
+    function: Literal["mean", "sum", "amax"]
     operand: "Expr"
     group: int
     name: str

@@ -23,7 +23,6 @@ from soar.codegen.expr import (
     walk,
 )
 from soar.formats.base import DENSE, WeightFormat
-from soar.passes.analysis.fusion import CORES
 from soar.passes.fuse_epilogues import section_of
 from soar.runtime.graph import Node
 from soar.runtime.graph.columns import Columns, Strided
@@ -58,8 +57,12 @@ class Fused:
 
     def __init__(self, nodes: Sequence[Node], users: dict[Node, list[Node]]) -> None:
         self.nodes, self._users = list(nodes), users
-        self.core = next((node for node in nodes if node.op in CORES), None)
+        self.core = next((node for node in nodes if node.traits.kind == "core"), None)
         self.stored = [node for node in nodes if not users[node] or any(user not in nodes for user in users[node])]
+
+    def is_callers(self, node: Node) -> bool:
+        """Whether a value is in memory of the graph's caller, as an input or an output is."""
+        return node.op == "input" or any(user.op == "output" for user in self._users[node])
 
     @cached_property
     def prologue(self) -> list[Node]:
@@ -128,7 +131,7 @@ class _Translator:
             eps=norm.attrs["eps"] if norm else None,
             dtype=matrix.dtype,
             weight_format=weight_format,
-            x_is_padded=x.op != "input",
+            x_is_padded=not self.fused.is_callers(x),
         )
 
     def _pointer(self, operand: Operand, role: str, key: object = None) -> Pointer:
@@ -168,8 +171,13 @@ class _Translator:
             case "write_kv":
                 value, scales = self._value(node.inputs[0], node, paired), node.inputs[2:]
                 return apply("div", value, self._load(scales[0], "kv_scale", paired)) if scales else value
-            case "mean" | "sum":
-                return Reduce(node.op, self._value(node.inputs[0], node, paired), node.attrs["group"], node.op + "s")
+            case "mean" | "sum" | "amax":
+                return Reduce(
+                    node.op,
+                    self._value(node.inputs[0], node, paired),
+                    node.attrs["group"],
+                    "largest" if node.op == "amax" else node.op + "s",
+                )
             case "norm":
                 return _norm(self._value(node.inputs[0], node, paired), **node.attrs)
             case "rotary":

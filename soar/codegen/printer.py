@@ -85,13 +85,7 @@ class Printer:
                 text = self._call(expr)
                 return self._bind(expr.name or "y", text) if expr.name or self._uses[expr] > 1 else text
             case Reduce():
-                values = self.text(expr.operand)
-                if self.scope.inside:
-                    values = f"tl.where({self.scope.inside}, {values}, 0.0)"
-                elif _is_one_column(expr.operand):
-                    values = f"tl.broadcast_to({values}, [{', '.join(self.scope.shape)}])"
-                total = f"tl.sum({values}, 1)[:, None]"
-                return self._bind(expr.name, f"{total} / {expr.group}" if expr.function == "mean" else total)
+                return self._bind(expr.name, self._reduce(expr))
             case Half():
                 return self._halves(expr.operand)[expr.odd]
             case Interleave():
@@ -120,6 +114,19 @@ class Printer:
             for i, operand in enumerate(expr.operands)
         ]
         return ast.unparse(ast.parse(formula.format(*operands)))  # drops the parentheses that are not needed
+
+    def _reduce(self, expr: Reduce) -> str:
+        values = self.text(expr.operand)
+        if self.scope.inside:
+            nothing = self.text(Constant(-math.inf if expr.function == "amax" else 0.0))
+            values = f"tl.where({self.scope.inside}, {values}, {nothing})"
+        elif _is_one_column(expr.operand):
+            values = f"tl.broadcast_to({values}, [{', '.join(self.scope.shape)}])"
+        if expr.function == "amax":  # tl.max passes over a NaN, which the sum brings back
+            each = self._bind("compared", values)
+            return f"(tl.max({each}, 1) + tl.sum(tl.where({each} != {each}, {each}, 0.0), 1))[:, None]"
+        total = f"tl.sum({values}, 1)[:, None]"
+        return f"{total} / {expr.group}" if expr.function == "mean" else total
 
     def _halves(self, expr: Expr) -> list[str]:
         if ("halves", expr) not in self._text:

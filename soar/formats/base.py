@@ -41,6 +41,7 @@ class WeightFormat:
     planes: ClassVar[int] = 1  # the runs of words, side by side in a row, over which each weight's bits are spread
     column_group: ClassVar[int] = 1  # the columns that are stored together, and so are loaded together
     has_exceptions: ClassVar[bool] = False  # whether its parts `starts`, `columns` and `values` list outliers
+    is_column_major: ClassVar[bool] = False  # whether the matrix is stored transposed
 
     @property
     def is_quantised(self) -> bool:

@@ -1,21 +1,16 @@
 """Chooses a schedule and tile sizes for each fused kernel in each bucket."""
 
 from soar.codegen import schedules
-from soar.codegen.kernels import engine
 from soar.codegen.schedules import emit
 from soar.codegen.source import Call
 from soar.planning.bucket_shapes import Bucket
 from soar.targets import Target
 
 
-def select_kernels(buckets: list[Bucket], target: Target, vocab: int) -> list[Bucket]:
-    sampling, prepare = engine.sampling_stages(vocab, target), engine.prepare(target)
+def select_kernels(buckets: list[Bucket], target: Target) -> list[Bucket]:
     for bucket in buckets:
-        bucket.calls = (
-            [prepare] if bucket.stage in ("decode", "split", "mixed") else list(sampling.get(bucket.stage, []))
-        )
         bucket.calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
-        bucket.calls += [call for calls in bucket.calls_of.values() for call in calls]
+        bucket.calls = [*bucket.opening, *(call for calls in bucket.calls_of.values() for call in calls)]
     return buckets
 
 

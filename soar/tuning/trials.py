@@ -50,7 +50,7 @@ def contests(buckets: list[Bucket], target: Target, max_length: int) -> Iterator
     """Yields a contest for each distinct problem, those with the fewest rows first."""
     seen = set()
     for bucket in sorted(buckets, key=lambda bucket: bucket.rows):
-        own = bucket.calls[: len(bucket.calls) - len(model_calls(bucket, target))]  # the engine's kernels
+        own = list(bucket.opening)
         for problem in (
             each for fused in bucket.kernels for each in problems(fused, bucket.stage, bucket.rows, target)
         ):

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 from soar.codegen.build.cubins import build_cubins
-from soar.codegen.kernels import engine as engine_kernels
 from soar.codegen.schedules import Problem, Tiles
 from soar.export.weights import random_weights
 from soar.export.writer import write_artifact
-from soar.pipeline import Executable, build
 from soar.planning.bucket_shapes import Bucket, bucket_shapes
+from soar.planning.executable import Executable, build
+from soar.planning.language_model import engine_harness
 from soar.planning.plan_memory import lasting_values, plan_memory, sources_of
 from soar.planning.select_kernels import select_kernels
 from soar.planning.tile_tables import entry, remember, with_known_tiles
@@ -66,7 +66,7 @@ def local_target(targets: list[Target]) -> Target:
 def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None:
     deadline, graph, target = time.monotonic() + seconds, first_layers(graph), with_known_tiles(target)
     model = replace(model, caches=cache_specs(graph), max_length=min(model.max_length, 2 * LONG_CONTEXT + 2))
-    buckets = select_kernels(bucket_shapes(graph, target, 0), target, model.vocab_size)
+    buckets = select_kernels(bucket_shapes(graph, engine_harness(graph, target)), target)
     pending, tuned = contests(buckets, target, model.max_length), 0
     with progress("Tuning", seconds) as advance:
         while (began := time.monotonic()) < deadline and (some := list(islice(pending, CONTESTS_AT_A_TIME))):
@@ -84,12 +84,12 @@ def _hold(
     """Builds an artifact that holds the model's own programs and the contests' entries, and times those."""
     entries = _buildable(some, target)
     weights, caches = random_weights(graph), {spec.dtype for spec in model.caches}
-    helpers = engine_kernels.helpers(caches | {weight.dtype for weight in weights.values()}, target.pdl)
+    harness = engine_harness(graph, target, random_dtypes=caches | {weight.dtype for weight in weights.values()})
     everything = buckets + list(entries.values())
-    plan = plan_memory(graph, everything, helpers, target, reuse=True)
+    plan = plan_memory(graph, everything, harness, target, reuse=True)
     programs = dict(zip(entries, plan.programs[len(buckets) :], strict=True))
     plan = replace(plan, programs=plan.programs[: len(buckets)])
-    executable = build(Executable(plan, sources_of(everything, helpers), {}), target)
+    executable = build(Executable(plan, sources_of(everything, harness.helpers), {}), target)
     pool = max(step.pages for contest in some for step in contest.steps) * PAGE_TOKENS
     with tempfile.TemporaryDirectory(prefix="soar-") as folder, closing(CudaDevice()) as device:
         write_artifact(Path(folder), model, graph, [executable], weights, {})

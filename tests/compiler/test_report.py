@@ -54,8 +54,8 @@ def report_with_text(text, folder, monkeypatch):
     see = dump.graph
 
     def with_a_rule(name, graph, report):
-        report.record(text, graph.output, None)
-        report.record(text, graph.output, text)
+        report.record(text, graph.outputs["logits"], None)
+        report.record(text, graph.outputs["logits"], text)
         see(name, graph, report)
 
     monkeypatch.setattr(dump, "graph", with_a_rule)

@@ -15,7 +15,7 @@ from soar.formats import exact12
 from soar.passes.quantise_weights import part_recipes
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text, describe
-from soar.runtime.graph import Graph, reference
+from soar.runtime.graph import reference
 from soar.targets import TARGETS
 from soar.tools.explain.command import explain
 from soar.tools.verify.command import verify
@@ -44,8 +44,8 @@ def artifact(tiny, tmp_path_factory):
 def exceptions_after_a_round_trip(matrix):
     weight = ops.weight("matrix", tuple(matrix.shape), "bfloat16")
     parts = part_recipes(weight, exact12.Exact12(), {"matrix": matrix})
-    restored = reference.run(
-        Graph(ops.dequantise(parts, exact12.Exact12(), weight.shape, "bfloat16")), {}, {"matrix": matrix}
+    restored = reference.static_value(
+        ops.dequantise(parts, exact12.Exact12(), weight.shape, "bfloat16"), {"matrix": matrix}
     )
     assert torch.equal(restored.view(torch.int32), matrix.float().view(torch.int32))
     return parts[-1].width - 1

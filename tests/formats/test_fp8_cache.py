@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 import soar
-from soar import LLM, SamplingParams, SoarError, model_sources, pipeline
+from soar import LLM, SamplingParams, SoarError, model_sources
 from soar.dump import Dump
 from soar.models.folder import open_model
+from soar.options import CompileOptions
 from soar.passes.analysis.ranges import Ranges
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text, describe
@@ -75,8 +76,8 @@ def test_every_variant_passes_the_gate_at_awkward_shapes(family, dtype, tmp_path
 def test_the_worst_input_of_each_column_meets_its_bound_and_does_not_pass_it(tiny):
     """For a column after a norm, that is a row which points along the column's weights."""
     model = tiny("qwen2").model
-    graph = model_sources.from_model(open_model(tiny("qwen2").folder), "auto", pipeline.Changes(), Dump(None)).graph
-    tensors = {name: reference.as_tensor(each) for name, each in Artifact(tiny("qwen2").artifact).tensors().items()}
+    graph = model_sources.from_model(open_model(tiny("qwen2").folder), CompileOptions(), Dump(None)).graph
+    tensors = {name: each.to_torch() for name, each in Artifact(tiny("qwen2").artifact).tensors().items()}
     ranges = Ranges(lambda node: tensors[node.attrs["name"]] if node.op == "weight" else reference.operation(node)())
     keys, values = [ranges.bound(node.inputs[0]) for node in graph.nodes() if node.op == "write_kv"][:2]
     layer = model.model.layers[0]

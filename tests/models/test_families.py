@@ -10,11 +10,10 @@ from soar import pipeline
 from soar.frontend.adapter import CausalLM
 from soar.model_sources import captured_graph
 from soar.models.folder import open_model
-from soar.passes.rewrite import Report
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.graph import Graph
 from tests.support.families import FAMILIES, logits, random_prompts
-from tests.support.small_graphs import assert_close, assert_generates_like, evaluate
+from tests.support.small_graphs import assert_close, assert_generates_like, evaluate, optimised
 
 (PROMPT,) = random_prompts([19])
 DISABLED = [[name] for name in pipeline.OPTIONAL_PASSES] + [list(pipeline.OPTIONAL_PASSES)]
@@ -35,17 +34,16 @@ def captured(tiny):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_graph_is_the_model_after_every_pass(family, tiny, captured):
     graph, tensors, wanted = captured(family), tiny(family).model.state_dict(), logits(tiny(family).model, PROMPT)
-    assert_close(evaluate(graph, tensors, PROMPT), wanted)
-    for each in pipeline.GRAPH_PASSES:
-        graph = each.run(graph, Report())
-        assert_close(evaluate(graph, tensors, PROMPT), wanted)
+    pipeline.optimise(
+        graph, dump=pipeline.Watcher(lambda _, each: assert_close(evaluate(each, tensors, PROMPT), wanted))
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_graph_is_right_without_any_optional_pass(family, tiny, captured):
     tensors, wanted = tiny(family).model.state_dict(), logits(tiny(family).model, PROMPT)
     for disabled in DISABLED:
-        assert_close(evaluate(pipeline.optimise(captured(family), disabled), tensors, PROMPT), wanted)
+        assert_close(evaluate(optimised(captured(family), disabled), tensors, PROMPT), wanted)
 
 
 def switches():

@@ -55,7 +55,7 @@ def test_as_published_and_as_saved_again(name, tmp_path):
         positions = rows * (config.max_position_embeddings - 1) // 8
         wanted = oracle(tokens, position_ids=positions[None], attention_mask=torch.ones_like(tokens)).logits[0]
         inputs = {"tokens": tokens[0], "positions": positions, "logit_rows": rows}
-        assert_close(reference.run(graph, inputs, oracle.state_dict()), wanted.detach())
+        assert_close(reference.run(graph, inputs, oracle.state_dict())["logits"], wanted.detach())
 
 
 def test_the_published_mixture_of_experts_is_refused_by_name(tmp_path):

@@ -15,7 +15,7 @@ from unittest.mock import patch
 import pytest
 
 import soar
-from soar import compiler, model_sources, pipeline
+from soar import compiler, model_sources
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.graph import Graph
 
@@ -58,7 +58,7 @@ def taking(folder):
         graph = Graph.from_json(json.loads((folder / CAPTURED).read_text()))
         with (
             patch.object(model_sources, "captured_graph", return_value=graph),
-            patch.object(pipeline, "build", partial(with_kernels_of, stored)),
+            patch.object(compiler, "build", partial(with_kernels_of, stored)),
         ):
             return compiler.compile(model, output, **options)
 

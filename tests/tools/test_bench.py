@@ -17,6 +17,7 @@ from soar.codegen.kernels.matmul.matvec import MatvecTiles
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.planning import tile_tables
 from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.language_model import engine_harness
 from soar.planning.select_kernels import select_kernels
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.cache.spec import cache_specs
@@ -163,7 +164,7 @@ def test_trials_run_on_the_first_layers_and_differ_in_one_choice(tmp_path, monke
     assert (len(cache_specs(short)), len(cache_specs(whole))) == (2, 3)
 
     target = replace(SM90, decode_buckets=(4,), mixed_buckets=(16,))
-    buckets = select_kernels(bucket_shapes(short, target, 0), target, 101)
+    buckets = select_kernels(bucket_shapes(short, engine_harness(short, target)), target)
     contest = next(
         each for each in trials.contests(buckets, target, 1024) if isinstance(each.problem, AttentionProblem)
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import soar
-from soar import LLM, pipeline
+from soar import LLM
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
@@ -64,7 +64,7 @@ def settings(text):
 
 def test_it_needs_only_a_config_and_builds_nothing(tiny, tmp_path, monkeypatch):
     tiny("llama").model.config.save_pretrained(tmp_path)
-    monkeypatch.delattr(pipeline, "build_cubins")
+    monkeypatch.delattr("soar.planning.executable.build_cubins")
     monkeypatch.delattr(cuda, "find_gpu")
     text = explain(str(tmp_path))
     names = ["norm_matvec_rotary_cache", "attend", "matvec_residual", "norm_matvec_silu", "matvec_residual"]

@@ -123,7 +123,7 @@ def test_a_capture_that_errs_by_less_than_bfloat16_does(verify, monkeypatch):
 def test_a_pass_whose_graph_cannot_run(verify):
     @runs_after("capture")
     def invent_op(graph, report):
-        graph.output.inputs[0].op = "swizzle"
+        graph.outputs["logits"].inputs[0].op = "swizzle"
         return graph
 
     *verdict, out = verify(add_pass=[invent_op])

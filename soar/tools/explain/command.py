@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from soar import model_sources, pipeline
 from soar.models.folder import open_model
+from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
@@ -37,12 +38,12 @@ def explain(
     cache = kv_cache_name(kv_cache_dtype)
     if artifact:
         artifact.check_kv_cache(cache)
-        built = model_sources.from_artifact(
-            artifact, dtype, True, artifact.manifest["options"]["disabled_passes"], notes
-        )
+        disabled = artifact.manifest["options"]["disabled_passes"]
+        options = CompileOptions(dtype=dtype, random_weights=True, disable_pass=disabled)
+        built = model_sources.from_artifact(artifact, options, notes)
     else:
         folder = open_model(model, weights=False, revision=revision, download_dir=download_dir)
-        built = model_sources.from_model(folder, dtype, pipeline.Changes(kv_cache_dtype=cache), notes)
+        built = model_sources.from_model(folder, CompileOptions(dtype=dtype, kv_cache_dtype=cache), notes)
     load, target = _load(built.info, context, concurrency), card.target if card else GPU_TARGETS[-1]
     with progress("Planning kernels and memory"):
         settings = replace(TARGETS[target], deterministic=bool(artifact and artifact.deterministic))

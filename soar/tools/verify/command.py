@@ -17,6 +17,7 @@ from soar.models.folder import ModelFolder, open_model
 from soar.models.text import export_text
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
+from soar.planning.executable import Executable, build
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
@@ -47,7 +48,7 @@ class Subject(NamedTuple):
     """A target's plan, and which of its kernels to check."""
 
     target: Target
-    executable: pipeline.Executable
+    executable: Executable
     keys: Sequence[str]
 
 
@@ -56,7 +57,7 @@ def verify(model: str | os.PathLike[str], **keywords: Any) -> int:
     options = CompileOptions(**{name: keywords.pop(name) for name in VERIFIED_OPTIONS if name in keywords})
     checks = VerifyOptions.from_keywords("verify", keywords)
     targets = [replace(each, deterministic=bool(options.deterministic)) for each in _targets(checks.target)]
-    changes = pipeline.Changes.of(options.disable_pass, options.add_pass, options.weight_format, options.kv_cache_dtype)
+    options = pipeline.checked(options)
     files = kernel_files(options.kernels)
     if is_artifact(model):
         raise SoarError(f"{model} is an artifact, which transformers cannot run. Give the model that it was made from.")
@@ -67,7 +68,7 @@ def verify(model: str | os.PathLike[str], **keywords: Any) -> int:
         with tempfile.TemporaryDirectory(prefix="soar-") as scratch:
             oracle = _oracle(folder, info, checks.tokens, Path(scratch))
             findings.heading("Passes: the logit error against transformers, both in float32")
-            optimised = check_passes(folder, options.dtype, changes, oracle, findings)
+            optimised = check_passes(folder, options, oracle, findings)
             _check_plans(optimised, _subjects(optimised, targets, files), oracle, Path(scratch), findings)
     except Departure as departure:
         print(f"\nThe first to depart is {departure}.")
@@ -94,7 +95,7 @@ def _cut(whole: ModelFolder, layers: int | None, dtype: str) -> tuple[ModelFolde
     folder = first_layers(whole, layers) if layers else whole
     try:
         return folder, model_sources.from_model(
-            folder, dtype, pipeline.Changes(pipeline.OPTIONAL_PASSES), Dump(None)
+            folder, CompileOptions(dtype=dtype, disable_pass=pipeline.OPTIONAL_PASSES), Dump(None)
         ).info
     except SoarError as error:
         if folder is whole:
@@ -132,7 +133,7 @@ def _check_plans(
 ) -> None:
     assert isinstance(model.graph, PackedGraph)
     local, *others = subjects
-    executables = [pipeline.build(local.executable, local.target), *map(_without_cubins, others)]
+    executables = [build(local.executable, local.target), *map(_without_cubins, others)]
     model.write_files(scratch)
     write_artifact(scratch, model.info, model.graph, executables, {}, {})
     artifact = Artifact(scratch)
@@ -154,11 +155,11 @@ def _check_plans(
             check_end_to_end(runner, oracle, findings)
 
 
-def _without_cubins(subject: Subject) -> pipeline.Executable:
+def _without_cubins(subject: Subject) -> Executable:
     """Drops the cubins, which the interpreter does not need. A user's kernel must still build."""
     keys = replaced_keys(subject.executable.sources)
     own = [source for source in subject.executable.sources if source.key in keys]
-    pipeline.build(replace(subject.executable, sources=own), subject.target)
+    build(replace(subject.executable, sources=own), subject.target)
     return subject.executable
 
 

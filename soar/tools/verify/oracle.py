@@ -19,7 +19,6 @@ from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
 from soar.models.quantised import grid
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import reference
 
 SCORED_ROWS = 128  # of each text, the last
 FLOAT32_FLOOR = 1e-4
@@ -132,10 +131,10 @@ def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
     """Returns a copy with its FP8 matrices in float32, since transformers reads FP8 only with further packages."""
     if not folder.scales:
         return folder
-    tensors = {key: reference.as_tensor(stored).clone() for key, stored in folder.tensors.items()}
+    tensors = {key: stored.to_torch().clone() for key, stored in folder.tensors.items()}
     for key, stored in folder.tensors.items():
         if scales := folder.scales.get(stored):
-            tensors[key] = Fp8().decode(tensors[key], reference.as_tensor(scales).float().view(grid(scales)))
+            tensors[key] = Fp8().decode(tensors[key], scales.to_torch().float().view(grid(scales)))
     save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
     return replace(folder, path=place)
 

@@ -10,32 +10,31 @@ from soar import model_sources, pipeline
 from soar.formats import FORMATS
 from soar.frontend.adapter import CausalLM
 from soar.models.folder import ModelFolder
+from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.tensor_file import StoredTensor
-from soar.runtime.graph import Graph, reference
+from soar.runtime.graph import LOGITS, Graph, reference
 from soar.tools.verify.findings import Findings, cause
 from soar.tools.verify.oracle import Errors, Oracle, scored_positions
 
 
 def check_passes(
-    folder: ModelFolder, dtype: str, changes: pipeline.Changes, oracle: Oracle, findings: Findings
+    folder: ModelFolder, options: CompileOptions, oracle: Oracle, findings: Findings
 ) -> model_sources.Optimised:
     limit = oracle.float32_limit
 
     def check(name: str, graph: Graph) -> None:
         nonlocal limit
         is_quantising = name == quantise_weights.__name__
-        if is_quantising and changes.weight_format in FORMATS and FORMATS[changes.weight_format].is_lossless:
+        if is_quantising and options.weight_format in FORMATS and FORMATS[options.weight_format].is_lossless:
             _check_lossless(name, graph, oracle, findings)
             return
         if is_quantising and folder.scales:  # from here on, the graph names the checkpoint's FP8 values and scales
             tensors, _ = model_sources.read_weights(CausalLM(folder.config, "float32"), folder)
-            oracle.weights |= {
-                key: reference.as_tensor(each) for key, each in tensors.items() if isinstance(each, StoredTensor)
-            }
+            oracle.weights |= {key: each.to_torch() for key, each in tensors.items() if isinstance(each, StoredTensor)}
         try:
             errors = oracle.errors(logits := _logits(graph, oracle))
         except Exception as error:
@@ -56,7 +55,7 @@ def check_passes(
             limit = Errors(errors.mean + limit.mean, errors.worst + limit.worst)
         findings.record("the pass", name, errors.within(limit), errors.describe(limit))
 
-    return model_sources.from_model(folder, dtype, changes, pipeline.Watcher(check))
+    return model_sources.from_model(folder, options, pipeline.Watcher(check))
 
 
 def _check_lossless(name: str, graph: Graph, oracle: Oracle, findings: Findings) -> None:
@@ -66,35 +65,35 @@ def _check_lossless(name: str, graph: Graph, oracle: Oracle, findings: Findings)
         recipes = [graph.recipes[part.attrs["name"]] for part in matrix.inputs]
         roots = replace(matrix, inputs=recipes), recipes[0].inputs[0]
         if not torch.equal(
-            *(reference.run(Graph(each), {}, oracle.weights).bfloat16().view(torch.int16) for each in roots)
+            *(reference.static_value(each, oracle.weights).bfloat16().view(torch.int16) for each in roots)
         ):
             raise findings.departure("the pass", name, f"It changes {matrix.inputs[0].attrs['name']}")
     findings.agree(name, f"{len(matrices)} matrices unpack to the same bits")
 
 
 def _captured(folder: ModelFolder, dtype: str) -> Graph:
-    graphs: list[list[dict[str, Any]]] = []
+    graphs: list[dict[str, Any]] = []
     watcher = pipeline.Watcher(lambda _, graph: graphs.append(graph.to_json()))
-    model_sources.from_model(folder, dtype, pipeline.Changes(pipeline.OPTIONAL_PASSES), watcher)
+    model_sources.from_model(folder, CompileOptions(dtype=dtype, disable_pass=pipeline.OPTIONAL_PASSES), watcher)
     return Graph.from_json(graphs[0])
 
 
 def _logits(graph: Graph, oracle: Oracle) -> Tensor:
     tensors, parts = oracle.weights, []
     if isinstance(graph, PackedGraph):
-        tensors = {name: reference.run(Graph(recipe), {}, tensors) for name, recipe in graph.recipes.items()}
+        tensors = {name: reference.static_value(recipe, tensors) for name, recipe in graph.recipes.items()}
     for text in oracle.texts:
         inputs = dict.fromkeys(("positions", "slots"), torch.arange(len(text)))
         inputs |= {"tokens": torch.tensor(text), "logit_rows": torch.tensor(scored_positions(text))}
-        parts.append(reference.run(graph, inputs, tensors, reference.WholeSequences([len(text)])))
+        parts.append(reference.run(graph, inputs, tensors, reference.WholeSequences([len(text)]))[LOGITS])
     return torch.cat(parts)
 
 
 def check_weights(artifact: Artifact, graph: PackedGraph, oracle: Oracle, findings: Findings) -> None:
     """Checks that the artifact holds the weights as transformers loads them, with which the passes were judged."""
     for name, stored in artifact.tensors().items():
-        got = reference.as_tensor(stored)
-        wanted = reference.run(Graph(graph.recipes[name]), {}, oracle.weights).to(got.dtype)
+        got = stored.to_torch()
+        wanted = reference.static_value(graph.recipes[name], oracle.weights).to(got.dtype)
         tolerance = torch.finfo(got.dtype).eps if got.is_floating_point() else 0
         if not torch.allclose(got.float(), wanted.float(), rtol=tolerance, atol=0):
             raise findings.departure("the stored weight", name, "It is not what transformers loads")

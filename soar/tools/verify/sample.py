@@ -54,7 +54,7 @@ class Sample:
         self._expected: dict[tuple[Node, ...], dict[Node, Expected]] = {}
         inputs = dict.fromkeys(("positions", "slots"), torch.cat([torch.arange(length) for length in lengths]))
         inputs |= {"tokens": torch.from_numpy(np.concatenate(texts)), "logit_rows": torch.from_numpy(self.picked)}
-        tensors = {name: reference.as_tensor(stored) for name, stored in artifact.tensors().items()}
+        tensors = {name: stored.to_torch() for name, stored in artifact.tensors().items()}
         self._values = reference.evaluate(graph, inputs, tensors, self._cache, keep)
 
     def inputs(self, fused: Fused) -> dict[Node, Tensor]:

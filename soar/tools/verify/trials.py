@@ -7,6 +7,7 @@ from typing import NamedTuple
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Descriptor
 from soar.planning.bucket_shapes import Bucket, bucket_shapes
+from soar.planning.language_model import engine_harness
 from soar.planning.select_kernels import model_calls
 from soar.runtime.artifact.plan import Argument, Launch, Plan, Program
 from soar.runtime.graph import Graph, Node
@@ -25,7 +26,7 @@ class Trial(NamedTuple):
 
 def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[str]) -> list[Trial]:
     """Picks each kernel in the smallest program that has it, and those of `twice` in the largest too."""
-    buckets = bucket_shapes(graph, target, 0)
+    buckets = bucket_shapes(graph, engine_harness(graph, target))
     every = [trial for pair in zip(buckets, plan.programs, strict=True) for trial in _trials(*pair, target)]
     every.sort(key=lambda trial: trial.program.rows)
     uses: dict[str, list[int]] = {}

@@ -16,7 +16,7 @@ def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[Matmul
     n, k = hooks.matrix
     dense = MatmulProblem(rows, n, k, hooks.dtype, bool(fused.prologue), deterministic=target.deterministic)
     if not hooks.weight_format.is_quantised:
-        return [dense]
+        return [replace(dense, weight_format=hooks.weight_format)]
     if (feature := hooks.weight_format.needs) and not getattr(target, feature):
         remedy = f"Use --target {targets_with(feature)}, or weights in 16 bits."
         raise SoarError(f"{target.name} cannot read {feature.upper()}. {remedy}")

@@ -36,6 +36,8 @@ class Matvec(MatmulSchedule[MatvecTiles]):
     def declines(self, problem: MatmulProblem, target: Target) -> str | None:
         if problem.rows > 1:
             return "it takes one row"
+        if problem.weight_format.is_column_major:
+            return "it reads along the rows of the weights"
         return "it adds in another order than the tensor cores" if problem.deterministic else None
 
     def default(self, problem: MatmulProblem, target: Target) -> MatvecTiles:

@@ -96,7 +96,8 @@ def fit(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> BlockTiles
     tiles = replace(tiles, k=max(min(tiles.k, weights.scale_block or tiles.k), weights.column_group))
     if weights.is_packed:
         tiles = replace(tiles, m=power_of_two(tiles.m), flipped=True, persistent=False, norm_first=True)
-    tma = tiles.tma and target.tma and problem.k * problem.weight_bytes % 16 == 0
+    strides = (problem.k, problem.n) if weights.is_column_major else (problem.k,)
+    tma = tiles.tma and target.tma and all(stride * problem.weight_bytes % 16 == 0 for stride in strides)
     # Rows that are not yet normalised could overflow float16, and each program repeats the work on them.
     norm_first = tiles.norm_first or tiles.m > 32 or tiles.split > 1 or problem.dtype == "float16"
     tiles = replace(

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import sympy
 
 from soar.codegen.hooks import Hooks
 from soar.codegen.kernels.describe import name_of, pointer_parameters
+from soar.codegen.kernels.matmul.matvec import Matvec
 from soar.codegen.kernels.matmul.printing import print_sections, template_values
 from soar.codegen.kernels.matmul.problem import MatmulProblem, MatmulSchedule, Product
 from soar.codegen.kernels.matmul.tile_rules import BlockTiles, by_rule, fit, worth_timing
@@ -23,7 +25,7 @@ class TiledMatmul(MatmulSchedule[BlockTiles]):
     tiles_type = BlockTiles
 
     def declines(self, problem: MatmulProblem, target: Target) -> str | None:
-        return "one row would waste the tensor cores" if problem.rows == 1 and not problem.deterministic else None
+        return None if Matvec().declines(problem, target) else "one row would waste the tensor cores"
 
     def default(self, problem: MatmulProblem, target: Target) -> BlockTiles:
         if target.is_interpreted:
@@ -47,7 +49,7 @@ class TiledMatmul(MatmulSchedule[BlockTiles]):
             # As the first operand, x would be cast in registers that the step before may still be reading.
             tiles = replace(tiles, m=power_of_two(tiles.m), flipped=True, tma=False, persistent=False, stages=2)
         descriptors, first_pointer = _descriptors(hooks, tiles)
-        described = (Descriptor.of(arguments[pointer], problem.k) for pointer, _ in descriptors.values())
+        described = (Descriptor.of(arguments[each.pointer], each.columns) for each in descriptors.values())
         arguments = [*described, *arguments[first_pointer:], count]
         programs = _programs(tiles, problem.n, target.sms)
         if tiles.split > 1:
@@ -55,15 +57,28 @@ class TiledMatmul(MatmulSchedule[BlockTiles]):
         return [Call(_source(hooks, tiles, many_row_tiles, target.pdl), programs, tuple(arguments), tiles.m)]
 
 
-def _descriptors(hooks: Hooks, tiles: BlockTiles) -> tuple[dict[str, tuple[int, int]], int]:
-    """Returns the pointer and the rows of each TMA descriptor, and the first pointer that is still needed."""
+class _Described(NamedTuple):
+    """A matrix that the kernel reads through TMA."""
+
+    pointer: int  # its place among the hooks'
+    columns: int
+    block: tuple[int, int]
+
+
+def _descriptors(hooks: Hooks, tiles: BlockTiles) -> tuple[dict[str, _Described], int]:
+    """Returns the TMA descriptors by name, and the first pointer that is still needed."""
     if not tiles.tma:
         return {}, 0
+    n, k = hooks.matrix
+    descriptors = {"x_desc": _Described(0, k, (tiles.m - tiles.tail, tiles.k))}
     if hooks.weight_format.is_packed:  # a step has few words of each plane, and exceptions gather from x
-        return {"x_desc": (0, tiles.m)}, 0
-    descriptors = {"x_desc": (0, tiles.m - tiles.tail), "weight_desc": (1, tiles.n)}
+        return descriptors, 0
+    if hooks.weight_format.is_column_major:
+        descriptors["weight_desc"] = _Described(1, n, (tiles.k, tiles.n))
+    else:
+        descriptors["weight_desc"] = _Described(1, k, (tiles.n, tiles.k))
     if tiles.tail:
-        descriptors["tail_desc"] = 0, tiles.tail
+        descriptors["tail_desc"] = _Described(0, k, (tiles.tail, tiles.k))
     return descriptors, 2
 
 
@@ -77,8 +92,7 @@ def _programs(tiles: BlockTiles, n: int, sms: int) -> sympy.Expr:
 def _source(hooks: Hooks, tiles: BlockTiles, many_row_tiles: bool, pdl: bool) -> Source:
     descriptors, first_pointer = _descriptors(hooks, tiles)
     parameters = {
-        name: descriptor_type(hooks.pointers[pointer].dtype, rows, tiles.k)
-        for name, (pointer, rows) in descriptors.items()
+        name: descriptor_type(hooks.pointers[each.pointer].dtype, *each.block) for name, each in descriptors.items()
     }
     parameters |= pointer_parameters(hooks.pointers[first_pointer:]) | {"count_ptr": "*i32"}
     if tiles.split > 1:
