@@ -15,15 +15,20 @@ FORMAT = 2
 Json = dict[str, Any]
 
 DEFAULT_OPTIONS: Json = {"disabled_passes": [], "deterministic": False, "added_passes": [], "replaced_kernels": []}
+# Format 1's names, and today's. Only names differ, so its kernels still run.
+ARRAYS = {"singles": "decode_spans", "chunks": "prefill_spans", "draws": "samples", "page_table": "block_tables"}
+STAGES = {"draw": "sample"}
+RECORDS_AND_FIELDS = {"Draw": "Sample", "SINGLES": "DECODES", "CHUNKS": "PREFILLS", "ROW": "STATE_INDEX"}
 
 
 def migrate_manifest(manifest: Json, read_graph: Callable[[], list[Json]], folder: Path) -> Json:
-    """Returns a manifest with every key of today's. It keeps its own `soar_format`, which the graph needs."""
+    """Returns a manifest with every key of today's. It keeps its own `soar_format`, which graph and plans need."""
     if manifest["soar_format"] == FORMAT:
         return manifest
     return manifest | {
         "model": _migrate_model(manifest["model"], read_graph()),
         "options": DEFAULT_OPTIONS | manifest["options"],
+        "state": _migrate_state(manifest["state"]),
         minimum_driver.MANIFEST_KEY: manifest.get(minimum_driver.MANIFEST_KEY) or _read_drivers(manifest, folder),
     }
 
@@ -40,6 +45,13 @@ def _migrate_model(model: Json, nodes: list[Json]) -> Json:
     return model | {"caches": caches}
 
 
+def _migrate_state(state: Json) -> Json:
+    return {
+        RECORDS_AND_FIELDS.get(name, name): _migrate_state(value) if isinstance(value, dict) else value
+        for name, value in state.items()
+    }
+
+
 def _read_drivers(manifest: Json, folder: Path) -> Json:
     """Returns each target's minimum driver, from its cubins. They are not checked, since a rebuild needs none."""
     drivers = {}
@@ -48,6 +60,18 @@ def _read_drivers(manifest: Json, folder: Path) -> Json:
         if driver := minimum_driver.of_cubins(cubins):
             drivers[target] = driver._asdict()
     return drivers
+
+
+def migrate_plan(plan: Json, version: int) -> Json:
+    """Renames the stages and the state's arrays in a plan that has just been read."""
+    if version == FORMAT:
+        return plan
+    for program in plan["programs"]:
+        program["stage"] = STAGES.get(program["stage"], program["stage"])
+        for _, _, arguments in program["launches"]:
+            for argument in arguments:
+                argument[0] = ARRAYS.get(argument[0], argument[0])
+    return plan
 
 
 def require_kernels(

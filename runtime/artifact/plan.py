@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 GPU_TARGETS = ("sm80", "sm86", "sm89", "sm90")  # those that the compiler plans for
 FP8_TARGETS = ("sm89", "sm90")
-SAMPLE_STAGE = "draw"  # as plans store it
-SAMPLING_STAGES = ("adjust", "mask", "filter", SAMPLE_STAGE, "logprobs")  # in the order that they run
+SAMPLING_STAGES = ("adjust", "mask", "filter", "sample", "logprobs")  # in the order that they run
 RECEIVE_BLOCK = 256  # pairs that one program of the helper `receive` takes
 PROBE_BLOCK = 8192  # words that one program of the helper `probe` reads
 FILL_BLOCK = 4096  # elements that one program of a `fill` helper takes

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from soar.runtime.artifact import state
-from soar.runtime.artifact.migration import FORMAT, migrate_graph, migrate_manifest
+from soar.runtime.artifact.migration import FORMAT, migrate_graph, migrate_manifest, migrate_plan
 from soar.runtime.artifact.minimum_driver import MANIFEST_KEY, MinimumDriver
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
@@ -194,7 +194,8 @@ class Artifact:
     def plan(self, target: str) -> Plan:
         if self.manifest["state"] != state.describe():
             raise SoarError(f"The kernels in {self.path} are for another engine. Rebuild: {self.rebuild_command()}")
-        return Plan.from_json(json.loads(self.checked(f"plans/{target}.json").read_bytes()))
+        stored = json.loads(self.checked(f"plans/{target}.json").read_bytes())
+        return Plan.from_json(migrate_plan(stored, self.manifest["soar_format"]))
 
     def tensors(self, rank: int = 0) -> dict[str, StoredTensor]:
         """Returns the stored weights, whose checksums the caller checks as it reads them."""

@@ -2,6 +2,8 @@
 
 It is one array of 32-bit words. Each running sequence has an index in the settings, the history and the block tables;
 the other arrays describe the current step. The host changes it only by sending (index, word) pairs.
+
+Artifacts store the names of the arrays, the records and their fields, so a change to one needs a migration.
 """
 
 import math
@@ -9,7 +11,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 
 MAX_BIASES = 1024  # entries of logit_bias
@@ -17,16 +19,13 @@ MAX_BANS = 256  # tokens that min_tokens holds back
 MAX_LOGPROBS = 20
 VOCAB_CHUNK = 2048  # sampling picks a chunk of the vocabulary, then a token in it
 
-# Plans and kernels store these names of arrays, and the names of the records below and of their fields.
-DECODE_SPANS, PREFILL_SPANS, SAMPLES = "singles", "chunks", "draws"
-
 
 class Step(IntEnum):
     """The sizes of the current step."""
 
     TOKENS = 0
-    SINGLES = 1  # spans of one token
-    CHUNKS = 2  # longer spans
+    DECODES = 1  # spans of one token
+    PREFILLS = 2  # longer spans
     LOGIT_ROWS = 3
     FIRST_RESULT = 4  # the row of the results at which this head writes
 
@@ -34,16 +33,16 @@ class Step(IntEnum):
 class Span(IntEnum):
     """Neighbouring tokens of one sequence in a step."""
 
-    ROW = 0  # the sequence's state index
+    STATE_INDEX = 0  # of the sequence
     START = 1  # the first token's position in its sequence
     COUNT = 2
     OFFSET = 3  # the first token's row in the step
 
 
-class Draw(IntEnum):
+class Sample(IntEnum):
     """What to do with one row of logits."""
 
-    ROW = 0  # the sequence's state index
+    STATE_INDEX = 0  # of the sequence
     POSITION = 1  # of the token that the logits predict; one inside the prompt is scored, not sampled
 
 
@@ -80,7 +79,7 @@ class Result(IntEnum):
     TOP_LOGPROBS = 3 + MAX_LOGPROBS
 
 
-RECORDS = Step, Span, Draw, Setting, Result
+RECORDS = Step, Span, Sample, Setting, Result
 RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
 FAILED = -1
 
@@ -105,10 +104,10 @@ class StateLayout:
         self.max_pages = pages_for(max_length)
         self.shapes = {
             "step": (len(Step),),
-            DECODE_SPANS: (max_tokens, len(Span)),
-            PREFILL_SPANS: (max_tokens, len(Span)),
+            "decode_spans": (max_tokens, len(Span)),
+            "prefill_spans": (max_tokens, len(Span)),
             "logit_rows": (max_tokens,),
-            SAMPLES: (max_tokens, len(Draw)),
+            "samples": (max_tokens, len(Sample)),
             "mask_rows": (max_tokens,),  # for each row of logits, its row of the masks, or -1
             "tokens": (max_tokens,),
             "positions": (max_tokens,),
@@ -116,7 +115,7 @@ class StateLayout:
             "settings": (max_seqs, len(Setting)),
             "biases": (max_seqs, MAX_BIASES, 2),  # token, bias
             "bans": (max_seqs, MAX_BANS),
-            BLOCK_TABLES: (max_seqs, self.max_pages),
+            "block_tables": (max_seqs, self.max_pages),
             "history": (max_seqs, max_length),
         }
         self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}

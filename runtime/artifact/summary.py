@@ -8,7 +8,6 @@ from typing import Any
 
 from soar.formats import format_of
 from soar.runtime.artifact.minimum_driver import MinimumDriver
-from soar.runtime.artifact.plan import SAMPLE_STAGE
 from soar.runtime.artifact.reader import Artifact, RandomWeight
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.cache.spec import PAGE_TOKENS, layers_in, page_bytes
@@ -59,7 +58,7 @@ def _quantised(artifact: Artifact) -> list[Node]:
 def _describe_target(artifact: Artifact, target: str) -> dict[str, Any]:
     plan, driver = artifact.plan(target), artifact.minimum_driver(target)
     one_token = [
-        program for program in plan.programs if program.stage in ("decode", "head", SAMPLE_STAGE) and program.rows == 1
+        program for program in plan.programs if program.stage in ("decode", "head", "sample") and program.rows == 1
     ]
     keys = (launch.kernel for program in one_token for launch in program.launches)
     functions = {key: kernel.function for key, kernel in plan.kernels.items()}  # a collective has none

@@ -6,18 +6,8 @@ import zlib
 import numpy as np
 
 from soar.runtime.artifact.reader import RandomWeight
-from soar.runtime.artifact.state import (
-    DECODE_SPANS,
-    FAILED,
-    PREFILL_SPANS,
-    RESULT_WORDS,
-    SAMPLES,
-    VOCAB_CHUNK,
-    Result,
-    Setting,
-    Step,
-)
-from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, VOCAB_CHUNK, Result, Setting, Step
+from soar.runtime.cache.spec import PAGE_TOKENS
 
 State = dict[str, np.ndarray]
 FILL_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x7FEB352D)
@@ -40,11 +30,11 @@ def random_fill(name: str, weight: RandomWeight) -> np.ndarray:
 
 def spans(state: State) -> list[list[int]]:
     step = state["step"]
-    return state[DECODE_SPANS][: step[Step.SINGLES]].tolist() + state[PREFILL_SPANS][: step[Step.CHUNKS]].tolist()
+    return state["decode_spans"][: step[Step.DECODES]].tolist() + state["prefill_spans"][: step[Step.PREFILLS]].tolist()
 
 
 def slots(state: State, state_index: int, positions: np.ndarray) -> np.ndarray:
-    return state[BLOCK_TABLES][state_index, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    return state["block_tables"][state_index, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def prepare(state: State) -> None:
@@ -56,7 +46,7 @@ def prepare(state: State) -> None:
 
 def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
     """Runs all the stages of sampling, appends each sampled token to its sequence, and returns the results."""
-    samples = state[SAMPLES][: len(logits)].tolist()
+    samples = state["samples"][: len(logits)].tolist()
     results = np.zeros((len(logits), RESULT_WORDS), np.int32)
     mask_rows = state["mask_rows"]
     for (state_index, position), row_logits, result, mask_row in zip(samples, logits, results, mask_rows, strict=False):
@@ -71,7 +61,7 @@ def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) ->
                 scores[
                     np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little") == 0
                 ] = -np.inf
-            history[position] = draw(scores, settings, position)
+            history[position] = _choose_token(scores, settings, position)
         result[Result.TOKEN] = history[position]
         if (wanted := settings[Setting.PROMPT_LOGPROBS if in_prompt else Setting.LOGPROBS]) >= 0:
             _write_logprobs(row_logits, wanted, result)
@@ -106,7 +96,7 @@ def find_cutoff(scores: np.ndarray, settings: np.ndarray) -> float:
     return float(kept[np.searchsorted(mass, top_p * mass[-1]) if top_p < 1 else -1])
 
 
-def draw(scores: np.ndarray, settings: np.ndarray, position: int) -> int:
+def _choose_token(scores: np.ndarray, settings: np.ndarray, position: int) -> int:
     temperature = float(settings.view(np.float32)[Setting.TEMPERATURE])
     if temperature == 0 or scores.max() == -np.inf:
         return int(scores.argmax())

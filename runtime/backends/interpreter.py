@@ -101,9 +101,9 @@ class InterpreterDevice:
         return partial(run_all, launches)
 
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
-        """Records a loop that runs only while the host waits, so orders can arrive mid-run. A condition is a word."""
+        """Records a loop that runs only while the host waits, so commands can arrive mid-run. A condition is a word."""
         conditions = self.allocate_shared(4 * (2 + len(cases))).view(np.int32)
-        turns: list[Iterator[Action]] = []
+        runs: list[Iterator[Action]] = []
 
         def run() -> Iterator[Action]:
             conditions[:] = 0
@@ -115,11 +115,11 @@ class InterpreterDevice:
                     yield self.record(cases[chosen])
 
         def start() -> None:
-            turns[:] = [run()]
+            runs[:] = [run()]
 
         def wait(is_ready: Callable[[], bool]) -> None:
             while not is_ready():
-                next(turns[0])()
+                next(runs[0])()
 
         return Loop(start, wait, [conditions[i:].ctypes.data for i in range(len(conditions))])
 

@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from soar.runtime.cache.allocation import Allocation, common_length
-from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 
 # A page's content: the number of the prefix before it, and its own tokens. Keys compare in full, so a hash collision
 # is harmless, and numbers are never reused, so a key cannot come to mean another prefix.
@@ -78,13 +78,13 @@ class PagedGroup:
         for page in table.pages:
             self._holders[page] += 1
             self._idle.pop(page, None)
-        allocation.unsent.append((BLOCK_TABLES, 0, table.pages.copy()))
+        allocation.unsent.append(("block_tables", 0, table.pages.copy()))
 
     def reserve(self, allocation: Allocation, tokens: int) -> int:
         """Returns the allocation's capacity."""
         pages = allocation.held[self].pages
         if tokens > len(pages) * PAGE_TOKENS and (new := self.take_pages(pages_for(tokens) - len(pages))):
-            allocation.unsent.append((BLOCK_TABLES, len(pages), new))
+            allocation.unsent.append(("block_tables", len(pages), new))
             pages += new
         return len(pages) * PAGE_TOKENS
 

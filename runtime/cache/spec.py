@@ -8,7 +8,6 @@ from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
 
 PAGE_TOKENS = 64
-BLOCK_TABLES = "page_table"  # their array in the device's state, as plans store its name
 
 
 def pages_for(tokens: int) -> int:

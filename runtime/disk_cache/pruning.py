@@ -19,7 +19,7 @@ ARTIFACT_GLOB = f"{DIGEST_GLOB}-{DIGEST_GLOB}"
 FILE_GLOBS = (f"{DIGEST_GLOB}.json", f"{DIGEST_GLOB}.json.{'[0-9a-f]' * 32}")  # the second, if its writer was killed
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """A file or a folder that SOAR keeps in the cache."""
 
     path: Path
@@ -70,27 +70,27 @@ def parse_size(name: str, text: str) -> int:
     return round(float(number) * (1024 if is_binary else 1000) ** " kmgt".index(prefix or " "))
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     """Returns all that SOAR has recorded as its own, the least recently used first."""
     return sorted([*_file_entries(), *_folder_entries()], key=lambda entry: entry.last_used)
 
 
-def _file_entries() -> Iterator[Entry]:
+def _file_entries() -> Iterator[CacheEntry]:
     patterns = [f"{kind}/{name}" for kind in ("graphs", "cubins") for name in FILE_GLOBS]
     for path in (path for pattern in (*patterns, "tiles/*.json") for path in cache_root().glob(pattern)):
         with suppress(OSError):  # another process may be pruning
             if is_entry(path):
                 stat = path.stat()
-                yield Entry(path, stat.st_size, stat.st_mtime)
+                yield CacheEntry(path, stat.st_size, stat.st_mtime)
 
 
-def _folder_entries() -> Iterator[Entry]:
+def _folder_entries() -> Iterator[CacheEntry]:
     for path in (*cache_root().glob("artifacts/*"), *cache_root().glob("failures/*")):
         if entry := folder_entry(path):
             yield entry
 
 
-def folder_entry(path: Path) -> Entry | None:
+def folder_entry(path: Path) -> CacheEntry | None:
     """Returns None if the folder is not SOAR's. An artifact that has lost its record still has its manifest."""
     record = read_entry(record_of(path)) or {}
     names = frozenset(record.get("names") or (recorded_names(path) if fnmatchcase(path.name, ARTIFACT_GLOB) else ()))
@@ -98,7 +98,7 @@ def folder_entry(path: Path) -> Entry | None:
         if names and path.is_dir() and not path.is_symlink():
             files = [path / name for name in names_in(path) & names]
             nbytes = sum(file.lstat().st_size for file in files if not file.is_dir())
-            return Entry(path, nbytes, path.stat().st_mtime, names, record.get("model", ""), _fault(record))
+            return CacheEntry(path, nbytes, path.stat().st_mtime, names, record.get("model", ""), _fault(record))
     return None
 
 
@@ -114,7 +114,7 @@ def _fault(record: dict[str, Any]) -> str:
     return ""
 
 
-def prune(bound: int | None = None) -> list[Entry]:
+def prune(bound: int | None = None) -> list[CacheEntry]:
     """Removes the entries that are of no use, then the least recently used until the rest fit. Returns them."""
     bound = cache_bound() if bound is None else bound
     _remove_leftovers()

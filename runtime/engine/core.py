@@ -16,7 +16,7 @@ from soar.runtime.artifact.state import FAILED, Result
 from soar.runtime.backends.interface import Backend
 from soar.runtime.cache.manager import CacheManager
 from soar.runtime.engine.scheduler import Scheduler
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 from soar.runtime.engine.stepper import RunWait, Stepper, StepQueue
 from soar.runtime.errors import SoarError, TooManyTokensError
 from soar.runtime.options import EngineOptions
@@ -141,7 +141,7 @@ class Engine:
             self._read(samples, results, advanced)
         return list(advanced)
 
-    def _read(self, samples: list[Sample], results: np.ndarray, advanced: dict[Sequence, None]) -> None:
+    def _read(self, samples: list[PendingSample], results: np.ndarray, advanced: dict[Sequence, None]) -> None:
         tokens = results[:, Result.TOKEN].tolist()
         for index, (sequence, position) in enumerate(samples):
             if sequence.finish_reason:  # it ended while this step was in flight
@@ -166,7 +166,7 @@ class Engine:
                     self._finish(sequence, reason)
                 advanced[sequence] = None
 
-    def _restart(self, sequence: Sequence, unread: list[Sample]) -> None:
+    def _restart(self, sequence: Sequence, unread: list[PendingSample]) -> None:
         """Retries with no prefix hit. As 0 * NaN is NaN, another request's bad token spoils its whole span's KV."""
         self.stepper.cancel(sequence)
         in_flight = self._queue.in_flight

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from soar.runtime.cache.manager import CacheManager
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 
 
 @dataclass(slots=True)  # quicker to make than a named tuple, and each step makes one for every sequence
@@ -62,7 +62,7 @@ class Scheduler:
             budget -= chunk.stop - chunk.start
         return Batch(chunks, admitted)
 
-    def catch_up(self, sequences: Iterable[Sequence]) -> list[Sample]:
+    def catch_up(self, sequences: Iterable[Sequence]) -> list[PendingSample]:
         """Counts a token for each that the device has decoded unscheduled: in the resident loop, or from a draft."""
         samples = []
         for sequence in sequences:
@@ -79,7 +79,7 @@ class Scheduler:
         sequence.finish_reason = reason
         self._remove(sequence, keep_cached=reason != "error")
 
-    def restart(self, sequence: Sequence, unread: Iterable[Sample]) -> None:
+    def restart(self, sequence: Sequence, unread: Iterable[PendingSample]) -> None:
         """Computes a sequence again, with nothing from the cache. Its samples among the `unread` become stale."""
         self._remove(sequence, keep_cached=False)
         sequence.had_prefix_hit = sequence.may_hit_prefix = False

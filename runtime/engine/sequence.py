@@ -3,7 +3,6 @@
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING
 
-from soar.runtime.artifact.plan import SAMPLE_STAGE
 from soar.runtime.cache.allocation import Allocation
 from soar.runtime.outputs import Logprob
 from soar.runtime.sampling.params import SamplingParams
@@ -12,7 +11,7 @@ from soar.runtime.text.detokenizer import Detokenizer
 if TYPE_CHECKING:
     from soar.runtime.sampling.grammar import Matcher
 
-Sample = tuple["Sequence", int]  # whose a row of logits is, and the position of the token that it predicts
+PendingSample = tuple["Sequence", int]  # the owner of a row of logits, and the position of the token that it predicts
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +57,7 @@ class Sequence:
         self.allocation = Allocation(self.tokens, salt)
         params = self.params
         scores = params.logprobs is not None or params.prompt_logprobs is not None
-        needs = {"adjust": params.adjusts_logits, "filter": params.filters, SAMPLE_STAGE: True, "logprobs": scores}
+        needs = {"adjust": params.adjusts_logits, "filter": params.filters, "sample": True, "logprobs": scores}
         self.stages = frozenset(stage for stage, needed in needs.items() if needed)
 
     def append(self, token: int) -> str | None:

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from soar.runtime.artifact.plan import SAMPLING_STAGES
-from soar.runtime.artifact.state import DECODE_SPANS, MAX_BANS, PREFILL_SPANS, SAMPLES, Setting, Span, Step
+from soar.runtime.artifact.state import MAX_BANS, Setting, Span, Step
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, HeadInput, StepInput
 from soar.runtime.engine.scheduler import Batch
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 
 
 class BuiltStep(NamedTuple):
     """A backend's input, and what the host needs to read its results."""
 
     input: StepInput
-    samples: list[Sample]  # one for each row of the results
-    masked: list[Sample]  # those that a constraint limits, in the order of their masks
+    samples: list[PendingSample]  # one for each row of the results
+    masked: list[PendingSample]  # those that a constraint limits, in the order of their masks
 
 
 class StepBuilder:
@@ -38,7 +38,7 @@ class StepBuilder:
         decodes: list[tuple[int, int, int, int]] = []
         prefills: list[int] = []
         logit_rows: list[int] = []
-        samples: list[Sample] = []
+        samples: list[PendingSample] = []
         offset = 0
         for chunk in batch.chunks:
             sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
@@ -59,8 +59,8 @@ class StepBuilder:
                 samples.append((sequence, stop))
         decodes.sort(key=itemgetter(Span.START), reverse=True)  # a long context that starts last leaves the GPU idle
         self._write("step", 0, [offset, len(decodes), len(prefills) // len(Span)])
-        self._write(DECODE_SPANS, 0, list(chain.from_iterable(decodes)))
-        self._write(PREFILL_SPANS, 0, prefills)
+        self._write("decode_spans", 0, list(chain.from_iterable(decodes)))
+        self._write("prefill_spans", 0, prefills)
         masks = _number_masks(samples)
         self._write_head(0, logit_rows, samples, masks)
         longest = decodes[0][Span.START] + 1 if decodes else 0
@@ -73,7 +73,9 @@ class StepBuilder:
         """Has the next step put tokens into a running sequence."""
         self._write("history", sequence.state_index, tokens, skip=position)
 
-    def _heads(self, logit_rows: list[int], samples: list[Sample], masks: dict[Sample, int]) -> list[HeadInput]:
+    def _heads(
+        self, logit_rows: list[int], samples: list[PendingSample], masks: dict[PendingSample, int]
+    ) -> list[HeadInput]:
         heads = []
         for first in range(0, len(samples), self._head_rows):
             own = samples[first : first + self._head_rows]
@@ -84,11 +86,13 @@ class StepBuilder:
             heads.append(HeadInput(len(own), stages, self._flush() if first else None))
         return heads
 
-    def _write_head(self, first: int, logit_rows: list[int], samples: list[Sample], masks: dict[Sample, int]) -> None:
+    def _write_head(
+        self, first: int, logit_rows: list[int], samples: list[PendingSample], masks: dict[PendingSample, int]
+    ) -> None:
         own = samples[first : first + self._head_rows]
         self._write("step", 0, [len(own), self._buffer_set * self._layout.max_tokens + first], skip=Step.LOGIT_ROWS)
         self._write("logit_rows", 0, logit_rows[first : first + self._head_rows])
-        self._write(SAMPLES, 0, [word for sequence, position in own for word in (sequence.state_index, position)])
+        self._write("samples", 0, [word for sequence, position in own for word in (sequence.state_index, position)])
         if masks:
             self._write("mask_rows", 0, [masks.get(sample, -1) for sample in own])
 
@@ -123,7 +127,7 @@ class StepBuilder:
         return message
 
 
-def _number_masks(samples: list[Sample]) -> dict[Sample, int]:
+def _number_masks(samples: list[PendingSample]) -> dict[PendingSample, int]:
     """Returns the mask row of each constrained sample. Those of a sequence are neighbours, ordered by position."""
     masked = [(each, at) for each, at in samples if each.params.structured_outputs and at >= each.prompt_length]
     if not masked:

@@ -7,14 +7,14 @@ import numpy as np
 
 from soar.runtime.backends.interface import Backend, Wait
 from soar.runtime.engine.scheduler import Batch, Scheduler
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 from soar.runtime.engine.step_builder import BuiltStep, StepBuilder
 
 if TYPE_CHECKING:
     from soar.runtime.sampling.grammar import Grammars
 
 RunWait = Callable[[Callable[[], Any]], Any]  # calls a wait, and lets a thread say that it is idle meanwhile
-StepOutput = tuple[list[Sample], np.ndarray]  # a step's samples, and a row of results for each
+StepOutput = tuple[list[PendingSample], np.ndarray]  # a step's samples, and a row of results for each
 
 
 class DraftCounts(NamedTuple):

@@ -63,28 +63,28 @@ class DistributedBackend:
         self._release()
 
 
-class _Command(NamedTuple):
+class _Task(NamedTuple):
     message: list[Any]  # for the workers
     action: Callable[[], Any]  # rank 0's own part
     result: Future[Any]
 
 
 class _StepThread:
-    """Runs commands off the main thread, where Ctrl-C could end a step between collectives and strand the workers."""
+    """Runs tasks off the main thread, where Ctrl-C could end a step between collectives and strand the workers."""
 
     def __init__(self, shard: "Shard", group: "RankGroup", cleanup: ExitStack) -> None:
         self.failure: Future[Exception] = Future()
         self._shard, self._group, self._cleanup, self._pid = shard, group, cleanup, os.getpid()
         self._is_failing, self._waiting_since = False, math.inf
-        self._commands: SimpleQueue[_Command] = SimpleQueue()
+        self._tasks: SimpleQueue[_Task] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="soar-ranks", daemon=True)
         self._thread.start()
 
     def submit(self, message: list[Any], action: Callable[[], Any]) -> Future[Any]:
         if os.getpid() != self._pid:
             raise SoarError("A model that is split across ranks does not survive a fork. Make the LLM in the child.")
-        self._commands.put(command := _Command(message, action, Future()))
-        return command.result
+        self._tasks.put(task := _Task(message, action, Future()))
+        return task.result
 
     def check(self) -> Future[Any]:
         return self.submit([CHECK], self._check)
@@ -116,23 +116,23 @@ class _StepThread:
         self._cleanup.enter_context(self._group.sharing_cores())
         while True:
             try:
-                command = self._commands.get(timeout=CHECK_SECONDS)
+                task = self._tasks.get(timeout=CHECK_SECONDS)
             except Empty:
                 self.check()
                 continue
-            self._do(command)
-            if command.message == [STOP]:
+            self._do(task)
+            if task.message == [STOP]:
                 return self._shard.close()
 
-    def _do(self, command: _Command) -> None:
+    def _do(self, task: _Task) -> None:
         if not self.failure.done():
             try:
-                self._group.tell(command.message)
-                return command.result.set_result(command.action())
+                self._group.tell(task.message)
+                return task.result.set_result(task.action())
             except Exception as error:
                 logger.error("The ranks are stopping. %s", error)
                 self._is_failing = True
                 self._shard.abort()
                 self._cleanup.close()
                 self.failure.set_result(error)
-        return command.result.set_exception(self.failure.result())
+        return task.result.set_exception(self.failure.result())

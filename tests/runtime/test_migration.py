@@ -7,7 +7,9 @@ import pytest
 import soar
 from soar import LLM, SamplingParams, StructuredOutputsParams
 from soar.runtime.artifact.migration import FORMAT, migrate_manifest
+from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.state import StateLayout
 from soar.runtime.artifact.summary import describe
 from soar.runtime.cache.spec import cache_specs
 from soar.runtime.errors import SoarError
@@ -55,6 +57,21 @@ def test_a_released_artifact_rebuilds_in_place(name, tmp_path):
     assert new.manifest["soar_format"] == FORMAT and new.manifest.keys() == old.manifest.keys()
     assert (new.model, new.manifest["options"]) == (old.model, old.manifest["options"])
     assert frozen.reply("interpreter") == frozen.tokens
+
+
+def test_the_plans_of_a_released_artifact_use_only_the_names_of_today(tmp_path):
+    """The interpreter runs only one of its plans."""
+    artifact = Artifact(thaw("1-sm90", tmp_path).artifact)
+    plan = artifact.plan("sm90")
+    assert {program.stage for program in plan.programs} == {"decode", "split", "mixed", "head", *SAMPLING_STAGES}
+    used = {each.name for program in plan.programs for launch in program.launches for each in launch.arguments}
+    unbound = {name for name in used if ":" not in name} - plan.buffers.keys() - StateLayout(1, 2, 1).shapes.keys()
+    assert unbound == {"results", "masks", "max_length", "max_pages"}
+
+
+def test_a_released_control_kernel_still_steers_the_resident_loop(tmp_path):
+    frozen = thaw("1-sm90", tmp_path)
+    assert frozen.reply("interpreter", resident=True) == frozen.tokens
 
 
 def test_a_released_artifact_still_chats(tmp_path):

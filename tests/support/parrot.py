@@ -14,7 +14,7 @@ from itertools import pairwise
 import numpy as np
 
 from soar import cli
-from soar.runtime.artifact.state import FAILED, RESULT_WORDS, SAMPLES, Result, Setting
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting
 from soar.runtime.backends.interface import Backend
 from soar.runtime.engine import start as engine_start
 
@@ -48,7 +48,7 @@ class Parrot(Backend):
         for head in step.heads:
             if head.message is not None:
                 self._words[head.message[:, 0]] = head.message[:, 1]
-            tokens += [self._token(*sample) for sample in self._state[SAMPLES][: head.rows].tolist()]
+            tokens += [self._token(*sample) for sample in self._state["samples"][: head.rows].tolist()]
         results = np.zeros((step.samples, RESULT_WORDS), np.int32)
         results[:, Result.TOKEN] = tokens
         done = self._busy_until = max(self._busy_until, time.perf_counter()) + self._step_seconds

@@ -40,7 +40,7 @@ class LoopBackend(FakeBackend):
         self.words = device.allocate_shared(self.words.nbytes).view(np.int32)
         self.words[:] = 0
         self.state = self.layout.arrays(self.words)
-        self.turns = []  # the draws of each, as (row, position)
+        self.loop_steps = []  # the samples of each, as (state index, position)
         source, path = engine_kernels.control(pdl=True), folder / "control.py"
         path.write_text(source.text)
         control = device.load(Kernel(source.function, list(source.types), source.warps, source.stages), path, path)
@@ -50,23 +50,23 @@ class LoopBackend(FakeBackend):
     def _bind_cases(self, buffer):
         results = np.ctypeslib.as_array((ctypes.c_int32 * (buffer.nbytes // 4)).from_address(buffer.address))
         return [
-            LoopCase(*case, [partial(self._turn, *case, results.reshape(-1, RESULT_WORDS))])
+            LoopCase(*case, [partial(self._loop_step, *case, results.reshape(-1, RESULT_WORDS))])
             for case in product(BUCKETS, (SPLIT_CONTEXT, 0), (False, True))
         ]
 
-    def _turn(self, rows, context, samples_fully, results):
+    def _loop_step(self, rows, context, samples_fully, results):
         assert not self.queue, "the host's steps come before or after a run"
         step = self.state["step"]
         count = step[Step.LOGIT_ROWS]
-        starts = self.state["singles"][:count, Span.START].tolist()
+        starts = self.state["decode_spans"][:count, Span.START].tolist()
         assert starts == sorted(starts, reverse=True)
         assert rows == min(each for each in BUCKETS if each >= count)
         assert (context > 0) == (starts[0] + 1 >= SPLIT_CONTEXT)
         hidden = self._body(SimpleNamespace(tokens=count, has_prefill=False, longest_decode=starts[0] + 1))
-        self.turns.append([tuple(draw) for draw in self.state["draws"][:count].tolist()])
-        for index, draw in enumerate(self.turns[-1]):
+        self.loop_steps.append([tuple(sample) for sample in self.state["samples"][:count].tolist()])
+        for index, sample in enumerate(self.loop_steps[-1]):
             result = results[step[Step.FIRST_RESULT] + index]
-            self._sample(hidden[self.state["logit_rows"][index]], *draw, ["logprobs"] * samples_fully, result)
+            self._sample(hidden[self.state["logit_rows"][index]], *sample, ["logprobs"] * samples_fully, result)
 
 
 def start_resident(folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True):

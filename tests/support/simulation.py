@@ -64,7 +64,7 @@ class FakeBackend(Backend):
 
     def samples(self, step):
         """The state index and the position of each sample of a step, as its messages give them."""
-        first, found = self.layout.index("draws"), []
+        first, found = self.layout.index("samples"), []
         for head in step.heads:
             words = dict((step.message if head.message is None else head.message).tolist())
             found += [(words[at], words[at + 1]) for at in range(first, first + 2 * head.rows, 2)]
@@ -84,7 +84,9 @@ class FakeBackend(Backend):
             assert 0 < head.rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
             for index in range(head.rows):
                 result = self.results[self.state["step"][Step.FIRST_RESULT] + index]
-                self._sample(hidden[self.state["logit_rows"][index]], *self.state["draws"][index], head.stages, result)
+                self._sample(
+                    hidden[self.state["logit_rows"][index]], *self.state["samples"][index], head.stages, result
+                )
 
     def _receive(self, message):
         indices = message[:, 0]
@@ -96,9 +98,9 @@ class FakeBackend(Backend):
         state, spans = self.state, sorted(engine_reference.spans(self.state), key=lambda span: span[3])
         assert [span[3] for span in spans] + [step.tokens] == [0, *accumulate(span[2] for span in spans)]
         assert state["step"][Step.TOKENS] == step.tokens <= self.layout.max_tokens
-        assert step.has_prefill == (state["step"][Step.CHUNKS] > 0)
-        singles = state["singles"][: state["step"][Step.SINGLES]]
-        assert step.longest_decode == max(singles[:, Span.START] + 1, default=0)
+        assert step.has_prefill == (state["step"][Step.PREFILLS] > 0)
+        decodes = state["decode_spans"][: state["step"][Step.DECODES]]
+        assert step.longest_decode == max(decodes[:, Span.START] + 1, default=0)
         assert max(span[2] for span in spans) <= self.span_tokens
         engine_reference.prepare(state)
         written = state["slots"][: step.tokens]

@@ -1,6 +1,6 @@
-"""The host's ends of the two rings: orders go in, and turns come out.
+"""The host's ends of the two rings: commands go in, and steps come out.
 
-Each side writes entries first and their count after, so the other never sees half of one. The device has a fence for
+Each side writes elements first and their count after, so the other never sees half of one. The device has a fence for
 that, and x86-64 keeps the host's loads and stores in order.
 """
 
@@ -15,19 +15,19 @@ from soar.runtime.backends.device import Action, Buffer, Device
 from soar.runtime.engine.resident import layout
 from soar.runtime.engine.resident.layout import (
     MAX_CASES,
+    MAX_ENTRIES,
     MAX_LENT,
-    RING_ORDERS,
-    SEATS,
+    RING_COMMANDS,
     Case,
-    Order,
-    Roster,
-    Seat,
+    Command,
+    Entry,
+    Output,
     Signal,
 )
 
 
 class LoopCase(NamedTuple):
-    """A whole decode step, and the turns that it suits."""
+    """A whole decode step, and the steps that it suits."""
 
     rows: int
     min_context: int
@@ -35,10 +35,10 @@ class LoopCase(NamedTuple):
     launches: list[Action]
 
 
-class Turn(NamedTuple):
+class LoopStep(NamedTuple):
     """The output of one decode step of the loop."""
 
-    roster: list[list[int]]
+    output: list[list[int]]
     results: np.ndarray
 
 
@@ -55,18 +55,18 @@ class Rings:
         overlaps: bool = False,
     ) -> None:
         """`bind_cases` gives the steps in the order of `Case`, with their results going to a buffer."""
-        self._device, self._buffers, self.length = device, dict(state), layout.RING_TURNS
+        self._device, self._buffers, self.length = device, dict(state), layout.RING_STEPS
         self._signals = self._share("signals", len(Signal))
-        self._orders = self._share("orders", RING_ORDERS, len(Order))
+        self._commands = self._share("commands", RING_COMMANDS, len(Command))
         self._counts = self._share("counts", self.length)
-        self._rosters = self._share("rosters", self.length, SEATS, len(Roster))
-        self._results = self._share("results", self.length, SEATS, RESULT_WORDS)
-        self._zeros = self._share("zeros", SEATS * len(Seat) + len(layout.Counter))
+        self._outputs = self._share("outputs", self.length, MAX_ENTRIES, len(Output))
+        self._results = self._share("results", self.length, MAX_ENTRIES, RESULT_WORDS)
+        self._zeros = self._share("zeros", MAX_ENTRIES * len(Entry) + len(layout.Counter))
         cases = bind_cases(self._buffers["results"])
-        self.seats = min(cases[-1].rows, SEATS)
+        self.max_entries = min(cases[-1].rows, MAX_ENTRIES)
         self._allocate(cases)
         values = [self._buffers[name].address for name in layout.CONTROL_BUFFERS]
-        values += limits.max_length, limits.max_pages, self.length, layout.MAX_TURNS
+        values += limits.max_length, limits.max_pages, self.length, layout.MAX_STEPS
         steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(cases)]
         self._loop = device.record_loop(device.bind(control, 1, [*values, MAX_CASES]), steps)
         device.upload(self._buffers["conditions"].address, np.array(self._loop.conditions, np.uint64))
@@ -80,50 +80,50 @@ class Rings:
     def _allocate(self, cases: list[LoopCase]) -> None:
         table = np.zeros((MAX_CASES, len(Case)), np.int32)
         table[: len(cases)] = [(each.rows, each.min_context, each.samples_fully) for each in cases]
-        sizes = {"cases": table.nbytes, "free_list": 4 * MAX_LENT, "seats": self._zeros.nbytes}
+        sizes = {"cases": table.nbytes, "free_list": 4 * MAX_LENT, "entries": self._zeros.nbytes}
         sizes["conditions"] = 8 * (layout.Condition.FIRST_STAY + len(cases))
         self._buffers |= {name: self._device.allocate(nbytes) for name, nbytes in sizes.items()}
         self._device.upload(self._buffers["cases"].address, table)
-        # The counters follow the seats, so that one copy clears both.
-        counters = self._buffers["seats"].address + 4 * SEATS * len(Seat)
+        # The counters follow the entries, so that one copy clears both.
+        counters = self._buffers["entries"].address + 4 * MAX_ENTRIES * len(Entry)
         self._buffers["counters"] = Buffer(counters, 4 * len(layout.Counter))
 
-    def start(self, orders: Sequence[Sequence[int]], samples_fully: bool) -> None:
+    def start(self, commands: Sequence[Sequence[int]], samples_fully: bool) -> None:
         """Queues a run of the loop. The one before must have ended."""
         self._signals[:] = 0
         self._signals[Signal.SAMPLES_FULLY] = samples_fully
-        self.post(orders)
-        self._device.upload(self._buffers["seats"].address, self._zeros)
+        self.post(commands)
+        self._device.upload(self._buffers["entries"].address, self._zeros)
         self._loop.start()
 
-    def post(self, orders: Sequence[Sequence[int]]) -> None:
+    def post(self, commands: Sequence[Sequence[int]]) -> None:
         posted = int(self._signals[Signal.POSTED])
-        for number, order in enumerate(orders, posted):
-            self._orders[number % RING_ORDERS, : len(order)] = order
-        self._signals[Signal.POSTED] = posted + len(orders)
+        for number, command in enumerate(commands, posted):
+            self._commands[number % RING_COMMANDS, : len(command)] = command
+        self._signals[Signal.POSTED] = posted + len(commands)
 
     def pause(self) -> None:
-        """Has the loop end after the turn that is running."""
+        """Has the loop end after the step that is running."""
         self._signals[Signal.PAUSED] = 1
 
     @property
     def has_ended(self) -> bool:
-        """Whether the run has ended. Once it has, `turns` gives all that are left."""
+        """Whether the run has ended. Once it has, `steps` gives all that are left."""
         return bool(self._signals[Signal.ENDED])
 
     @property
     def published(self) -> int:
-        """The turns of the latest run so far."""
+        """The steps of the latest run so far."""
         return int(self._signals[Signal.PUBLISHED])
 
     def wait(self) -> None:
-        """Waits until there is a turn to read, or the loop has ended."""
+        """Waits until there is a step to read, or the loop has ended."""
         self._loop.wait(lambda: self.has_ended or self.published > self._signals[Signal.READ])
 
-    def turns(self) -> Iterator[Turn]:
-        """Yields the turns that have been published and not yet read. Each is valid until the next is asked for."""
-        for turn in range(self._signals[Signal.READ], self.published):
-            entry = turn % self.length
-            count = self._counts[entry]
-            yield Turn(self._rosters[entry, :count].tolist(), self._results[entry, :count])
-            self._signals[Signal.READ] = turn + 1
+    def steps(self) -> Iterator[LoopStep]:
+        """Yields the steps that have been published and not yet read. Each is valid until the next is asked for."""
+        for step in range(self._signals[Signal.READ], self.published):
+            index = step % self.length
+            count = self._counts[index]
+            yield LoopStep(self._outputs[index, :count].tolist(), self._results[index, :count])
+            self._signals[Signal.READ] = step + 1

@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import product
 
 from soar.runtime.artifact.migration import require_kernels
-from soar.runtime.artifact.plan import SAMPLE_STAGE, SAMPLING_STAGES
+from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.backends.device import Action, Buffer
@@ -61,7 +61,7 @@ def _bind_cases(launcher: Launcher, backend: Backend, results: Buffer) -> list[L
     cases = []
     for rows in [each.rows for each in launcher.plan.programs if each.stage == "decode" and each.rows <= largest]:
         for body, is_full in product(("split", "decode"), (False, True)):
-            stages = body, "head", *(FULL_SAMPLING if is_full else [SAMPLE_STAGE])
+            stages = body, "head", *(FULL_SAMPLING if is_full else ["sample"])
             launches = [launch for stage in stages for launch in bound(stage, rows)]
             cases.append(LoopCase(rows, launcher.fitting(body, rows).program.min_context, is_full, launches))
     return cases

@@ -6,16 +6,16 @@ from soar.runtime.cache.spec import pages_for
 from soar.runtime.engine.resident.layout import MAX_LENT, NO_PAGE, Kind
 from soar.runtime.engine.resident.rings import Rings
 from soar.runtime.engine.scheduler import Scheduler
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 from soar.runtime.engine.stepper import RunWait, StepOutput, Stepper, StepQueue
 
 
 class ResidentStepper(Stepper):
-    """While the loop runs, a step reads every turn that is ready, so a sequence may gain several tokens."""
+    """While the loop runs, the engine reads all the steps that are ready, so a sequence may gain several tokens."""
 
     def __init__(self, rings: Rings) -> None:
         self.rings = rings
-        self.run: LoopRun | None = None  # from its start until the host has read its last turn
+        self.run: LoopRun | None = None  # from its start until the host has read its last step
 
     @property
     def is_busy(self) -> bool:
@@ -48,15 +48,15 @@ class ResidentStepper(Stepper):
     def _for_the_device(self, scheduler: Scheduler) -> list[Sequence]:
         """Returns the sequences that have more to sample, unless the next step needs the host."""
         running = scheduler.running
-        if scheduler.waiting or len(running) > self.rings.seats or not all(map(_only_decodes, running)):
+        if scheduler.waiting or len(running) > self.rings.max_entries or not all(map(_only_decodes, running)):
             return []
         return [sequence for sequence in running if sequence.computed + 1 < sequence.max_length]
 
     def _drain(self, run: "LoopRun", run_wait: RunWait) -> Iterator[StepOutput]:
         run_wait(self.rings.wait)
-        has_ended = self.rings.has_ended  # before the turns are read, or the last could be missed
-        for roster, results in self.rings.turns():
-            yield run.follow(roster), results
+        has_ended = self.rings.has_ended  # before the steps are read, or the last could be missed
+        for output, results in self.rings.steps():
+            yield run.follow(output), results
         if has_ended:
             run.take_back_pages()
             self.run = None
@@ -72,34 +72,34 @@ def _only_decodes(sequence: Sequence) -> bool:
 
 
 class LoopRun:
-    """One run of the loop: which sequence has each seat, and which pages are lent."""
+    """One run of the loop: which sequence has each entry, and which pages are lent."""
 
     def __init__(self, rings: Rings, scheduler: Scheduler, sequences: list[Sequence]) -> None:
         """Starts the run. It queues behind any step in flight, whose tokens the device knows already."""
         self._rings, self._scheduler, self._cache = rings, scheduler, scheduler.cache
-        # Attention should start on the longest contexts. All grow by one token a turn, so this order lasts.
+        # Attention should start on the longest contexts. All grow by one token a step, so this order lasts.
         self._sequences = sorted(sequences, key=lambda each: -each.computed)
-        self._seats = {sequence: seat for seat, sequence in enumerate(self._sequences)}  # of those that still run
-        self.lent: set[int] = set()  # and not yet seen in a turn
-        joins = [(Kind.JOIN, seat, s.state_index, s.computed, s.max_length) for s, seat in self._seats.items()]
+        self._entries = {sequence: entry for entry, sequence in enumerate(self._sequences)}  # of those that still run
+        self.lent: set[int] = set()  # and not yet seen in a step
+        joins = [(Kind.JOIN, entry, s.state_index, s.computed, s.max_length) for s, entry in self._entries.items()]
         rings.start([*joins, *self._loans()], samples_fully=any(len(each.stages) > 1 for each in sequences))
 
     def cancel(self, sequence: Sequence) -> None:
-        """Empties a sequence's seat. Its pages may be lent straight away, since the device obeys orders in turn."""
-        if sequence in self._seats:
-            self._rings.post([(Kind.CANCEL, self._seats.pop(sequence))])
-        if not self._seats:
+        """Empties a sequence's entry. Its pages may be lent at once, since the device applies commands in order."""
+        if sequence in self._entries:
+            self._rings.post([(Kind.CANCEL, self._entries.pop(sequence))])
+        if not self._entries:
             self.take_back_pages()
 
     def lend_pages(self) -> None:
         self._rings.post(self._loans())
 
     def _loans(self) -> list[tuple[int, int]]:
-        """Returns orders that lend as many pages as the device can fill before it needs the host anyway."""
+        """Returns commands that lend as many pages as the device can fill before it needs the host anyway."""
         ahead = self._rings.length
         wanted = sum(
             pages_for(min(each.computed + ahead, each.max_length - 1) - each.allocation.capacity)
-            for each in self._seats
+            for each in self._entries
         )
         pages = self._cache.lend(min(wanted, MAX_LENT) - len(self.lent))
         self.lent.update(pages)
@@ -110,12 +110,12 @@ class LoopRun:
         self._cache.take_back(self.lent)
         self.lent.clear()
 
-    def follow(self, roster: list[list[int]]) -> list[Sample]:
-        """Tells the scheduler and the cache what a turn has done, and returns its samples."""
-        for seat, page in roster:
-            if page != NO_PAGE and self._seats:
-                self._assign(page, self._sequences[seat])
-        return self._scheduler.catch_up([self._sequences[seat] for seat, _ in roster])
+    def follow(self, output: list[list[int]]) -> list[PendingSample]:
+        """Tells the scheduler and the cache what a step has done, and returns its samples."""
+        for entry, page in output:
+            if page != NO_PAGE and self._entries:
+                self._assign(page, self._sequences[entry])
+        return self._scheduler.catch_up([self._sequences[entry] for entry, _ in output])
 
     def _assign(self, page: int, sequence: Sequence) -> None:
         self.lent.remove(page)

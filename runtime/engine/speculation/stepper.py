@@ -13,7 +13,7 @@ import numpy as np
 from soar.runtime.artifact.state import Result
 from soar.runtime.cache.allocation import common_length
 from soar.runtime.engine.scheduler import Chunk, Scheduler
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 from soar.runtime.engine.speculation.pacing import Pacer
 from soar.runtime.engine.stepper import DraftCounts, RunWait, StepOutput, Stepper, StepQueue
 
@@ -94,7 +94,7 @@ class SpeculativeStepper(Stepper):
         known = len(sequence.tokens)
         return known > sequence.prompt_length and self._pacer.repays(backlog, sequence.max_length - known, saving)
 
-    def _verify(self, scheduler: Scheduler, samples: list[Sample], results: np.ndarray) -> StepOutput:
+    def _verify(self, scheduler: Scheduler, samples: list[PendingSample], results: np.ndarray) -> StepOutput:
         """Returns the output of a step as if it had held only the accepted tokens of each draft."""
         drafts, self._drafts = self._drafts, {}
         tokens = results[:, Result.TOKEN].tolist()

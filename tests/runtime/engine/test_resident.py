@@ -27,21 +27,21 @@ def blind():
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 12), marks=pytest.mark.slow)], ids=["few", "many"])
 def test_random_traffic(seeds, tmp_path, monkeypatch):
     seen = Counter()
-    for pages, max_seqs, max_tokens, caching, ring_turns in [
+    for pages, max_seqs, max_tokens, caching, ring_steps in [
         (7, 8, 300, True, 256),
         (12, 16, 200, False, 3),
         (64, 16, 300, True, 8),
     ]:
-        monkeypatch.setattr(layout, "RING_TURNS", ring_turns)
+        monkeypatch.setattr(layout, "RING_STEPS", ring_steps)
         for seed in seeds:
             rng = random.Random(f"{pages} {seed}")
             engine = start_resident(tmp_path, lambda rng=rng: rng.random() < 0.6, pages, max_seqs, max_tokens, caching)
-            seen += simulate(engine, rng, requests=7, turns=3) + Counter(turns=len(engine.backend.turns))
-    assert seen.keys() >= {"turns", "stop", "length", "error", "abort in decode", "hit", "preemption"}
+            seen += simulate(engine, rng, requests=7, turns=3) + Counter(loop_steps=len(engine.backend.loop_steps))
+    assert seen.keys() >= {"loop_steps", "stop", "length", "error", "abort in decode", "hit", "preemption"}
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_each_turn_is_the_step_that_the_scheduler_makes(seed, tmp_path):
+def test_each_step_is_the_one_that_the_scheduler_makes(seed, tmp_path):
     """The host notices a stop token a step late, and drops that step's result. The device never runs it."""
     host, resident = start(64, 12, 999), start_resident(tmp_path, blind, 64, 12, 999)
     for engine in host, resident:
@@ -60,27 +60,27 @@ def test_each_turn_is_the_step_that_the_scheduler_makes(seed, tmp_path):
             samples = map(host.backend.samples, host.backend.submitted)
             steps = [{(index, at) for index, at in each if at < len(sequences[index].tokens)} for each in samples]
     assert len(resident.backend.submitted) == 1
-    assert list(map(set, resident.backend.turns)) == list(filter(None, steps[1:]))
+    assert list(map(set, resident.backend.loop_steps)) == list(filter(None, steps[1:]))
 
 
 def first_run(engine, tokens=20):
-    """The turns that the loop takes with no word from the host."""
+    """The steps that the loop takes with no word from the host."""
     sequence = add(engine, [7] * (PAGE_TOKENS - 4), tokens)
     for _ in range(3):
         engine.step()
-    turns = len(engine.backend.turns)
+    steps = len(engine.backend.loop_steps)
     drain(engine)
     check_result(sequence)
     assert engine.scheduler.cache.usage == 0
-    return turns
+    return steps
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "turns"), [("RING_TURNS", 6, 6), ("MAX_TURNS", 7, 7), ("MAX_TURNS", 99, 19)]
+    ("limit", "value", "steps"), [("RING_STEPS", 6, 6), ("MAX_STEPS", 7, 7), ("MAX_STEPS", 99, 19)]
 )
-def test_the_loop_ends_by_itself(limit, value, turns, tmp_path, monkeypatch):
+def test_the_loop_ends_by_itself(limit, value, steps, tmp_path, monkeypatch):
     monkeypatch.setattr(layout, limit, value)
-    assert first_run(start_resident(tmp_path, blind)) == turns
+    assert first_run(start_resident(tmp_path, blind)) == steps
 
 
 def test_out_of_pages_the_loop_hands_back_for_the_host_to_preempt(tmp_path):
@@ -88,7 +88,7 @@ def test_out_of_pages_the_loop_hands_back_for_the_host_to_preempt(tmp_path):
     sequences = [add(engine, [token] * (PAGE_TOKENS - token), 9) for token in (3, 5)]
     for _ in range(3):
         engine.step()
-    assert (len(engine.backend.turns), engine.scheduler.preemptions) == (5, 1)
+    assert (len(engine.backend.loop_steps), engine.scheduler.preemptions) == (5, 1)
     drain(engine)
     for sequence in sequences:
         check_result(sequence)
@@ -104,33 +104,33 @@ def test_the_host_finishes_a_preempted_sequence_that_has_one_token_left_to_compu
         check_result(sequence)
 
 
-def test_a_new_request_waits_for_no_turn_but_the_one_that_runs(tmp_path):
+def test_a_new_request_waits_for_no_step_but_the_one_that_runs(tmp_path):
     engine = start_resident(tmp_path)
     running = add(engine, [3, 4])
     for _ in range(5):
         engine.step()
-    turns, new = len(engine.backend.turns), add(engine, [9] * 20)
+    steps, new = len(engine.backend.loop_steps), add(engine, [9] * 20)
     engine.step()
-    assert len(engine.backend.turns) == turns + 1 > 1
+    assert len(engine.backend.loop_steps) == steps + 1 > 1
     assert [index for index, _ in engine.backend.samples(engine.backend.submitted[-1])] == [
         running.state_index,
         new.state_index,
     ]
 
 
-def test_a_cancelled_sequence_leaves_at_the_next_turn_and_the_last_returns_the_pages(tmp_path):
+def test_a_cancelled_sequence_leaves_at_the_next_step_and_the_last_returns_the_pages(tmp_path):
     engine = start_resident(tmp_path)
     first, second = add(engine, [3] * 62, 200), add(engine, [4] * 9, 200)
     for _ in range(4):
         engine.step()
-    engine.abort(first)  # in a turn that the host has not read, it has taken a page
+    engine.abort(first)  # in a step that the host has not read, it has taken a page
     for _ in range(2):
         engine.step()
-    assert list(map(len, engine.backend.turns)) == [2, 2, 2, 1]
+    assert list(map(len, engine.backend.loop_steps)) == [2, 2, 2, 1]
     engine.abort(second)
     assert engine.scheduler.cache.usage == 0
     drain(engine)
-    assert len(engine.backend.turns) == 5  # the last was chosen before the order came
+    assert len(engine.backend.loop_steps) == 5  # the last was chosen before the command came
 
 
 def test_a_stop_token_that_the_device_does_not_know_still_stops(tmp_path):
@@ -139,7 +139,7 @@ def test_a_stop_token_that_the_device_does_not_know_still_stops(tmp_path):
     tokens, _ = alone(sequence)
     sequence.stop_tokens = frozenset([*range(-MAX_BANS - 1, -1), tokens[5]])
     drain(engine)
-    assert (sequence.tokens, sequence.finish_reason, len(engine.backend.turns)) == (tokens[:6], "stop", 8)
+    assert (sequence.tokens, sequence.finish_reason, len(engine.backend.loop_steps)) == (tokens[:6], "stop", 8)
 
 
 def test_a_sequence_that_fails_on_borrowed_kv_starts_again(tmp_path):
@@ -147,7 +147,7 @@ def test_a_sequence_that_fails_on_borrowed_kv_starts_again(tmp_path):
     _, sound = add(engine, [*prefix, POISON], 6), add(engine, [*prefix, 5], 6)
     drain(engine)
     check_result(sound)
-    assert not sound.may_hit_prefix and engine.backend.turns
+    assert not sound.may_hit_prefix and engine.backend.loop_steps
 
 
 @pytest.fixture(scope="module")
@@ -182,7 +182,7 @@ def test_ctrl_c_ends_the_loop_and_the_next_call_works(served):
     model, llm, _ = served
     (prompt,) = random_prompts([5])
     with (
-        patch.object(llm.engine.stepper.rings, "turns", side_effect=KeyboardInterrupt),
+        patch.object(llm.engine.stepper.rings, "steps", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         llm.generate([prompt], SamplingParams(max_tokens=500, ignore_eos=True))

@@ -18,7 +18,7 @@ MASK_BLOCK = 256  # words of a mask that one program applies
 
 
 def prepare(target: Target) -> Call:
-    names = "step singles chunks history page_table tokens positions slots max_length max_pages"
+    names = "step decode_spans prefill_spans history block_tables tokens positions slots max_length max_pages"
     return _call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, span_tokens=target.span_tokens)
 
 
@@ -31,15 +31,15 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
     scratch = {"tally": Scratch(ROWS * vocab * 4), "summary": Scratch(ROWS * chunks * 8)}
 
     def call(template: str, names: str, programs: sympy.Expr = ROWS, warps: int = max(block // 256, 1)) -> Call:
-        return _call(template, f"step draws settings logits {names}", programs, target, warps, scratch, **values)
+        return _call(template, f"step samples settings logits {names}", programs, target, warps, scratch, **values)
 
     return {
         "adjust": [call("adjust", "tally biases bans history max_length")],
         "mask": [call("mask", "mask_rows masks", ROWS * mask_blocks, warps=8)],
         "filter": [call("find_cutoff", "cutoffs")],
-        "draw": [
+        "sample": [
             call("summarise", "cutoffs summary", ROWS * chunks, warps=4),
-            call("draw", "cutoffs summary history results max_length", warps=8),
+            call("sample", "cutoffs summary history results max_length", warps=8),
         ],
         "logprobs": [call("logprobs", "history results max_length")],
     }
@@ -63,10 +63,10 @@ def helpers(random_dtypes: Iterable[str], pdl: bool) -> dict[str, Source]:
 
 def control(pdl: bool) -> Source:
     parameters = {f"{name}_ptr": "*i32" for name in resident.CONTROL_BUFFERS}
-    parameters |= dict.fromkeys((*NUMBERS, "ring_turns", "max_turns", "own_case"), "i32") | {"conditions_ptr": "*u64"}
-    values = {"seats": resident.SEATS, "cases": resident.MAX_CASES}
-    values |= {"ring_orders": resident.RING_ORDERS, "no_page": resident.NO_PAGE}
-    return render("engine/control", Signature("control", parameters, pdl), resident.SEATS // 32, **values)
+    parameters |= dict.fromkeys((*NUMBERS, "ring_steps", "max_steps", "own_case"), "i32") | {"conditions_ptr": "*u64"}
+    values = {"entries": resident.MAX_ENTRIES, "cases": resident.MAX_CASES}
+    values |= {"ring_commands": resident.RING_COMMANDS, "no_page": resident.NO_PAGE}
+    return render("engine/control", Signature("control", parameters, pdl), resident.MAX_ENTRIES // 32, **values)
 
 
 def _call(
