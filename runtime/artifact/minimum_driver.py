@@ -13,6 +13,8 @@ ELF_ABI_VERSION, ELF_VERSION = 8, 20  # offsets in the header
 
 
 class MinimumDriver(NamedTuple):
+    """A release of CUDA, and the first driver that has it."""
+
     cuda: int  # the major release
     driver: int | None  # as nvidia-smi shows it. None for a CUDA that is newer than this table.
 

@@ -79,6 +79,5 @@ class Plan:
 
 def _launch(data: list[Any]) -> Launch:
     kernel, programs, arguments = data
-    return Launch(
-        kernel, programs, tuple(Argument(name, at, matrix and tuple(matrix)) for name, at, matrix in arguments)
-    )
+    parsed = (Argument(name, offset, matrix and tuple(matrix)) for name, offset, matrix in arguments)
+    return Launch(kernel, programs, tuple(parsed))

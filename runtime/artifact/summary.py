@@ -2,14 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from soar.formats import format_of
 from soar.runtime.artifact.minimum_driver import MinimumDriver
-from soar.runtime.artifact.reader import Artifact, RandomWeight
-from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.cache.spec import PAGE_TOKENS, layers_in, page_bytes
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import FP8
@@ -42,13 +40,9 @@ def describe(artifact: Artifact) -> dict[str, Any]:
         "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
         "tensors": {
             name: {"dtype": each.dtype, "shape": each.shape, "format": formats.get(name, each.dtype)}
-            for name, each in _tensors(artifact).items()
+            for name, each in (artifact.tensors() or artifact.random_weights).items()
         },
     }
-
-
-def _tensors(artifact: Artifact) -> Mapping[str, StoredTensor | RandomWeight]:
-    return artifact.tensors() or artifact.random_weights
 
 
 def _quantised(artifact: Artifact) -> list[Node]:

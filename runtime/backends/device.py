@@ -1,5 +1,6 @@
 """What a launcher needs of a device. All work runs in the order in which it was queued."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -87,6 +88,12 @@ class Device(Protocol):
         """Returns a function that waits, once, for the work queued so far."""
 
     def close(self) -> None: ...
+
+
+def shared_words(device: Device, *shape: int) -> tuple[np.ndarray, Buffer]:
+    """Allocates 32-bit words that the host and kernels share. Returns them as the host sees them, and as kernels do."""
+    memory = device.allocate_shared(4 * math.prod(shape))
+    return memory.view(np.int32).reshape(shape), Buffer(memory.ctypes.data, memory.nbytes)
 
 
 def run_all(launches: Sequence[Action]) -> None:

@@ -40,7 +40,8 @@ def slots(state: State, state_index: int, positions: np.ndarray) -> np.ndarray:
 def prepare(state: State) -> None:
     for state_index, start, count, offset in spans(state):
         positions, rows = np.arange(start, start + count), slice(offset, offset + count)
-        state["tokens"][rows], state["positions"][rows] = state["history"][state_index, positions], positions
+        state["tokens"][rows] = state["history"][state_index, positions]
+        state["positions"][rows] = positions
         state["slots"][rows] = slots(state, state_index, positions)
 
 
@@ -58,9 +59,8 @@ def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) ->
         if not in_prompt:
             scores = adjust(state, state_index, position, row_logits) if settings[Setting.ADJUSTED] else row_logits
             if masks is not None and mask_row >= 0:
-                scores[
-                    np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little") == 0
-                ] = -np.inf
+                allowed = np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little")
+                scores[allowed == 0] = -np.inf
             history[position] = _choose_token(scores, settings, position)
         result[Result.TOKEN] = history[position]
         if (wanted := settings[Setting.PROMPT_LOGPROBS if in_prompt else Setting.LOGPROBS]) >= 0:
@@ -70,9 +70,8 @@ def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) ->
 
 def adjust(state: State, state_index: int, position: int, logits: np.ndarray) -> np.ndarray:
     settings, history, scores = state["settings"][state_index], state["history"][state_index, :position], logits.copy()
-    presence, frequency, repetition = settings.view(np.float32)[
-        [Setting.PRESENCE, Setting.FREQUENCY, Setting.REPETITION]
-    ]
+    floats = settings.view(np.float32)
+    presence, frequency, repetition = floats[[Setting.PRESENCE, Setting.FREQUENCY, Setting.REPETITION]]
     biases = state["biases"][state_index, : settings[Setting.BIASES]]
     scores[biases[:, 0]] += biases.view(np.float32)[:, 1]
     seen = np.unique(history)
@@ -102,9 +101,8 @@ def _choose_token(scores: np.ndarray, settings: np.ndarray, position: int) -> in
         return int(scores.argmax())
     cutoff = find_cutoff(scores, settings) if settings[Setting.FILTERED] else -np.inf
     log_weights = np.full(len(scores) + -len(scores) % VOCAB_CHUNK, -np.inf)
-    log_weights[: len(scores)] = np.where(
-        scores >= cutoff, (scores.astype(np.float64) - scores.max()) / temperature, -np.inf
-    )
+    shifted = scores.astype(np.float64) - scores.max()
+    log_weights[: len(scores)] = np.where(scores >= cutoff, shifted / temperature, -np.inf)
     chunks = log_weights.reshape(-1, VOCAB_CHUNK)
     with np.errstate(divide="ignore"):
         merits = np.log(np.exp(chunks).sum(1))
@@ -134,7 +132,8 @@ def _write_logprobs(logits: np.ndarray, wanted: int, result: np.ndarray) -> None
     shifted = logits - logits.max()
     logprobs, floats = shifted - np.log(np.exp(shifted).sum()), result.view(np.float32)
     token = result[Result.TOKEN]
-    floats[Result.LOGPROB], result[Result.RANK] = logprobs[token], (logits > logits[token]).sum() + 1
+    floats[Result.LOGPROB] = logprobs[token]
+    result[Result.RANK] = (logits > logits[token]).sum() + 1
     if wanted:
         candidates = np.flatnonzero(logits >= np.partition(logits, -wanted)[-wanted])
         top = candidates[np.argsort(-logits[candidates], kind="stable")[:wanted]]

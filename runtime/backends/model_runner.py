@@ -8,7 +8,7 @@ import numpy as np
 from soar.runtime.artifact.plan import RECEIVE_BLOCK, Plan
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
-from soar.runtime.backends.device import Action, Buffer, Device, Links
+from soar.runtime.backends.device import Action, Buffer, Device, Links, shared_words
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait
 from soar.runtime.backends.launcher import Launcher, Recording
 from soar.runtime.backends.weights import load_weights
@@ -68,19 +68,12 @@ class ModelRunner(Backend):
         self._state = device.allocate(4 * layout.words)
         for name, shape in layout.shapes.items():
             self.buffers[name] = Buffer(self._state.address + 4 * layout.offsets[name], 4 * int(np.prod(shape)))
-        results = device.allocate_shared(STEPS_IN_FLIGHT * layout.max_tokens * RESULT_WORDS * 4)
-        self.buffers["results"] = Buffer(results.ctypes.data, results.nbytes)
-        self._results = results.view(np.int32).reshape(STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS)
+        self._results, self.buffers["results"] = shared_words(device, STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS)
         self._mailboxes = [device.allocate_shared(FIRST_MAILBOX_BYTES) for _ in range(STEPS_IN_FLIGHT)]
         self._sends: Iterator[Action] = iter(())  # of the newest step's messages
-        self.masks = self._allocate_masks()
-
-    def _allocate_masks(self) -> np.ndarray:
-        """Allocates one set, since a step's masks are made only once the step before has ended."""
-        rows, words = max(self.layout.max_seqs, self.head_rows), mask_words(self.model.vocab_size)
-        masks = self.device.allocate_shared(4 * rows * words)
-        self.buffers["masks"] = Buffer(masks.ctypes.data, masks.nbytes)
-        return masks.view(np.int32).reshape(rows, words)
+        # One set of masks is enough, since a step's are made only once the step before has ended.
+        rows = max(layout.max_seqs, self.head_rows)
+        self.masks, self.buffers["masks"] = shared_words(device, rows, mask_words(self.model.vocab_size))
 
     def _allocate_pool(self, options: EngineOptions) -> int:
         """Allocates the layers one after another, and returns the number of pages."""
@@ -136,9 +129,9 @@ class ModelRunner(Backend):
         if step.has_prefill or step.tokens > self.launcher.recordings("decode")[-1].program.rows:
             return self.launcher.fitting("mixed", step.tokens)
         split = self.launcher.fitting("split", step.tokens)
-        return (
-            split if step.longest_decode >= split.program.min_context else self.launcher.fitting("decode", step.tokens)
-        )
+        if step.longest_decode >= split.program.min_context:
+            return split
+        return self.launcher.fitting("decode", step.tokens)
 
     def logits(self, rows: int) -> np.ndarray:
         data = self.device.download(Buffer(self.buffers["logits"].address, rows * self.model.vocab_size * 4))

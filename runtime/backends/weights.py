@@ -24,9 +24,11 @@ def load_weights(device: Device, artifact: Artifact, helpers: dict[str, Any], ra
     sizes = {name: tensor.nbytes for name, tensor in stored.items()}
     sizes |= {name: math.prod(weight.shape) * ITEM_BYTES[weight.dtype] for name, weight in random.items()}
     padded = [size + -size % ALIGNMENT for size in sizes.values()]
-    address, buffers = device.allocate(sum(padded), zeroed=False).address, {}
+    address = device.allocate(sum(padded), zeroed=False).address
+    buffers = {}
     for (name, size), room in zip(sizes.items(), padded, strict=True):
-        buffers[name], address = Buffer(address, size), address + room
+        buffers[name] = Buffer(address, size)
+        address += room
     for name, weight in random.items():
         fill(device, helpers, buffers[name].address, name, weight)
     if stored:

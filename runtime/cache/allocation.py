@@ -12,7 +12,7 @@ TableWrite = tuple[str, int, list[int]]  # an array of the device's state, an of
 
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """Its sequence sets the first four fields, and the cache manager keeps the rest."""
+    """What a sequence holds in the cache. It sets the first four fields, and the cache manager keeps the rest."""
 
     tokens: list[int]  # the sequence's own list
     salt: str | None = None  # it shares a cached prefix only with those that have the same

@@ -1,25 +1,17 @@
 """The engine's one view of the cache. It counts in tokens, and each group of layers turns those into its own units."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
 
 from soar.runtime.cache.allocation import Allocation
 from soar.runtime.cache.paged import PagedGroup
 
 
-class PrefixHit(NamedTuple):
-    """The start of a sequence that the cache holds. It is valid until the cache next changes."""
-
-    tokens: int
-    parts: list[Any]  # by group
-
-
 class CacheManager:
-    """A group is the layers that share one allocator. A sequence has room for a token once it has in every group."""
+    """Hands out room in each group of layers that share an allocator. A token needs room in every group."""
 
     def __init__(self, pages: int, prefix_caching: bool) -> None:
         self.paged = PagedGroup(pages, prefix_caching)
-        self.groups = [self.paged]
+        self.groups = [self.paged]  # every layer's spec is a `PagedKV`, and a page has a part in each
 
     @property
     def max_tokens(self) -> int:
@@ -31,23 +23,21 @@ class CacheManager:
         """The share of the fullest group that sequences hold."""
         return max(group.usage for group in self.groups)
 
-    def resumable(self, allocation: Allocation, limit: int) -> PrefixHit:
-        """Finds the longest prefix, of at most `limit` tokens, from which every group can resume."""
-        parts = [group.find(allocation, limit) for group in self.groups]
-        tokens = min(part.tokens for part in parts)
-        return (
-            PrefixHit(tokens, parts) if all(p.tokens == tokens for p in parts) else self.resumable(allocation, tokens)
-        )
+    def admit(self, allocation: Allocation, limit: int) -> int | None:
+        """Gives an empty allocation room for all its tokens, and returns its prefix hit. With no room, it returns None.
 
-    def admit(self, allocation: Allocation, hit: PrefixHit) -> bool:
-        """Gives an empty allocation its prefix hit and room for all its tokens, or else nothing."""
-        parts = list(zip(self.groups, hit.parts, strict=True))
-        if not all(group.can_admit(allocation, part) for group, part in parts):
-            return False
-        for group, part in parts:
-            group.attach(allocation, part)
+        The hit is the longest prefix, of at most `limit` tokens, from which every group can resume.
+        """
+        hits = {group: group.find(allocation, limit) for group in self.groups}
+        tokens = min(hit.tokens for hit in hits.values())
+        if any(hit.tokens > tokens for hit in hits.values()):
+            return self.admit(allocation, tokens)
+        if not all(group.can_admit(allocation, hit) for group, hit in hits.items()):
+            return None
+        for group, hit in hits.items():
+            group.attach(allocation, hit)
         self.reserve(allocation, len(allocation.tokens))
-        return True
+        return tokens
 
     def reserve(self, allocation: Allocation, tokens: int) -> int:
         """Makes room for so many tokens in all, as far as memory is free. Returns how many of them have room."""

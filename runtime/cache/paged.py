@@ -25,6 +25,8 @@ class BlockTable:
 
 
 class PageHit(NamedTuple):
+    """The start of a sequence that the pool holds. It is valid until the pool next changes."""
+
     tokens: int
     table: BlockTable  # of the full pages
     tail: int | None = None  # a part-filled page that follows them

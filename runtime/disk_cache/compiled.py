@@ -15,17 +15,7 @@ from typing import Any, NoReturn, ParamSpec
 
 import soar
 from soar.runtime.artifact.reader import Artifact, DamagedError
-from soar.runtime.disk_cache.entries import (
-    DIGEST_GLOB,
-    cache_folder,
-    cache_root,
-    digest,
-    mark_used,
-    model_content,
-    read_entry,
-    record_of,
-    write_record,
-)
+from soar.runtime.disk_cache import entries
 from soar.runtime.disk_cache.own_files import locked
 from soar.runtime.disk_cache.pruning import cache_bound, folder_entry, prune
 from soar.runtime.errors import COMPILER_PACKAGES, SoarError, not_installed
@@ -43,7 +33,7 @@ def soar_digest() -> str:
     """Returns a digest that changes with SOAR's own code, which its version number may not."""
     walk = os.walk(Path(soar.__file__).parent, followlinks=True)
     files = sorted(Path(folder, name) for folder, _, names in walk for name in names)
-    return digest([file.read_text("utf-8") for file in files if file.suffix in (".py", ".j2", ".json")])
+    return entries.digest([file.read_text("utf-8") for file in files if file.suffix in (".py", ".j2", ".json")])
 
 
 class DamagedEntryError(DamagedError):
@@ -56,8 +46,8 @@ class CachedArtifact(Artifact):
     def __init__(self, path: Path, lease: ExitStack) -> None:
         self._release = weakref.finalize(self, lease.close)
         super().__init__(path)
-        mark_used(path)
-        lease.callback(mark_used, path)
+        entries.mark_used(path)
+        lease.callback(entries.mark_used, path)
 
     def release(self) -> None:
         self._release()
@@ -97,18 +87,18 @@ def compile_on_first_use(model: str, **options: Any) -> Artifact:
     facts = {
         "model": str(folder.resolve()) if is_local else model,
         "is_local": is_local,
-        "content": model_content(folder) if is_local else _hub_commit(model, options),
+        "content": entries.model_content(folder) if is_local else _hub_commit(model, options),
         "soar": soar_digest(),
     }
-    identity, artifacts = digest(facts["model"], options), cache_folder("artifacts")
+    identity, artifacts = entries.digest(facts["model"], options), entries.cache_folder("artifacts")
     with _alone(identity):
-        earlier = sorted(artifacts.glob(f"{identity}-{DIGEST_GLOB}"))
+        earlier = sorted(artifacts.glob(f"{identity}-{entries.DIGEST_GLOB}"))
         for path in earlier:
             if artifact := _open_entry(path, facts):
                 return artifact
         prune(bound)
         # A damaged entry keeps its name for as long as another process uses it.
-        paths = (artifacts / f"{identity}-{digest(facts, attempt)}" for attempt in count())
+        paths = (artifacts / f"{identity}-{entries.digest(facts, attempt)}" for attempt in count())
         artifact = _make_entry(next(path for path in paths if not os.path.lexists(path)), facts, model, options)
         for outdated in filter(None, map(folder_entry, earlier)):
             outdated.remove()  # which spares the new one, since that is in use
@@ -120,8 +110,8 @@ def compile_on_first_use(model: str, **options: Any) -> Artifact:
 def _alone(identity: str) -> Iterator[None]:
     """Holds the lock on one artifact, so that the first process to want it compiles it and the others wait."""
     with suppress(SoarError):  # a read-only cache still serves what it has
-        cache_folder("locks")
-    with locked(lock := cache_root() / "locks" / identity, fcntl.LOCK_EX) as is_held:
+        entries.cache_folder("locks")
+    with locked(lock := entries.cache_root() / "locks" / identity, fcntl.LOCK_EX) as is_held:
         try:
             yield
         finally:
@@ -131,8 +121,8 @@ def _alone(identity: str) -> Iterator[None]:
 
 def _open_entry(path: Path, facts: dict[str, Any]) -> Artifact | None:
     with ExitStack() as lease:
-        lease.enter_context(locked(record_of(path), fcntl.LOCK_SH, "rb"))
-        record = read_entry(record_of(path))
+        lease.enter_context(locked(entries.record_of(path), fcntl.LOCK_SH, "rb"))
+        record = entries.read_entry(entries.record_of(path))
         if record and not record.get("is_damaged") and facts.items() <= record.items():
             try:
                 return CachedArtifact(path, lease.pop_all())
@@ -145,27 +135,22 @@ def _open_entry(path: Path, facts: dict[str, Any]) -> Artifact | None:
 def _make_entry(path: Path, facts: dict[str, Any], model: str, options: dict[str, Any]) -> Artifact:
     if facts["content"]:  # with none, there is no such model, and the compiler is about to say so
         logger.info("Compiling %s, once, into %s", model, path)
-    cache_folder("records")
-    with ExitStack() as lease, _explain_disk_errors():
-        lease.enter_context(locked(record_of(path), fcntl.LOCK_SH, "a+b"))
-        write_record(path, **facts)
-        _compile_in_subprocess(model, path, options)
-        write_record(path, **facts)  # this time with the names of its files
-        return CachedArtifact(path, lease.pop_all())
-
-
-@contextmanager
-def _explain_disk_errors() -> Iterator[None]:
+    entries.cache_folder("records")
     try:
-        yield
+        with ExitStack() as lease:
+            lease.enter_context(locked(entries.record_of(path), fcntl.LOCK_SH, "a+b"))
+            entries.write_record(path, **facts)
+            _compile_in_subprocess(model, path, options)
+            entries.write_record(path, **facts)  # this time with the names of its files
+            return CachedArtifact(path, lease.pop_all())
     except OSError as error:
         raise SoarError(f"Cannot write to the cache: {error}. Set SOAR_CACHE to another folder.") from error
 
 
 def _mark_damaged(path: Path) -> None:
     with suppress(OSError):
-        if record := read_entry(record_of(path)):
-            write_record(path, **record | {"is_damaged": True})
+        if record := entries.read_entry(entries.record_of(path)):
+            entries.write_record(path, **record | {"is_damaged": True})
 
 
 def _compile_in_subprocess(model: str, output: Path, options: dict[str, Any]) -> None:

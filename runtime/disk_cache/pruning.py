@@ -72,7 +72,8 @@ def parse_size(name: str, text: str) -> int:
 
 def entries() -> list[CacheEntry]:
     """Returns all that SOAR has recorded as its own, the least recently used first."""
-    return sorted([*_file_entries(), *_folder_entries()], key=lambda entry: entry.last_used)
+    folders = map(folder_entry, [*cache_root().glob("artifacts/*"), *cache_root().glob("failures/*")])
+    return sorted([*_file_entries(), *filter(None, folders)], key=lambda entry: entry.last_used)
 
 
 def _file_entries() -> Iterator[CacheEntry]:
@@ -82,12 +83,6 @@ def _file_entries() -> Iterator[CacheEntry]:
             if is_entry(path):
                 stat = path.stat()
                 yield CacheEntry(path, stat.st_size, stat.st_mtime)
-
-
-def _folder_entries() -> Iterator[CacheEntry]:
-    for path in (*cache_root().glob("artifacts/*"), *cache_root().glob("failures/*")):
-        if entry := folder_entry(path):
-            yield entry
 
 
 def folder_entry(path: Path) -> CacheEntry | None:

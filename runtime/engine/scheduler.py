@@ -50,7 +50,8 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         chunks, admitted = [], []
-        preemptions, budget = self.preemptions, self.max_tokens
+        preemptions = self.preemptions
+        budget = self.max_tokens
         for sequence in self.running:  # preemption shortens the list from its end
             has_room = sequence.computed < sequence.allocation.capacity
             if sequence.device_length < sequence.max_length and (has_room or self._make_room(sequence)):
@@ -164,10 +165,9 @@ def _start_over(sequence: Sequence) -> None:
 
 def _resume(sequence: Sequence, limit: int, cache: CacheManager) -> bool:
     """Finds room for all of a sequence's tokens, of which up to `limit` may come from the prefix cache."""
-    hit = cache.resumable(sequence.allocation, limit)
-    if is_admitted := cache.admit(sequence.allocation, hit):
-        sequence.computed = hit.tokens
-    return is_admitted
+    hit = cache.admit(sequence.allocation, limit)
+    sequence.computed = hit or 0
+    return hit is not None
 
 
 def _advance(sequence: Sequence, budget: int, cache: CacheManager) -> Chunk:

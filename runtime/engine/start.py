@@ -1,6 +1,7 @@
 """Starts an engine: opens its backend, and chooses its stepper."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend, open_local_backend
@@ -33,17 +34,18 @@ def start_engine(
     if draft:
         check_draft(draft, artifact)
     own_options = leave_room_for_draft(options, draft, artifact, name, target) if draft else options
-    backend = open_backend(name, artifact, own_options, phases)
-    try:
+    with ExitStack() as on_failure:  # a notebook keeps the traceback, and with it the models
+        backend = open_backend(name, artifact, own_options, phases)
+        on_failure.callback(backend.close)
         stepper: Stepper = OverlappedStepper()
         if options.resident:
             stepper = start_resident(artifact, backend)
         elif speculation:
             stepper = start_speculation(speculation, draft, artifact, backend, name, options, phases)
-        return Engine(backend, stepper, options, artifact.model.vocab_size, eos_token_ids, tokenizer)
-    except BaseException:  # a notebook keeps the traceback, and with it the model
-        backend.close()
-        raise
+        on_failure.callback(stepper.close)
+        engine = Engine(backend, stepper, options, artifact.model.vocab_size, eos_token_ids, tokenizer)
+        on_failure.pop_all()
+    return engine
 
 
 @explain_missing_packages("Running without a GPU")

@@ -161,7 +161,8 @@ def _settings(sequence: Sequence, biases: int, bans: int) -> list[int]:
         Setting.REPETITION: min(max(params.repetition_penalty, 1e-30), 1e30),
     }
     words = np.empty(len(Setting), np.int64)
-    words[list(integers)], words[list(floats)] = list(integers.values()), _bits(list(floats.values()))
+    words[list(integers)] = list(integers.values())
+    words[list(floats)] = _bits(list(floats.values()))
     return words.astype(np.int32).tolist()
 
 

@@ -18,6 +18,8 @@ StepOutput = tuple[list[PendingSample], np.ndarray]  # a step's samples, and a r
 
 
 class DraftCounts(NamedTuple):
+    """How much speculation has drafted, and how much of that the model has accepted."""
+
     drafts: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0

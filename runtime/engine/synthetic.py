@@ -61,8 +61,8 @@ class SyntheticSteps:
 
     def sequence(self, tokens: list[int]) -> Sequence:
         sequence = Sequence(tokens, SamplingParams(temperature=0), len(tokens) + 1, state_index=next(self._indices))
-        has_room = self.cache.admit(sequence.allocation, self.cache.resumable(sequence.allocation, 0))
-        assert has_room and len(tokens) <= self._backend.layout.max_length
+        hit = self.cache.admit(sequence.allocation, 0)
+        assert hit is not None and len(tokens) <= self._backend.layout.max_length
         self._admitted.append(sequence)
         return sequence
 
@@ -76,7 +76,9 @@ class SyntheticSteps:
 
 def run_step(backend: Backend, shape: StepShape, vocab_size: int) -> StepInput:
     """Runs one step, and leaves the device's state as it was for that step, so that its programs can be replayed."""
-    steps, rng, chunks = SyntheticSteps(backend), np.random.default_rng(0), []
+    steps = SyntheticSteps(backend)
+    rng = np.random.default_rng(0)
+    chunks = []
     for start in shape.contexts:
         stop = start + shape.tokens
         chunks.append(Chunk(steps.sequence(rng.integers(vocab_size, size=stop + 1).tolist()), start, stop, True))

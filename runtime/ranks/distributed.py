@@ -64,6 +64,8 @@ class DistributedBackend:
 
 
 class _Task(NamedTuple):
+    """One command, as every rank runs it."""
+
     message: list[Any]  # for the workers
     action: Callable[[], Any]  # rank 0's own part
     result: Future[Any]
@@ -75,7 +77,8 @@ class _StepThread:
     def __init__(self, shard: "Shard", group: "RankGroup", cleanup: ExitStack) -> None:
         self.failure: Future[Exception] = Future()
         self._shard, self._group, self._cleanup, self._pid = shard, group, cleanup, os.getpid()
-        self._is_failing, self._waiting_since = False, math.inf
+        self._is_failing = False
+        self._waiting_since = math.inf
         self._tasks: SimpleQueue[_Task] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="soar-ranks", daemon=True)
         self._thread.start()

@@ -73,13 +73,13 @@ class RankGroup:
 
     def tell(self, message: Any = None) -> Any:
         """Returns, on every rank, the message that rank 0 gives."""
-        data = _encode(message)
+        data = json.dumps(message).encode()
         length = int(self.broadcast(torch.tensor([len(data)])))
         return _decode(self.broadcast(_padded(data, length)))
 
     def exchange(self, message: Any = None) -> list[Any]:
         """Returns, on every rank, the messages of all."""
-        data = _encode(message)
+        data = json.dumps(message).encode()
         length = int(self.all_gather(torch.tensor([[len(data)]])).max())
         return [_decode(each) for each in self.all_gather(_padded(data, length)[None]).view(self.size, length)]
 
@@ -107,10 +107,6 @@ def _connect(store: distributed.Store, rank: int, size: int, on_loopback: bool) 
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE
     return gloo(store, rank, size, options)
-
-
-def _encode(message: Any) -> bytes:
-    return json.dumps(message).encode()
 
 
 def _padded(data: bytes, length: int) -> Tensor:

@@ -1,7 +1,8 @@
 """What every rank does first: it loads its shard, and learns whether all the others have."""
 
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, TypeVar
@@ -17,7 +18,6 @@ from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
-from soar.runtime.ranks.aside import aside
 from soar.runtime.ranks.group import RankGroup
 from soar.runtime.ranks.links import Nccl, ThroughHost
 
@@ -124,10 +124,27 @@ def _on_all(group: RankGroup, attempt: Callable[[], T]) -> T:
 
 def _together(group: RankGroup, attempt: Action) -> None:
     """Does as `_on_all` does, for an attempt in which one that fails would leave the others waiting."""
-    outcome = aside(attempt)
+    outcome = in_background(attempt)
 
     def has_ended() -> bool:
         return bool(wait([outcome], timeout=0.1).done) and outcome.result() is None
 
     while not all(group.exchange(_on_all(group, has_ended))):
         pass
+
+
+def in_background(call: Callable[[], T]) -> Future[T]:
+    """Starts a call that waits for other ranks, and that heeds neither Ctrl-C nor a rank that has died.
+
+    Its thread does not keep the process from exiting, as an executor's would.
+    """
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result

@@ -13,10 +13,9 @@ from soar.runtime.errors import LostRankError, SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.processes import start_module
-from soar.runtime.ranks.aside import aside
 from soar.runtime.ranks.distributed import DistributedBackend
 from soar.runtime.ranks.group import RankGroup
-from soar.runtime.ranks.loading import load_shard
+from soar.runtime.ranks.loading import in_background, load_shard
 from soar.runtime.ranks.worker import exiting_on_faults, run_worker
 
 
@@ -49,7 +48,7 @@ def _start_workers(artifact: Artifact, cleanup: ExitStack) -> RankGroup:
         worker = workers[rank] = cleanup.enter_context(start_module("soar.runtime.ranks.worker"))
         cleanup.callback(worker.kill)
         print(json.dumps([str(artifact.path.absolute()), rank, os.getpid(), folder]), file=worker.stdin, flush=True)
-    group = aside(lambda: RankGroup.through_folder(folder, 0, artifact.model.ranks))
+    group = in_background(lambda: RankGroup.through_folder(folder, 0, artifact.model.ranks))
     while not wait([group], timeout=0.1).done:
         for rank, worker in workers.items():
             if worker.poll() is not None:

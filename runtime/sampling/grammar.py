@@ -53,6 +53,8 @@ Drafts = Mapping[Matcher | None, list[int]]
 
 
 class _MaskJob(NamedTuple):
+    """The masks of one sequence in a step."""
+
     matcher: Matcher
     row: int  # of its first mask
     draft: list[int]
@@ -68,7 +70,8 @@ class Grammars:
         self._trials[0].start()  # it indexes the vocabulary while this process does
         self._compiler, self._executor = MatcherCompiler(vocabulary), LLExecutor()
         self._own = threading.local()  # its `last_slow` is a constraint, its parser and its grammar
-        self._masks_were_slow, self._batch = False, JOBS_A_CORE * len(os.sched_getaffinity(0))
+        self._masks_were_slow = False
+        self._batch = JOBS_A_CORE * len(os.sched_getaffinity(0))
 
     def close(self) -> None:
         for each in self._trials:
@@ -84,13 +87,16 @@ class Grammars:
         A parser's copies share one lexer, with its lock and its limit on states.
         So each prompt gets its own, unless the same object is given again and was slow to compile.
         """
-        known, nbytes = getattr(self._own, "last_slow", None), 0
-        if known is None or known[0] is not constraint:
-            (grammar, nbytes), began = self._tried(constraint), time.perf_counter()
-            known = constraint, self._compiler.compile(grammar), grammar
+        last, parser, grammar = getattr(self._own, "last_slow", (None, None, ""))
+        nbytes = 0
+        if last is not constraint:
+            grammar, nbytes = self._tried(constraint)
+            began = time.perf_counter()
+            parser = self._compiler.compile(grammar)
             if time.perf_counter() - began > SLOW_SECONDS:
-                self._own.last_slow = known
-        return [Matcher(known[1].deep_copy(), known[2], nbytes) for _ in range(count)]
+                self._own.last_slow = constraint, parser, grammar
+        assert parser is not None
+        return [Matcher(parser.deep_copy(), grammar, nbytes) for _ in range(count)]
 
     def _tried(self, constraint: StructuredOutputsParams) -> Tried:
         text = to_json(constraint)

@@ -39,9 +39,8 @@ def to_lark(constraint: StructuredOutputsParams) -> str:
         elif constraint.grammar is not None:
             rules = any_to_lark(_bounded(constraint.grammar))
         else:
-            rules = (
-                f"start: {json_term(constraint.schema, ONE_LINE if constraint.disable_any_whitespace else FLEXIBLE)}"
-            )
+            options = ONE_LINE if constraint.disable_any_whitespace else FLEXIBLE
+            rules = f"start: {json_term(constraint.schema, options)}"
         return f"{rules}\n{ANY_SPELLING}\n".encode().decode()  # a lone surrogate raises here
     except SoarError:
         raise

@@ -16,6 +16,8 @@ STACK_BYTES = 512 << 20  # llguidance recurses along a chain of references, and 
 
 
 class Vocabulary(NamedTuple):
+    """What llguidance needs to know of a model's tokens."""
+
     tokenizer_json: str
     size: int
     eos_token_ids: list[int]

@@ -5,41 +5,23 @@ that, and x86-64 keeps the host's loads and stores in order.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from soar.runtime.artifact.state import RESULT_WORDS, StateLayout
-from soar.runtime.backends.device import Action, Buffer, Device
+from soar.runtime.backends.device import Action, Buffer, Device, shared_words
 from soar.runtime.engine.resident import layout
-from soar.runtime.engine.resident.layout import (
-    MAX_CASES,
-    MAX_ENTRIES,
-    MAX_LENT,
-    RING_COMMANDS,
-    Case,
-    Command,
-    Entry,
-    Output,
-    Signal,
-)
+from soar.runtime.engine.resident.layout import MAX_ENTRIES, RING_COMMANDS, Signal
 
 
 class LoopCase(NamedTuple):
-    """A whole decode step, and the steps that it suits."""
+    """The launches of a whole decode step, and the batches that they suit."""
 
     rows: int
     min_context: int
     samples_fully: bool
     launches: list[Action]
-
-
-class LoopStep(NamedTuple):
-    """The output of one decode step of the loop."""
-
-    output: list[list[int]]
-    results: np.ndarray
 
 
 class Rings:
@@ -54,38 +36,37 @@ class Rings:
         bind_cases: Callable[[Buffer], list[LoopCase]],
         overlaps: bool = False,
     ) -> None:
-        """`bind_cases` gives the steps in the order of `Case`, with their results going to a buffer."""
+        """`bind_cases` gives the cases in the order of `Case`, with their results going to a buffer."""
         self._device, self._buffers, self.length = device, dict(state), layout.RING_STEPS
         self._signals = self._share("signals", len(Signal))
-        self._commands = self._share("commands", RING_COMMANDS, len(Command))
+        self._commands = self._share("commands", RING_COMMANDS, len(layout.Command))
         self._counts = self._share("counts", self.length)
-        self._outputs = self._share("outputs", self.length, MAX_ENTRIES, len(Output))
+        self._outputs = self._share("outputs", self.length, MAX_ENTRIES, len(layout.Output))
         self._results = self._share("results", self.length, MAX_ENTRIES, RESULT_WORDS)
-        self._zeros = self._share("zeros", MAX_ENTRIES * len(Entry) + len(layout.Counter))
+        self._zeros = self._share("zeros", MAX_ENTRIES * len(layout.Entry) + len(layout.Counter))
         cases = bind_cases(self._buffers["results"])
         self.max_entries = min(cases[-1].rows, MAX_ENTRIES)
         self._allocate(cases)
         values = [self._buffers[name].address for name in layout.CONTROL_BUFFERS]
         values += limits.max_length, limits.max_pages, self.length, layout.MAX_STEPS
         steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(cases)]
-        self._loop = device.record_loop(device.bind(control, 1, [*values, MAX_CASES]), steps)
+        self._loop = device.record_loop(device.bind(control, 1, [*values, layout.MAX_CASES]), steps)
         device.upload(self._buffers["conditions"].address, np.array(self._loop.conditions, np.uint64))
 
     def _share(self, name: str, *shape: int) -> np.ndarray:
-        memory = self._device.allocate_shared(4 * prod(shape))
-        self._buffers[name] = Buffer(memory.ctypes.data, memory.nbytes)
-        memory[:] = 0
-        return memory.view(np.int32).reshape(shape)
+        words, self._buffers[name] = shared_words(self._device, *shape)
+        words.fill(0)
+        return words
 
     def _allocate(self, cases: list[LoopCase]) -> None:
-        table = np.zeros((MAX_CASES, len(Case)), np.int32)
+        table = np.zeros((layout.MAX_CASES, len(layout.Case)), np.int32)
         table[: len(cases)] = [(each.rows, each.min_context, each.samples_fully) for each in cases]
-        sizes = {"cases": table.nbytes, "free_list": 4 * MAX_LENT, "entries": self._zeros.nbytes}
+        sizes = {"cases": table.nbytes, "free_list": 4 * layout.MAX_LENT, "entries": self._zeros.nbytes}
         sizes["conditions"] = 8 * (layout.Condition.FIRST_STAY + len(cases))
         self._buffers |= {name: self._device.allocate(nbytes) for name, nbytes in sizes.items()}
         self._device.upload(self._buffers["cases"].address, table)
         # The counters follow the entries, so that one copy clears both.
-        counters = self._buffers["entries"].address + 4 * MAX_ENTRIES * len(Entry)
+        counters = self._buffers["entries"].address + 4 * MAX_ENTRIES * len(layout.Entry)
         self._buffers["counters"] = Buffer(counters, 4 * len(layout.Counter))
 
     def start(self, commands: Sequence[Sequence[int]], samples_fully: bool) -> None:
@@ -120,10 +101,10 @@ class Rings:
         """Waits until there is a step to read, or the loop has ended."""
         self._loop.wait(lambda: self.has_ended or self.published > self._signals[Signal.READ])
 
-    def steps(self) -> Iterator[LoopStep]:
-        """Yields the steps that have been published and not yet read. Each is valid until the next is asked for."""
+    def steps(self) -> Iterator[tuple[list[list[int]], np.ndarray]]:
+        """Yields the outputs and results of each unread step, which are valid until the next is asked for."""
         for step in range(self._signals[Signal.READ], self.published):
             index = step % self.length
             count = self._counts[index]
-            yield LoopStep(self._outputs[index, :count].tolist(), self._results[index, :count])
+            yield self._outputs[index, :count].tolist(), self._results[index, :count]
             self._signals[Signal.READ] = step + 1

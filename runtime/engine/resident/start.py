@@ -48,7 +48,8 @@ def start_resident(artifact: Artifact, backend: Backend) -> ResidentStepper:
     assert launcher
     plan = launcher.plan
     require_kernels(plan, CONTROL, "resident", str(artifact.path), artifact.rebuild_command("--target", plan.target))
-    control, cases = launcher.load(plan.helpers[CONTROL]), partial(_bind_cases, launcher, backend)
+    control = launcher.load(plan.helpers[CONTROL])
+    cases = partial(_bind_cases, launcher, backend)
     return ResidentStepper(Rings(launcher.device, control, launcher.buffers, backend.layout, cases, plan.overlaps))
 
 

@@ -11,7 +11,7 @@ from soar.runtime.engine.stepper import RunWait, StepOutput, Stepper, StepQueue
 
 
 class ResidentStepper(Stepper):
-    """While the loop runs, the engine reads all the steps that are ready, so a sequence may gain several tokens."""
+    """Steps on the device when it can. It reads all the steps that are ready, so a sequence may gain several tokens."""
 
     def __init__(self, rings: Rings) -> None:
         self.rings = rings

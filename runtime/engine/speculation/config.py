@@ -32,9 +32,8 @@ class SpeculativeConfig:
         if settings.get("model") == "ngram":  # vLLM's older spelling
             settings.setdefault("method", settings.pop("model"))
         method = choice("speculative_config's method", settings.pop("method", "draft_model"), tuple(KEYS))
-        most = check_number(
-            "num_speculative_tokens", settings.pop("num_speculative_tokens", 4), 1, MAX_DRAFT_TOKENS, whole=True
-        )
+        most = settings.pop("num_speculative_tokens", 4)
+        most = check_number("num_speculative_tokens", most, 1, MAX_DRAFT_TOKENS, whole=True)
         if unknown := [str(key) for key in settings if key not in KEYS[method]]:
             raise SoarError(f"speculative_config does not take {', '.join(unknown)} with the method {method}.")
         if method == "ngram":

@@ -6,6 +6,7 @@ decoding would have made. No guess can change the output.
 """
 
 from collections.abc import Iterator
+from operator import add
 from typing import Protocol
 
 import numpy as np
@@ -35,7 +36,7 @@ class Proposer(Protocol):
 
 
 class SpeculativeStepper(Stepper):
-    """Steps with no drafts overlap as usual. One with drafts is read before the next is scheduled."""
+    """Adds drafts to steps. One with drafts is read before the next is scheduled, and the others overlap as usual."""
 
     def __init__(self, proposer: Proposer, most_tokens: int, doubling_rows: int, max_rows: int) -> None:
         self.proposer, self._max_rows = proposer, max_rows
@@ -100,7 +101,8 @@ class SpeculativeStepper(Stepper):
         tokens = results[:, Result.TOKEN].tolist()
         drafted = sum(map(len, drafts.values()))
         row = len(tokens) - drafted
-        kept, total, rejections = list(range(row)), 0, 0
+        kept = list(range(row))
+        total = rejections = 0
         first_tokens = {sequence: tokens[index] for index, (sequence, _) in enumerate(samples[:row])}
         for sequence, draft in drafts.items():
             accepted = common_length(draft, [first_tokens[sequence], *tokens[row : row + len(draft)]])
@@ -112,9 +114,6 @@ class SpeculativeStepper(Stepper):
                 kept += range(row, row + accepted)
                 scheduler.catch_up([sequence] * accepted)
             row += len(draft)
-        self._record(len(drafts), drafted, total, rejections)
+        self._pacer.record(total, rejections)
+        self.draft_counts = DraftCounts(*map(add, self.draft_counts, (len(drafts), drafted, total)))
         return [samples[index] for index in kept], results[kept]
-
-    def _record(self, drafts: int, tokens: int, accepted: int, rejections: int) -> None:
-        self._pacer.record(accepted, rejections)
-        self.draft_counts = DraftCounts(*map(sum, zip(self.draft_counts, (drafts, tokens, accepted), strict=True)))

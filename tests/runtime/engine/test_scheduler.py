@@ -124,13 +124,12 @@ def test_a_sequence_resumes_and_grows_only_as_far_as_every_group_allows():
 
     def admit(token, pages):
         allocation = Allocation([token] * (pages * PAGE_TOKENS + 1))
-        hit = cache.resumable(allocation, pages * PAGE_TOKENS)
-        return allocation, hit.tokens, cache.admit(allocation, hit)
+        return allocation, cache.admit(allocation, pages * PAGE_TOKENS)
 
     for token, pages in (3, 2), (4, 1):  # the second evicts a page of the first from the small group alone
-        allocation, _, _ = admit(token, pages)
+        allocation, _ = admit(token, pages)
         cache.release(allocation, len(allocation.tokens))
-    allocation, resumed, is_admitted = admit(3, 2)
-    assert (resumed, is_admitted, cache.usage) == (PAGE_TOKENS, True, 1)
-    assert admit(5, 0)[2] is False and cache.paged.free_pages == 5
+    allocation, resumed = admit(3, 2)
+    assert (resumed, cache.usage) == (PAGE_TOKENS, 1)
+    assert admit(5, 0)[1] is None and cache.paged.free_pages == 5
     assert cache.reserve(allocation, 4 * PAGE_TOKENS) == cache.max_tokens == 3 * PAGE_TOKENS

@@ -280,6 +280,14 @@ def test_a_draft_model_makes_do_with_the_memory_that_is_left(llama, draft, monke
     assert llm.get_draft_counts().accepted_tokens > 0
 
 
+def test_a_failed_start_frees_both_models(llama, draft, monkeypatch):
+    closed = []
+    monkeypatch.setattr("soar.runtime.backends.cpu.CpuBackend.close", lambda backend: closed.append(backend))
+    with pytest.raises(SoarError, match="the KV pool holds 64 tokens"):
+        LLM(llama.artifact, backend="cpu", speculative_config=draft, kv_cache_tokens=64, max_model_len=100)
+    assert len(set(closed)) == 2
+
+
 def test_another_vocabulary_is_refused(llama, speaking, tmp_path):
     random_model(tiny_config("llama", vocab_size=50)).save_pretrained(tmp_path / "small")
     with pytest.raises(SoarError, match="vocabulary has 50 tokens, and the model's has 101"):
