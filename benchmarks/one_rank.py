@@ -11,7 +11,6 @@ from statistics import median
 
 from cuda.bindings import driver as cu
 
-from soar.runtime.artifact.plan import SAMPLE_STAGE
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends.cuda import CudaDevice, check, find_gpu
 from soar.runtime.backends.device import Action
@@ -40,7 +39,7 @@ class Alone:
 
 def milliseconds(runner: ModelRunner, device: CudaDevice, shape: StepShape) -> float:
     step = run_step(runner, shape, runner.model.vocab_size)
-    programs = runner.body(step), *(runner.launcher.fitting(stage, shape.sequences) for stage in ("head", SAMPLE_STAGE))
+    programs = runner.body(step), *(runner.launcher.fitting(stage, shape.sequences) for stage in ("head", "sample"))
     return 1e3 * sum(median(device.time(program.run, 9)) for program in programs)
 
 

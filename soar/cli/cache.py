@@ -9,7 +9,7 @@ from typer import Argument, Option
 from soar.runtime.artifact.summary import _size
 from soar.runtime.checks import choice
 from soar.runtime.disk_cache.entries import cache_root
-from soar.runtime.disk_cache.pruning import BOUND_VARIABLE, Entry, cache_bound, entries, parse_size, prune
+from soar.runtime.disk_cache.pruning import BOUND_VARIABLE, CacheEntry, cache_bound, entries, parse_size, prune
 from soar.runtime.errors import SoarError
 
 KINDS = ("artifacts", "graphs", "cubins", "tiles", "failures")
@@ -54,11 +54,11 @@ def _prune(bound: int) -> Iterator[str]:
     yield f"Removed {_total(removed)}. The cache holds {_total(entries())}."
 
 
-def _total(some: list[Entry]) -> str:
+def _total(some: list[CacheEntry]) -> str:
     return f"{_size(sum(entry.nbytes for entry in some))} in {len(some):,} entr{'y' if len(some) == 1 else 'ies'}"
 
 
-def _row(entry: Entry) -> str:
+def _row(entry: CacheEntry) -> str:
     used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
     notes = "".join(f" ({note})" for note in (entry.fault, entry.is_in_use() and "in use") if note)
     return f"{used}{_size(entry.nbytes):>10}  {entry.model or entry.path.name}{notes}"

@@ -7,7 +7,7 @@ from soar.dump.misses import Miss
 from soar.planning.bucket_shapes import Bucket
 from soar.runtime.artifact.plan import Program
 
-ONE_TOKEN = ("decode", "head", "draw")  # the stages that make a token
+ONE_TOKEN = ("decode", "head", "sample")  # the stages that make a token
 
 
 @dataclass(frozen=True)

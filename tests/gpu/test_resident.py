@@ -13,7 +13,7 @@ import pytest
 import soar
 from soar import LLM, AsyncLLM, SamplingParams
 from soar.runtime.backends import choose_backend
-from soar.runtime.engine.resident.layout import RING_TURNS
+from soar.runtime.engine.resident.layout import RING_STEPS
 from soar.targets import TARGETS
 from tests.support.constraints import byte_model, check_a_mixed_batch
 from tests.support.families import greedy, random_prompts
@@ -110,7 +110,7 @@ def test_with_no_word_from_the_host_the_loop_ends_when_its_ring_is_full(compiled
     steps = llm.stream([7], SamplingParams(max_tokens=4000, ignore_eos=True))
     next(steps)
     llm.engine.backend.synchronise()
-    assert llm.engine.stepper.rings.has_ended and llm.engine.stepper.rings.published == RING_TURNS
+    assert llm.engine.stepper.rings.has_ended and llm.engine.stepper.rings.published == RING_STEPS
 
 
 @pytest.mark.whole_gpu

@@ -48,5 +48,5 @@ def test_a_profile_covers_every_launch(folder, tmp_path, capsys):
     artifact = soar.compile(folder, tmp_path / "artifact", random_weights=True)
     command.profile(str(artifact), {"kv_cache_tokens": 4096}, ["1x1+100"], tmp_path / "trace.json")
     events = [each for each in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if each["ph"] == "X"]
-    assert len(events) == 17 and events[0]["name"].startswith("prepare") and events[-1]["name"].startswith("draw")
+    assert len(events) == 17 and events[0]["name"].startswith("prepare") and events[-1]["name"].startswith("sample")
     assert "in 17 launches" in capsys.readouterr().out

@@ -185,7 +185,7 @@ FAULTS = {  # a kernel, an edit, and what verify says of it
     "padding's KV": ("norm_matmul_rotary_cache", "rows < live_rows", "rows <= live_rows", "KV pool"),
     "address": ("matvec_residual", "x_ptr + k", "x_ptr - 2000000000 + k", "outside the device's memory"),
     "prepare": ("prepare", "position // 64", "position // 128", "slots"),
-    "draw": ("draw", "/ temperature +", "* temperature +", "Other tokens"),
+    "sample": ("sample", "/ temperature +", "* temperature +", "Other tokens"),
     "logprobs": ("logprobs", "tl.log(", "tl.log2(", "logprobs"),
 }
 

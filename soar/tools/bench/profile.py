@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from soar.runtime.artifact.plan import SAMPLE_STAGE, Launch
+from soar.runtime.artifact.plan import Launch
 from soar.runtime.artifact.reader import ModelInfo
-from soar.runtime.artifact.state import DECODE_SPANS, PREFILL_SPANS
 from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
 from soar.runtime.engine.synthetic import StepShape, run_step
@@ -28,7 +27,7 @@ class Timed(NamedTuple):
 def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> list[Timed]:
     device = meter.device
     step = run_step(runner, shape, runner.model.vocab_size)
-    head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", SAMPLE_STAGE)]
+    head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", "sample")]
     launches = [launch for each in (runner.body(step), *head) for launch in each.program.launches]
     bound, ends = [runner.launcher.bind(launch) for launch in launches], [0.0]
     for count in range(1, len(bound) + 1):
@@ -42,7 +41,7 @@ def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> list
 
 def _kv_bytes(model: ModelInfo, launch: Launch, shape: StepShape) -> int:
     names = {argument.name for argument in launch.arguments}
-    if (DECODE_SPANS if shape.tokens == 1 else PREFILL_SPANS) not in names:
+    if ("decode_spans" if shape.tokens == 1 else "prefill_spans") not in names:
         return 0
     specs = [spec for layer, spec in enumerate(model.caches) if cache_buffer(layer) in names]
     return shape.sequences * (shape.context + shape.tokens) * page_bytes(specs) // PAGE_TOKENS

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from soar.runtime.artifact.plan import SAMPLE_STAGE, Launch
+from soar.runtime.artifact.plan import Launch
 from soar.runtime.artifact.state import Result
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.model_runner import ModelRunner
@@ -19,7 +19,7 @@ from soar.tools.verify.rig import Check, Rig, upload_state
 TOP_LOGPROBS = 3
 MASKED = {"structured_outputs": StructuredOutputsParams(json_object=True)}  # the masks are made up
 SETTINGS: dict[str, list[dict[str, Any]]] = {  # for each stage, requests that need it and as few others as may be
-    SAMPLE_STAGE: [{"temperature": temperature} for temperature in (0, 0.2, 0.3, 0.5, 0.7, 1, 3, 9)],
+    "sample": [{"temperature": temperature} for temperature in (0, 0.2, 0.3, 0.5, 0.7, 1, 3, 9)],
     "logprobs": [{"temperature": 0, "logprobs": TOP_LOGPROBS}] * 2,
     "adjust": [
         {"temperature": 0, "repetition_penalty": 9.0},
@@ -77,7 +77,7 @@ def _check_sampling(runner: ModelRunner, stage: str) -> tuple[bool, str]:
     if not (
         np.array_equal(got[:, Result.TOKEN], wanted[:, Result.TOKEN]) and (history == state["history"].ravel()).all()
     ):
-        return False, "Other tokens are drawn than the reference draws"
+        return False, "Other tokens are sampled than in the reference"
     if stage == "logprobs" and not _same_logprobs(got, wanted):
         return False, "The logprobs are not the reference's"
     return True, "the same tokens"

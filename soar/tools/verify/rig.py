@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from soar.runtime.artifact.plan import Argument
-from soar.runtime.artifact.state import DECODE_SPANS, PREFILL_SPANS, Step
+from soar.runtime.artifact.state import Step
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS, cache_buffer, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, pages_for
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.tools.verify.sample import HEAD_ROWS, Sample
@@ -39,7 +39,7 @@ class Rig:
         pages = iter(1 + self._rng.permutation(runner.pages - 1))  # a padding row that writes KV lands in page 0
         for row, text in enumerate(sample.texts):
             self.state["history"][row, : len(text)] = text
-            self.state[BLOCK_TABLES][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
+            self.state["block_tables"][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
         self.slots = np.concatenate(
             [engine_reference.slots(self.state, row, np.arange(len(text))) for row, text in enumerate(sample.texts)]
         )
@@ -72,9 +72,9 @@ class Rig:
             spans.append([0, len(texts[0]) - count, count, offset] if len(spans) < 2 else [row, start, count, offset])
         decodes = [span for span in spans if span[2] == 1]
         prefills = [span for span in spans if span[2] > 1]
-        for name, each in ((DECODE_SPANS, decodes), (PREFILL_SPANS, prefills)):
+        for name, each in (("decode_spans", decodes), ("prefill_spans", prefills)):
             self.state[name][: len(each)] = np.reshape(each, (-1, 4))
-        self.state["step"][[Step.TOKENS, Step.SINGLES, Step.CHUNKS]] = sum(counts), len(decodes), len(prefills)
+        self.state["step"][[Step.TOKENS, Step.DECODES, Step.PREFILLS]] = sum(counts), len(decodes), len(prefills)
         self.state["slots"][:] = 0
         engine_reference.prepare(self.state)
         return np.concatenate([self.sample.starts[row] + start + np.arange(count) for row, start, count, _ in spans])

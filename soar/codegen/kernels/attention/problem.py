@@ -73,14 +73,14 @@ class Layer(NamedTuple):
 
     def input_parameters(self, pool: dict[str, str]) -> dict[str, str]:
         """Returns the parameters that take `input_arguments`, given those for the pool."""
-        spans = {"spans_ptr": "*i32", "count_ptr": "*i32", "page_table_ptr": "*i32", "max_pages": "i32"}
+        spans = {"spans_ptr": "*i32", "count_ptr": "*i32", "block_tables_ptr": "*i32", "max_pages": "i32"}
         return {"q_ptr": pointer_type(self.q_dtype)} | pool | spans
 
 
 def input_arguments(fused: Fused, problem: AttentionProblem, tma: bool) -> list[Value]:
     queries, pool, _, *scales = fused.nodes[0].inputs
-    spans, count = ("chunks", Step.CHUNKS) if problem.phase == "prefill" else ("singles", Step.SINGLES)
-    step = Argument(spans), count_of(count), Argument("page_table"), Argument("max_pages")
+    spans, count = ("prefill_spans", Step.PREFILLS) if problem.phase == "prefill" else ("decode_spans", Step.DECODES)
+    step = Argument(spans), count_of(count), Argument("block_tables"), Argument("max_pages")
     return [queries, Descriptor(pool, problem.head_size) if tma else pool, *scales, *step]
 
 
