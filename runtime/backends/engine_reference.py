@@ -6,18 +6,8 @@ import zlib
 import numpy as np
 
 from soar.runtime.artifact.reader import RandomWeight
-from soar.runtime.artifact.state import (
-    DECODE_SPANS,
-    FAILED,
-    PREFILL_SPANS,
-    RESULT_WORDS,
-    SAMPLES,
-    VOCAB_CHUNK,
-    Result,
-    Setting,
-    Step,
-)
-from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, VOCAB_CHUNK, Result, Setting, Step
+from soar.runtime.cache.spec import PAGE_TOKENS
 
 State = dict[str, np.ndarray]
 FILL_MULTIPLIERS = (0x21F0AAAD, 0x735A2D97, 0x7FEB352D)
@@ -40,23 +30,24 @@ def random_fill(name: str, weight: RandomWeight) -> np.ndarray:
 
 def spans(state: State) -> list[list[int]]:
     step = state["step"]
-    return state[DECODE_SPANS][: step[Step.SINGLES]].tolist() + state[PREFILL_SPANS][: step[Step.CHUNKS]].tolist()
+    return state["decode_spans"][: step[Step.DECODES]].tolist() + state["prefill_spans"][: step[Step.PREFILLS]].tolist()
 
 
 def slots(state: State, state_index: int, positions: np.ndarray) -> np.ndarray:
-    return state[BLOCK_TABLES][state_index, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    return state["block_tables"][state_index, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def prepare(state: State) -> None:
     for state_index, start, count, offset in spans(state):
         positions, rows = np.arange(start, start + count), slice(offset, offset + count)
-        state["tokens"][rows], state["positions"][rows] = state["history"][state_index, positions], positions
+        state["tokens"][rows] = state["history"][state_index, positions]
+        state["positions"][rows] = positions
         state["slots"][rows] = slots(state, state_index, positions)
 
 
 def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
     """Runs all the stages of sampling, appends each sampled token to its sequence, and returns the results."""
-    samples = state[SAMPLES][: len(logits)].tolist()
+    samples = state["samples"][: len(logits)].tolist()
     results = np.zeros((len(logits), RESULT_WORDS), np.int32)
     mask_rows = state["mask_rows"]
     for (state_index, position), row_logits, result, mask_row in zip(samples, logits, results, mask_rows, strict=False):
@@ -68,10 +59,9 @@ def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) ->
         if not in_prompt:
             scores = adjust(state, state_index, position, row_logits) if settings[Setting.ADJUSTED] else row_logits
             if masks is not None and mask_row >= 0:
-                scores[
-                    np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little") == 0
-                ] = -np.inf
-            history[position] = draw(scores, settings, position)
+                allowed = np.unpackbits(masks[mask_row].view(np.uint8), count=len(scores), bitorder="little")
+                scores[allowed == 0] = -np.inf
+            history[position] = _choose_token(scores, settings, position)
         result[Result.TOKEN] = history[position]
         if (wanted := settings[Setting.PROMPT_LOGPROBS if in_prompt else Setting.LOGPROBS]) >= 0:
             _write_logprobs(row_logits, wanted, result)
@@ -80,9 +70,8 @@ def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) ->
 
 def adjust(state: State, state_index: int, position: int, logits: np.ndarray) -> np.ndarray:
     settings, history, scores = state["settings"][state_index], state["history"][state_index, :position], logits.copy()
-    presence, frequency, repetition = settings.view(np.float32)[
-        [Setting.PRESENCE, Setting.FREQUENCY, Setting.REPETITION]
-    ]
+    floats = settings.view(np.float32)
+    presence, frequency, repetition = floats[[Setting.PRESENCE, Setting.FREQUENCY, Setting.REPETITION]]
     biases = state["biases"][state_index, : settings[Setting.BIASES]]
     scores[biases[:, 0]] += biases.view(np.float32)[:, 1]
     seen = np.unique(history)
@@ -106,15 +95,14 @@ def find_cutoff(scores: np.ndarray, settings: np.ndarray) -> float:
     return float(kept[np.searchsorted(mass, top_p * mass[-1]) if top_p < 1 else -1])
 
 
-def draw(scores: np.ndarray, settings: np.ndarray, position: int) -> int:
+def _choose_token(scores: np.ndarray, settings: np.ndarray, position: int) -> int:
     temperature = float(settings.view(np.float32)[Setting.TEMPERATURE])
     if temperature == 0 or scores.max() == -np.inf:
         return int(scores.argmax())
     cutoff = find_cutoff(scores, settings) if settings[Setting.FILTERED] else -np.inf
     log_weights = np.full(len(scores) + -len(scores) % VOCAB_CHUNK, -np.inf)
-    log_weights[: len(scores)] = np.where(
-        scores >= cutoff, (scores.astype(np.float64) - scores.max()) / temperature, -np.inf
-    )
+    shifted = scores.astype(np.float64) - scores.max()
+    log_weights[: len(scores)] = np.where(scores >= cutoff, shifted / temperature, -np.inf)
     chunks = log_weights.reshape(-1, VOCAB_CHUNK)
     with np.errstate(divide="ignore"):
         merits = np.log(np.exp(chunks).sum(1))
@@ -144,7 +132,8 @@ def _write_logprobs(logits: np.ndarray, wanted: int, result: np.ndarray) -> None
     shifted = logits - logits.max()
     logprobs, floats = shifted - np.log(np.exp(shifted).sum()), result.view(np.float32)
     token = result[Result.TOKEN]
-    floats[Result.LOGPROB], result[Result.RANK] = logprobs[token], (logits > logits[token]).sum() + 1
+    floats[Result.LOGPROB] = logprobs[token]
+    result[Result.RANK] = (logits > logits[token]).sum() + 1
     if wanted:
         candidates = np.flatnonzero(logits >= np.partition(logits, -wanted)[-wanted])
         top = candidates[np.argsort(-logits[candidates], kind="stable")[:wanted]]

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from soar.runtime.cache.manager import CacheManager
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 
 
 @dataclass(slots=True)  # quicker to make than a named tuple, and each step makes one for every sequence
@@ -50,7 +50,8 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         chunks, admitted = [], []
-        preemptions, budget = self.preemptions, self.max_tokens
+        preemptions = self.preemptions
+        budget = self.max_tokens
         for sequence in self.running:  # preemption shortens the list from its end
             has_room = sequence.computed < sequence.allocation.capacity
             if sequence.device_length < sequence.max_length and (has_room or self._make_room(sequence)):
@@ -62,7 +63,7 @@ class Scheduler:
             budget -= chunk.stop - chunk.start
         return Batch(chunks, admitted)
 
-    def catch_up(self, sequences: Iterable[Sequence]) -> list[Sample]:
+    def catch_up(self, sequences: Iterable[Sequence]) -> list[PendingSample]:
         """Counts a token for each that the device has decoded unscheduled: in the resident loop, or from a draft."""
         samples = []
         for sequence in sequences:
@@ -79,7 +80,7 @@ class Scheduler:
         sequence.finish_reason = reason
         self._remove(sequence, keep_cached=reason != "error")
 
-    def restart(self, sequence: Sequence, unread: Iterable[Sample]) -> None:
+    def restart(self, sequence: Sequence, unread: Iterable[PendingSample]) -> None:
         """Computes a sequence again, with nothing from the cache. Its samples among the `unread` become stale."""
         self._remove(sequence, keep_cached=False)
         sequence.had_prefix_hit = sequence.may_hit_prefix = False
@@ -164,10 +165,9 @@ def _start_over(sequence: Sequence) -> None:
 
 def _resume(sequence: Sequence, limit: int, cache: CacheManager) -> bool:
     """Finds room for all of a sequence's tokens, of which up to `limit` may come from the prefix cache."""
-    hit = cache.resumable(sequence.allocation, limit)
-    if is_admitted := cache.admit(sequence.allocation, hit):
-        sequence.computed = hit.tokens
-    return is_admitted
+    hit = cache.admit(sequence.allocation, limit)
+    sequence.computed = hit or 0
+    return hit is not None
 
 
 def _advance(sequence: Sequence, budget: int, cache: CacheManager) -> Chunk:

@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import product
 
 from soar.runtime.artifact.migration import require_kernels
-from soar.runtime.artifact.plan import SAMPLE_STAGE, SAMPLING_STAGES
+from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.backends.device import Action, Buffer
@@ -48,7 +48,8 @@ def start_resident(artifact: Artifact, backend: Backend) -> ResidentStepper:
     assert launcher
     plan = launcher.plan
     require_kernels(plan, CONTROL, "resident", str(artifact.path), artifact.rebuild_command("--target", plan.target))
-    control, cases = launcher.load(plan.helpers[CONTROL]), partial(_bind_cases, launcher, backend)
+    control = launcher.load(plan.helpers[CONTROL])
+    cases = partial(_bind_cases, launcher, backend)
     return ResidentStepper(Rings(launcher.device, control, launcher.buffers, backend.layout, cases, plan.overlaps))
 
 
@@ -61,7 +62,7 @@ def _bind_cases(launcher: Launcher, backend: Backend, results: Buffer) -> list[L
     cases = []
     for rows in [each.rows for each in launcher.plan.programs if each.stage == "decode" and each.rows <= largest]:
         for body, is_full in product(("split", "decode"), (False, True)):
-            stages = body, "head", *(FULL_SAMPLING if is_full else [SAMPLE_STAGE])
+            stages = body, "head", *(FULL_SAMPLING if is_full else ["sample"])
             launches = [launch for stage in stages for launch in bound(stage, rows)]
             cases.append(LoopCase(rows, launcher.fitting(body, rows).program.min_context, is_full, launches))
     return cases

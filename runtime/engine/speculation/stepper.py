@@ -6,6 +6,7 @@ decoding would have made. No guess can change the output.
 """
 
 from collections.abc import Iterator
+from operator import add
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from soar.runtime.artifact.state import Result
 from soar.runtime.cache.allocation import common_length
 from soar.runtime.engine.scheduler import Chunk, Scheduler
-from soar.runtime.engine.sequence import Sample, Sequence
+from soar.runtime.engine.sequence import PendingSample, Sequence
 from soar.runtime.engine.speculation.pacing import Pacer
 from soar.runtime.engine.stepper import DraftCounts, RunWait, StepOutput, Stepper, StepQueue
 
@@ -35,7 +36,7 @@ class Proposer(Protocol):
 
 
 class SpeculativeStepper(Stepper):
-    """Steps with no drafts overlap as usual. One with drafts is read before the next is scheduled."""
+    """Adds drafts to steps. One with drafts is read before the next is scheduled, and the others overlap as usual."""
 
     def __init__(self, proposer: Proposer, most_tokens: int, doubling_rows: int, max_rows: int) -> None:
         self.proposer, self._max_rows = proposer, max_rows
@@ -94,13 +95,14 @@ class SpeculativeStepper(Stepper):
         known = len(sequence.tokens)
         return known > sequence.prompt_length and self._pacer.repays(backlog, sequence.max_length - known, saving)
 
-    def _verify(self, scheduler: Scheduler, samples: list[Sample], results: np.ndarray) -> StepOutput:
+    def _verify(self, scheduler: Scheduler, samples: list[PendingSample], results: np.ndarray) -> StepOutput:
         """Returns the output of a step as if it had held only the accepted tokens of each draft."""
         drafts, self._drafts = self._drafts, {}
         tokens = results[:, Result.TOKEN].tolist()
         drafted = sum(map(len, drafts.values()))
         row = len(tokens) - drafted
-        kept, total, rejections = list(range(row)), 0, 0
+        kept = list(range(row))
+        total = rejections = 0
         first_tokens = {sequence: tokens[index] for index, (sequence, _) in enumerate(samples[:row])}
         for sequence, draft in drafts.items():
             accepted = common_length(draft, [first_tokens[sequence], *tokens[row : row + len(draft)]])
@@ -112,9 +114,6 @@ class SpeculativeStepper(Stepper):
                 kept += range(row, row + accepted)
                 scheduler.catch_up([sequence] * accepted)
             row += len(draft)
-        self._record(len(drafts), drafted, total, rejections)
+        self._pacer.record(total, rejections)
+        self.draft_counts = DraftCounts(*map(add, self.draft_counts, (len(drafts), drafted, total)))
         return [samples[index] for index in kept], results[kept]
-
-    def _record(self, drafts: int, tokens: int, accepted: int, rejections: int) -> None:
-        self._pacer.record(accepted, rejections)
-        self.draft_counts = DraftCounts(*map(sum, zip(self.draft_counts, (drafts, tokens, accepted), strict=True)))
