@@ -1,7 +1,8 @@
 """How an option is defined, and the options of a model and of an engine.
 
 An option is one field of an `Options` dataclass, made by `option`. The Python keywords, the command line's flags, the
-arguments of the Ray builder and the reference page all derive from those fields.
+arguments of the Ray builder and the reference page all derive from those fields. Every command, even
+`soar --help`, imports this module, so what needs numpy is imported where it is used.
 """
 
 import inspect
@@ -10,28 +11,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, Self, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args, get_origin
 
-from soar.runtime.artifact.reader import ModelInfo
-from soar.runtime.artifact.state import StateLayout
-from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
-from soar.runtime.checks import (
-    SEEDS,
-    Check,
-    boolean,
-    choice,
-    integer,
-    one_of,
-    pathname,
-    real,
-    refuse_unknown,
-)
+from soar.runtime.checks import SEEDS, Check, boolean, choice, integer, one_of, pathname, real, refuse_unknown
 from soar.runtime.errors import SoarError
 
-BACKENDS = ("auto", "cuda", "cpu", "interpreter")
+if TYPE_CHECKING:
+    from soar.runtime.artifact.reader import ModelInfo
+    from soar.runtime.artifact.state import StateLayout
+
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM's
-MOST_BATCHED_TOKENS = 1 << 17
+MAX_BATCHED_TOKENS = 1 << 17
 HOST_POOL_BYTES = 4 << 30  # the most that a pool in host memory takes, unless kv_cache_tokens asks for more
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -165,7 +156,7 @@ class EngineOptions(Options):
         8192,
         "The most tokens in one step. Lower it for smoother streams while long prompts arrive. More than the default "
         "needs an artifact that was compiled for it.",
-        integer(1, MOST_BATCHED_TOKENS),
+        integer(1, MAX_BATCHED_TOKENS),
     )
     gpu_memory_utilization: float = option(
         0.9, "The share of the GPU's memory for weights, workspaces and the KV pool.", real(0, 1, above=True)
@@ -177,7 +168,7 @@ class EngineOptions(Options):
         integer(1, 2**31 - 1),
     )
     enable_prefix_caching: bool = option(
-        True, f"Let requests share the KV of equal prefixes, in pages of {PAGE_TOKENS} tokens.", boolean
+        True, "Let requests share the KV of equal prefixes, in pages of 64 tokens.", boolean
     )
     enforce_eager: bool = option(False, "Launch kernels one by one, without CUDA graphs.", boolean)
     resident: bool = option(
@@ -190,8 +181,10 @@ class EngineOptions(Options):
         has_flag=False,
     )
 
-    def layout(self, model: ModelInfo) -> StateLayout:
+    def layout(self, model: "ModelInfo") -> "StateLayout":
         """Returns the layout of the device's state for a model under these limits."""
+        from soar.runtime.artifact.state import StateLayout
+
         if (self.max_model_len or 0) > model.max_length:
             raise SoarError(
                 f"max_model_len is {self.max_model_len}, but the model has {model.max_length} positions. Lower it. "
@@ -203,6 +196,8 @@ class EngineOptions(Options):
 
     def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
         """Returns the pages of the KV pool. By default it takes `share` bytes, and never more than `free`."""
+        from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+
         pages = pages_for(self.kv_cache_tokens) if self.kv_cache_tokens else min(share, free) // page_bytes
         if self.kv_cache_tokens and pages * page_bytes > free:
             most = max(free, 0) // page_bytes * PAGE_TOKENS
@@ -220,7 +215,7 @@ class LLMOptions(EngineOptions, ModelOptions):
         "auto",
         "auto, cuda, cpu, or interpreter, which runs the GPU's kernels on the CPU. auto is cuda if there is a GPU and "
         "the artifact has GPU kernels, and else cpu. A broken driver, or a card with no target, is an error.",
-        one_of(*BACKENDS),
+        one_of("auto", "cuda", "cpu", "interpreter"),
     )
     speculative_config: Mapping[str, Any] | str | None = option(
         None,

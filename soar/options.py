@@ -8,7 +8,7 @@ from typing import Any
 from soar.formats import FORMATS
 from soar.runtime.checks import boolean, check_number, integer, one_of, pathname, several
 from soar.runtime.errors import SoarError
-from soar.runtime.options import MOST_BATCHED_TOKENS, EngineOptions, ModelOptions, option
+from soar.runtime.options import MAX_BATCHED_TOKENS, EngineOptions, ModelOptions, option
 from soar.targets import Target
 
 FORMAT_SUMMARIES = ", ".join(f"{name} ({each.summary})" for name, each in FORMATS.items())
@@ -67,7 +67,7 @@ class CompileOptions(ModelOptions):
     max_num_batched_tokens: int | None = option(
         None,
         f"Add a bucket for steps of this many tokens, if that is above {EngineOptions.max_num_batched_tokens}.",
-        integer(1, MOST_BATCHED_TOKENS),
+        integer(1, MAX_BATCHED_TOKENS),
     )
     tokenizer: str | None = option(
         None,

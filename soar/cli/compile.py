@@ -6,8 +6,6 @@ from typer import Argument, Exit, Option
 
 from soar.cli.flags import FlagGroup, Keywords
 from soar.options import CompileOptions
-from soar.runtime.artifact.reader import Artifact
-from soar.runtime.artifact.summary import headline
 from soar.runtime.errors import explain_missing_packages
 from soar.tools.verify.options import VERIFIED_OPTIONS, VerifyOptions
 
@@ -19,6 +17,9 @@ def compile(
     options: Annotated[Keywords, FlagGroup(CompileOptions)],
 ) -> None:
     """Compile a model into an artifact. This needs no GPU."""
+    from soar.runtime.artifact.reader import Artifact
+    from soar.runtime.artifact.summary import headline
+
     with explain_missing_packages("soar.compile"):
         from soar import compiler
 

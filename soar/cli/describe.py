@@ -7,8 +7,6 @@ from typer import Argument, Option
 
 from soar.cli.flags import FlagGroup, Keywords
 from soar.options import CompileOptions
-from soar.runtime.artifact import summary
-from soar.runtime.artifact.reader import Artifact
 from soar.tools.explain.cards import CARDS, find_card
 
 EXPLAINED_OPTIONS = "dtype", "kv_cache_dtype", "revision", "download_dir"
@@ -43,6 +41,9 @@ def inspect(
     as_json: Annotated[bool, Option("--json", help="Print JSON, which also lists the kernels and tensors.")] = False,
 ) -> None:
     """Check an artifact's files, and describe it."""
+    from soar.runtime.artifact import summary
+    from soar.runtime.artifact.reader import Artifact
+
     opened = Artifact(artifact)
     for name in opened.files:
         opened.checked(name)

@@ -10,10 +10,10 @@ from typer import Option
 from soar.cli.flags import EngineFlags, FlagGroup, Keywords, ModelPath
 from soar.runtime.errors import SoarError
 from soar.runtime.options import Options, option
-from soar.runtime.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from soar.runtime.llm import LLM, Prompt
+    from soar.runtime.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,13 +62,15 @@ def chat(
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _print_reply(llm, llm.chat_prompt(asked), params)}]
+                reply = _print_reply(llm, llm.chat_prompt(asked), params)
+                messages = [*asked, {"role": "assistant", "content": reply}]
             except SoarError as error:
                 print(f"error: {error} Type /clear to start again.", file=sys.stderr)
 
 
 def _start(model: str, engine: Keywords, sampling: Keywords) -> "tuple[LLM, SamplingParams]":
     from soar.runtime.llm import LLM
+    from soar.runtime.sampling.params import SamplingParams
 
     SamplingParams(**sampling)  # a bad flag is refused before the slow part
     llm = LLM(model, seed=None, **engine)
@@ -82,7 +84,7 @@ def _read_line() -> str | None:
         return None
 
 
-def _print_reply(llm: "LLM", prompt: "Prompt", params: SamplingParams) -> str:
+def _print_reply(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> str:
     shown = ""
     for result in llm.stream(prompt, params):
         reply = result.outputs[0]

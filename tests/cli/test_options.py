@@ -2,6 +2,8 @@
 
 import inspect
 import pydoc
+import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -13,6 +15,7 @@ import soar
 from scripts import options_reference
 from soar import SoarError
 from soar.cli.flags import FlagGroup, Keywords, with_flag_groups
+from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.checks import integer
 from soar.runtime.options import LLMOptions, option, takes_options
 
@@ -67,3 +70,12 @@ def test_a_new_field_is_a_flag():
     for line in "", "-s 8 --no-enable-prefix-caching --dtype half":
         assert CliRunner().invoke(app, line).exit_code == 0
     assert started == [Extended(), Extended(swap_space=8, enable_prefix_caching=False, dtype="float16")]
+
+
+def test_the_help_has_the_size_of_a_page():
+    assert f"pages of {PAGE_TOKENS} tokens" in pydoc.render_doc(soar.LLM).replace("\n", " ")
+
+
+def test_the_command_line_starts_without_numpy():
+    loaded = subprocess.check_output([sys.executable, "-c", "import sys, soar.cli; print(*sys.modules)"], text=True)
+    assert "typer" in loaded.split() and "numpy" not in loaded.split()
