@@ -78,7 +78,8 @@ class Stream:
             self.changed.clear()
         updates = [(each, take(each.cursor, each.written)) for each in changed]
         for _, delta in updates:
-            self.unfinished -= delta.finish_reason is not None
+            if delta.finish_reason:
+                self.unfinished -= 1
         return updates
 
 
@@ -93,7 +94,8 @@ class EngineThread:
         self._choices: dict[Sequence, Choice] = {}  # the unfinished ones
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._dying = threading.Lock()  # so that no request slips in after the last have been failed
-        self._resting, self._next_pause = threading.Event(), 0.0
+        self._resting = threading.Event()
+        self._next_pause = 0.0
         self._thread = threading.Thread(target=self._run, name="soar-engine", daemon=True)
         self._thread.start()
         engine.backend.when_broken(partial(self._inbox.put, engine.backend.synchronise))  # so that an idle one fails

@@ -66,7 +66,8 @@ class LLM:
         self.engine = start_engine(
             self.artifact, backend, options, config, draft, tokenizer, generation["eos_token_ids"], self.phases
         )
-        self._request_ids, self._calls = count(), SharedEngine(self.engine)
+        self._request_ids = count()
+        self._calls = SharedEngine(self.engine)
         self.phases.end("engine")
         device, pool_tokens = device_name(self.engine.backend), self.engine.scheduler.cache.max_tokens
         logger.info("Ready in %s, on the %s, with a KV pool of %d tokens.", self.phases, device, pool_tokens)
@@ -129,9 +130,9 @@ class LLM:
         """Returns the prompt that the model's chat template makes of some messages."""
         return self.encode_chat(self.render_chat(messages, **template_options), self.engine.max_length, cache_salt)
 
-    def encode_chat(self, chat: "RenderedChat", most: int, cache_salt: str | None = None) -> dict[str, Any]:
-        """Returns the prompt for a rendered chat, and refuses one of more than `most` tokens."""
-        ids = self._chat_encoder.encode(chat.quoted, most, check_salt(cache_salt))
+    def encode_chat(self, chat: "RenderedChat", limit: int, cache_salt: str | None = None) -> dict[str, Any]:
+        """Returns the prompt for a rendered chat, and refuses one of more than `limit` tokens."""
+        ids = self._chat_encoder.encode(chat.quoted, limit, check_salt(cache_salt))
         salted = {} if cache_salt is None else {"cache_salt": cache_salt}
         return {"prompt": unquote(chat.quoted), "prompt_token_ids": ids} | salted
 
@@ -197,8 +198,7 @@ class LLM:
         """Tokenises and checks a request, without starting it. Any thread may call this while the engine runs."""
         text, ids, salt = read_prompt(prompt)
         if ids is None:
-            self.get_tokenizer().check_length(text or "", self.engine.max_length)
-            ids = self.get_tokenizer().encode(text or "")
+            ids = self.get_tokenizer().encode(text or "", limit=self.engine.max_length)
         return Request(str(next(self._request_ids)), text, self.engine.make_sequences(ids, params, salt))
 
     def run(self, requests: list[Request], show_progress: bool = False) -> None:

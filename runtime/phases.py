@@ -4,7 +4,7 @@ import time
 
 
 class Phases:
-    """Each phase begins where the one before ended, so they add up to the whole."""
+    """A timer of named phases. Each begins where the one before ended, so they add up to the whole."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -12,7 +12,8 @@ class Phases:
 
     def end(self, name: str) -> None:
         now = time.perf_counter()
-        self.seconds[name], self._last = self.seconds.get(name, 0.0) + now - self._last, now
+        self.seconds[name] = self.seconds.get(name, 0.0) + now - self._last
+        self._last = now
 
     def __str__(self) -> str:
         parts = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.seconds.items())

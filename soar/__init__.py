@@ -3,6 +3,7 @@
 Names load on first use, so that serving an artifact never imports the compiler.
 """
 
+# ruff: noqa: F401  (type checkers find the public names by these imports)
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,43 +19,20 @@ if TYPE_CHECKING:
     from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 
 __version__ = "0.1.0"
-__all__ = [
-    "LLM",
-    "AsyncEngineArgs",
-    "AsyncLLM",
-    "AsyncLLMEngine",
-    "Branches",
-    "CompletionOutput",
-    "Conversation",
-    "EngineDeadError",
-    "Logprob",
-    "RequestOutput",
-    "RequestOutputKind",
-    "SamplingParams",
-    "SoarError",
-    "StructuredOutputsParams",
-    "attention",
-    "compile",
-]
 
-_HOMES = {
-    "attention": "soar.frontend.own_module",
-    "compile": "soar.compiler",
-    "SoarError": "soar.runtime.errors",
-    "LLM": "soar.runtime.llm",
-    "Branches": "soar.runtime.conversation",
-    "Conversation": "soar.runtime.conversation",
-    "AsyncEngineArgs": "soar.runtime.async_llm",
-    "AsyncLLM": "soar.runtime.async_llm",
-    "AsyncLLMEngine": "soar.runtime.async_llm",
-    "EngineDeadError": "soar.runtime.async_llm",
-    "CompletionOutput": "soar.runtime.outputs",
-    "Logprob": "soar.runtime.outputs",
-    "RequestOutput": "soar.runtime.outputs",
-    "RequestOutputKind": "soar.runtime.sampling.params",
-    "SamplingParams": "soar.runtime.sampling.params",
-    "StructuredOutputsParams": "soar.runtime.sampling.structured_outputs",
+_PUBLIC_NAMES = {
+    "soar.compiler": ["compile"],
+    "soar.frontend.own_module": ["attention"],
+    "soar.runtime.async_llm": ["AsyncEngineArgs", "AsyncLLM", "AsyncLLMEngine", "EngineDeadError"],
+    "soar.runtime.conversation": ["Branches", "Conversation"],
+    "soar.runtime.errors": ["SoarError"],
+    "soar.runtime.llm": ["LLM"],
+    "soar.runtime.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],
+    "soar.runtime.sampling.params": ["RequestOutputKind", "SamplingParams"],
+    "soar.runtime.sampling.structured_outputs": ["StructuredOutputsParams"],
 }
+_HOMES = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -67,7 +67,8 @@ class Affinity:
         holder = next((each for each in self._holders_of(prompt) if each in loads), None)
         if holder and loads[holder] <= OVERLOAD_FACTOR * min(loads.values()) + OVERLOAD_SLACK:
             return sorted(loads, key=lambda name: (name != holder, loads[name]))
-        self._turn += bool(prompt)  # new conversations take turns among equals, and probes do not upset that
+        if prompt:  # new conversations take turns among equals, and probes do not upset that
+            self._turn += 1
         names = sorted(loads)
         first = self._turn % len(names)
         return sorted(names[first:] + names[:first], key=loads.__getitem__)

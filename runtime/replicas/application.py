@@ -17,7 +17,7 @@ from soar.runtime.replicas.settings import DeploymentSettings
 logger = logging.getLogger("soar")
 
 HEALTH_CHECK_SECONDS = 1  # Ray replaces a replica that fails three in a row
-MOST_OPEN_REQUESTS = 1 << 16  # Ray's default is 5. Out of reach, so that the engine's own limit is what answers: 429.
+MAX_OPEN_REQUESTS = 1 << 16  # Ray's default is 5. Out of reach, so that the engine's own limit is what answers: 429.
 
 
 def bind(settings: DeploymentSettings) -> serve.Application:
@@ -44,7 +44,7 @@ def replica_deployment(kind: type[Replica], settings: DeploymentSettings, gpus_e
 
 def _common(settings: DeploymentSettings) -> dict[str, Any]:
     return {
-        "max_ongoing_requests": MOST_OPEN_REQUESTS,
+        "max_ongoing_requests": MAX_OPEN_REQUESTS,
         "graceful_shutdown_timeout_s": settings.server.shutdown_timeout,
         "logging_config": {"enable_access_log": False},
     }

@@ -15,7 +15,6 @@ from soar.runtime.replicas.affinity import prompt_of
 from soar.runtime.server.app import route_path
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.lanes import Lanes
-from soar.runtime.server.metrics import ReplicaMetrics
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.relay import Batches, Relay, RelayedRequest, build_relay
 
@@ -57,12 +56,13 @@ class Ingress:
                 raise ApiError(503, NO_REPLICA)
             refused_by.add(receipt.replica)
 
-    async def _measure(self) -> ReplicaMetrics:
+    async def _measure(self) -> dict[str, Any]:
+        """Returns the metrics of each replica that answers."""
         with suppress(TimeoutError, DeploymentUnavailableError):
             asked = self._replicas.broadcast("measure")
             results = await asked.results_async(timeout_s=PROBE_SECONDS, return_exceptions=True)
             if by_replica := dict(result for result in results if not isinstance(result, BaseException)):
-                return ReplicaMetrics(by_replica)
+                return by_replica
         raise ApiError(503, "The replicas did not answer. Try again later.")
 
 

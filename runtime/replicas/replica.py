@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 from ray import serve
 from ray.serve._private import replica as ray_replica
 
-from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.errors import SoarError
 from soar.runtime.replicas.settings import DeploymentSettings
 from soar.runtime.server.app import build_app
-from soar.runtime.server.metrics import Metrics
-from soar.runtime.server.process import tune_process, warm_up
+from soar.runtime.server.process import load_engine, tune_process
 from soar.runtime.server.relay import Batch, RelayedRequest, replay
 from soar.runtime.server.routes import Routes
 
@@ -39,10 +37,7 @@ class Replica:
 
     def __init__(self, settings: DeploymentSettings) -> None:
         self._id = serve.get_replica_context().replica_id.unique_id
-        self.engine = AsyncLLM(settings.model, **vars(settings.engine))
-        warm_up(self.engine.llm)
-        self._metrics = Metrics(self.engine.llm.engine)
-        self.engine.thread.observe = self._metrics.observe
+        self.engine, self._metrics = load_engine(settings.model, settings.engine)
         options = replace(settings.server, allowed_origin=())  # the ingress adds the CORS headers
         self._app = build_app(Routes(self.engine, options, self._metrics), options)
         self._last_turn = 0.0
@@ -58,7 +53,7 @@ class Replica:
                     yield batch
 
     async def measure(self) -> tuple[str, list[Any]]:
-        return self._id, await asyncio.to_thread(self._metrics.families)
+        return self._id, await asyncio.to_thread(lambda: list(self._metrics.registry.collect()))
 
     async def check_health(self) -> None:
         """Raises if the engine has failed. Ray replaces a replica that keeps raising."""

@@ -23,7 +23,7 @@ LINGER_SECONDS = 2  # closing a socket with unread bytes resets it, and the clie
 class Connections:
     """What one server's connections share. The dicts are queues, oldest first."""
 
-    most: int
+    limit: int
     idle: dict["Connection", None] = field(default_factory=dict)  # those with no request in progress
     partial: dict["Connection", None] = field(default_factory=dict)  # of those, the ones with part of a head
 
@@ -44,8 +44,8 @@ class Connection(H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._await_head()
-        if len(self.connections) > self._others.most:
-            crowded = ApiError(429, f"The server has {self._others.most} connections open. Try again later.")
+        if len(self.connections) > self._others.limit:
+            crowded = ApiError(429, f"The server has {self._others.limit} connections open. Try again later.")
             next(iter(self._others.idle))._refuse(crowded, linger=False)
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -17,16 +17,12 @@ from starlette.types import ASGIApp
 
 from soar.runtime.errors import SoarError
 from soar.runtime.server.connection import Connection, Connections
-from soar.runtime.server.options import (
-    KEEP_ALIVE_SECONDS,
-    MAX_HEAD_BYTES,
-    SPARE_CONNECTIONS,
-    UNREAD_SECONDS,
-    ServerOptions,
-)
+from soar.runtime.server.options import MAX_HEAD_BYTES, SPARE_CONNECTIONS, ServerOptions
 
 logger = logging.getLogger("soar")
 
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they never reuse a closing one
+UNREAD_SECONDS = 120  # for which a client may take no byte of a reply that has filled the socket's buffers
 GRACE_SECONDS = 2  # for clients to hear that the engine has stopped
 BACKLOG = 4096
 OWN_FILES = 256  # descriptors that the process keeps for itself
@@ -52,8 +48,8 @@ class HttpServer(uvicorn.Server):
             listener.listen(BACKLOG)
         self._listener, self._options = listener, options
         files = _raise_file_limit()
-        most = min(options.max_queued + SPARE_CONNECTIONS, max(files - OWN_FILES, files // 2))
-        protocol: Any = partial(Connection, Connections(most))
+        limit = min(options.max_queued + SPARE_CONNECTIONS, max(files - OWN_FILES, files // 2))
+        protocol: Any = partial(Connection, Connections(limit))
         config = uvicorn.Config(
             app,
             http=protocol,
@@ -94,8 +90,8 @@ class HttpServer(uvicorn.Server):
 def _raise_file_limit() -> int:
     """Raises the limit on open files, since each connection takes one, and returns it."""
     with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 

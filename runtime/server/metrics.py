@@ -3,9 +3,10 @@
 import logging
 import time
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import accumulate
+from types import SimpleNamespace
 
 import pynvml
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -26,7 +27,7 @@ class Histogram:
     def __init__(self, name: str, about: str) -> None:
         self._name, self._about = name, about
         self._counts, self._sum = [0] * (len(BOUNDS) + 1), 0.0
-        self._recalled = 0, 0.0
+        self._logged = 0, 0.0  # the count and the sum at the last `recent_mean`
 
     def add(self, seconds: float) -> None:
         self._counts[bisect_left(BOUNDS, seconds)] += 1
@@ -34,9 +35,9 @@ class Histogram:
 
     def recent_mean(self) -> str:
         """Returns the mean of the samples since the last call, for the log."""
-        (count, total), self._recalled = self._recalled, (sum(self._counts), self._sum)
-        new = self._recalled[0] - count
-        return f"{1e3 * (self._recalled[1] - total) / new:.1f} ms" if new else "-"
+        old_count, old_sum = self._logged
+        new_count, new_sum = self._logged = sum(self._counts), self._sum
+        return f"{1e3 * (new_sum - old_sum) / (new_count - old_count):.1f} ms" if new_count > old_count else "-"
 
     def family(self) -> Metric:
         buckets = list(zip([*map(str, BOUNDS), "+Inf"], accumulate(self._counts), strict=True))
@@ -54,9 +55,9 @@ class Metrics:
         self._prompt_tokens = self._cached_tokens = self._generated = 0
         self._finished = dict.fromkeys(("stop", "length", "abort", "error"), 0)
         self._logged = time.monotonic(), 0, 0
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
 
     def observe(self, advanced: list[Choice]) -> None:
         """Counts one step. It runs on the engine's thread, and no other writes these counts."""
@@ -79,12 +80,6 @@ class Metrics:
             self._generated += generated - choice.counted_tokens
             choice.last_token_time, choice.counted_tokens = now, generated
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def families(self) -> list[Metric]:
-        return list(self._registry.collect())
-
     def collect(self) -> Iterator[Metric]:
         scheduler = self._engine.scheduler
         yield from (histogram.family() for histogram in (self._first_token, self._gap, self._whole))
@@ -98,14 +93,15 @@ class Metrics:
         yield finished
         yield GaugeMetricFamily("soar_num_requests_running", "Sequences in the batch.", len(scheduler.running))
         yield GaugeMetricFamily("soar_num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting))
-        yield GaugeMetricFamily("soar_kv_cache_usage_ratio", "The share of pages that sequences hold.", self._kv_use())
+        usage = scheduler.cache.usage
+        yield GaugeMetricFamily("soar_kv_cache_usage_ratio", "The share of pages that sequences hold.", usage)
         if counts := self._engine.stepper.draft_counts:
             drafts, tokens, accepted = counts
             yield CounterMetricFamily("soar_spec_decode_num_drafts", "Drafts that were checked.", drafts)
-            yield CounterMetricFamily("soar_spec_decode_num_draft_tokens", "Their tokens.", tokens)
-            yield CounterMetricFamily("soar_spec_decode_num_accepted_tokens", "Those that were right.", accepted)
+            yield CounterMetricFamily("soar_spec_decode_num_draft_tokens", "Tokens that were drafted.", tokens)
+            yield CounterMetricFamily("soar_spec_decode_num_accepted_tokens", "Drafted tokens accepted.", accepted)
         if gpu := self._read_gpu():
-            yield GaugeMetricFamily("soar_gpu_memory_used_bytes", "By all processes.", gpu[0])
+            yield GaugeMetricFamily("soar_gpu_memory_used_bytes", "The GPU memory that all processes hold.", gpu[0])
             yield GaugeMetricFamily("soar_gpu_utilization_ratio", "The share of time that a kernel ran.", gpu[1])
 
     def log(self) -> None:
@@ -119,16 +115,13 @@ class Metrics:
             f"{prompt / seconds:.0f} tokens/s in, {generated / seconds:.0f} out",
             f"first token {self._first_token.recent_mean()}, next {self._gap.recent_mean()}",
             f"{len(scheduler.running)} running, {len(scheduler.waiting)} waiting, {scheduler.preemptions} preempted",
-            f"KV {self._kv_use():.0%}, hits {self._cached_tokens / max(self._prompt_tokens, 1):.0%}",
+            f"KV {scheduler.cache.usage:.0%}, hits {self._cached_tokens / max(self._prompt_tokens, 1):.0%}",
         ]
         if counts := self._engine.stepper.draft_counts:
             parts.append(f"drafts {counts.acceptance:.0%} right")
         if gpu := self._read_gpu():
             parts.append(f"GPU {gpu[1]:.0%}, {gpu[0] / 1e9:.1f} GB")
         logger.info(" | ".join(parts))
-
-    def _kv_use(self) -> float:
-        return self._engine.scheduler.cache.usage
 
     def _read_gpu(self) -> tuple[int, float] | None:
         """Returns the GPU's bytes in use and its utilisation, if NVML gives them."""
@@ -139,23 +132,15 @@ class Metrics:
         return None
 
 
-class ReplicaMetrics:
-    """The `families` of several engines, with each sample labelled by its replica."""
-
-    def __init__(self, by_replica: dict[str, list[Metric]]) -> None:
-        self._by_replica = by_replica
-
-    def exposition(self) -> bytes:
-        return generate_latest(self)
-
-    def collect(self) -> Iterable[Metric]:
-        merged: dict[str, Metric] = {}
-        for replica, families in self._by_replica.items():
-            for family in families:
-                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                for sample in family.samples:
-                    whole.add_sample(sample.name, {"replica": replica, **sample.labels}, sample.value)
-        return merged.values()
+def by_replica(measured: dict[str, list[Metric]]) -> bytes:
+    """Returns the metrics of several engines in Prometheus' format, with each sample labelled by its replica."""
+    merged: dict[str, Metric] = {}
+    for replica, families in measured.items():
+        for family in families:
+            whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            for sample in family.samples:
+                whole.add_sample(sample.name, {"replica": replica, **sample.labels}, sample.value)
+    return generate_latest(SimpleNamespace(collect=merged.values))
 
 
 def _nvml_handle(engine: Engine) -> object:

@@ -1,4 +1,4 @@
-"""The server's options, and the limits that no option changes."""
+"""The server's options, and the limits on requests that no option changes."""
 
 import os
 from collections.abc import Sequence
@@ -17,8 +17,6 @@ SPARE_CONNECTIONS = 4096  # beyond `max_queued`
 MAX_HEAD_BYTES = 64 << 10  # a request's first line and headers
 MAX_PARTIAL_HEADS = 1024  # at a time; nearly every head comes whole, in one packet
 HEAD_SECONDS = 30
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they never reuse a closing one
-UNREAD_SECONDS = 120  # for which a client may take no byte of a reply that has filled the socket's buffers
 
 # Bodies
 BODY_SECONDS = 60

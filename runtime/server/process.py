@@ -32,10 +32,7 @@ TICK_SECONDS = 0.1
 def serve(model: str, engine_options: LLMOptions, options: ServerOptions) -> int:
     """Serves until a signal comes or the engine fails, and returns the exit status."""
     with bind(options.host, options.port) as listener:
-        engine = AsyncLLM(model, **vars(engine_options))
-        warm_up(engine.llm)
-        metrics = Metrics(engine.llm.engine)
-        engine.thread.observe = metrics.observe
+        engine, metrics = load_engine(model, engine_options)
         routes = Routes(engine, options, metrics)
         server = HttpServer(build_app(routes, options), listener, options)
         tune_process()
@@ -45,6 +42,15 @@ def serve(model: str, engine_options: LLMOptions, options: ServerOptions) -> int
             logging.shutdown()
             os._exit(status)
         return status
+
+
+def load_engine(model: str, options: LLMOptions) -> tuple[AsyncLLM, Metrics]:
+    """Returns an engine that is ready to serve, and the metrics that observe it."""
+    engine = AsyncLLM(model, **vars(options))
+    warm_up(engine.llm)
+    metrics = Metrics(engine.llm.engine)
+    engine.thread.observe = metrics.observe
+    return engine, metrics
 
 
 def warm_up(llm: LLM) -> None:

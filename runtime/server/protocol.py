@@ -9,8 +9,8 @@ from soar.runtime.artifact.state import MAX_LOGPROBS
 from soar.runtime.checks import check_number
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.structured_outputs import KINDS, StructuredOutputsParams
+from soar.runtime.server.bodies import read_object
 from soar.runtime.server.errors import ApiError
-from soar.runtime.server.json_body import read_object
 from soar.runtime.server.options import MAX_MESSAGES, MAX_NAME_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 
 # Without fail_fast, a long list of the wrong type would make an error for each item.
@@ -22,7 +22,7 @@ GivenMessages = Annotated[
     list[dict[str, Any]],
     Field(fail_fast=True, max_length=MAX_MESSAGES, examples=[[{"role": "user", "content": "What is a compiler?"}]]),
 ]
-Tools = Annotated[
+GivenTools = Annotated[
     list[dict[str, Any]], Field(fail_fast=True, examples=[[{"type": "function", "function": {"name": "get_time"}}]])
 ]
 
@@ -220,7 +220,7 @@ class TemplatedRequest(ApiRequest):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    tools: Tools = []
+    tools: GivenTools = []
     tool_choice: str | dict[str, Any] = Field(
         "auto", description="auto, none, required or one tool.", examples=["auto"]
     )
@@ -256,8 +256,8 @@ class TemplatedRequest(ApiRequest):
     def template_options(self) -> dict[str, Any]:
         variables = dict(self.chat_template_kwargs)
         opens = self.add_generation_prompt
-        for name in variables.keys() & {"chat_template", "tools"}:
-            raise ApiError(400, f"SOAR does not support {name} in chat_template_kwargs.", "chat_template_kwargs")
+        if taken := variables.keys() & {"chat_template", "tools"}:
+            raise ApiError(400, f"SOAR does not support {min(taken)} in chat_template_kwargs.", "chat_template_kwargs")
         if self.reasoning_effort:
             variables.setdefault("reasoning_effort", self.reasoning_effort)
         return {

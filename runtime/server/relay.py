@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import Any
 
 from fastapi import FastAPI
 from starlette.datastructures import Headers
@@ -17,7 +18,7 @@ from soar.runtime.server.app import guard
 from soar.runtime.server.bodies import BodyReceiver, disconnect
 from soar.runtime.server.errors import ApiError, error_events
 from soar.runtime.server.lanes import LARGE_BODY_BYTES
-from soar.runtime.server.metrics import CONTENT_TYPE, ReplicaMetrics
+from soar.runtime.server.metrics import CONTENT_TYPE, by_replica
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.routes import TENANT
 
@@ -61,8 +62,8 @@ class Relay:
 
     def __init__(self, respond: Callable[[RelayedRequest], Batches], options: ServerOptions, replicas: int) -> None:
         self._respond, self._bodies = respond, BodyReceiver(options)
-        self._most_held = replicas * options.max_bytes_in_flight
-        self._most_unread = options.max_bytes_accepted
+        self._max_held = replicas * options.max_bytes_in_flight
+        self._max_unread = options.max_bytes_accepted
         self._held: Counter[bool] = Counter()  # the bytes of large bodies, and apart from them of small ones
         self._unread = 0
         self._fetchers: dict[_Backlog, asyncio.Task[None]] = {}
@@ -98,8 +99,8 @@ class Relay:
         is_large = size > LARGE_BODY_BYTES
         if self._closed:
             raise ApiError(503, self._closed)
-        if self._held[is_large] + size > self._most_held:
-            raise ApiError(429, f"The server holds {self._most_held} bytes of open requests. Try again later.")
+        if self._held[is_large] + size > self._max_held:
+            raise ApiError(429, f"The server holds {self._max_held} bytes of open requests. Try again later.")
         self._held[is_large] += size
 
         def release(fetcher: asyncio.Task[None]) -> None:
@@ -129,9 +130,9 @@ class Relay:
         backlog.messages += batch
         self._count(backlog, sum(map(_size, batch)))
         backlog.changed.set()
-        while self._unread > self._most_unread:
+        while self._unread > self._max_unread:
             slowest = max(self._fetchers, key=lambda each: (each.size * (now - each.since), each.size))
-            limit = f"The server holds {self._most_unread} bytes of replies that their clients have yet to read."
+            limit = f"The server holds {self._max_unread} bytes of replies that their clients have yet to read."
             self._drop(slowest, ApiError(429, f"{limit} Read faster."))
 
     async def _deliver(self, backlog: _Backlog, send: Send) -> None:
@@ -173,11 +174,11 @@ class Relay:
         self._unread += more
 
 
-def build_relay(relay: Relay, measure: Callable[[], Awaitable[ReplicaMetrics]], options: ServerOptions) -> FastAPI:
+def build_relay(relay: Relay, measure: Callable[[], Awaitable[dict[str, Any]]], options: ServerOptions) -> FastAPI:
     """Returns the near end's application. It has the guards too, so no body is read for a client without a key."""
 
     async def metrics() -> Response:
-        return Response(await asyncio.to_thread((await measure()).exposition), media_type=CONTENT_TYPE)
+        return Response(await asyncio.to_thread(by_replica, await measure()), media_type=CONTENT_TYPE)
 
     app = FastAPI(openapi_url=None)
     app.get("/metrics")(metrics)

@@ -9,27 +9,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from prometheus_client import generate_latest
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.engine.request import Request
 from soar.runtime.errors import TooManyTokensError
-from soar.runtime.server.admission import Admission, SizedRequest
+from soar.runtime.sampling.params import SamplingParams
+from soar.runtime.server import protocol
+from soar.runtime.server.admission import Admission
 from soar.runtime.server.bodies import BodyReceiver
 from soar.runtime.server.errors import ApiError, json_response
 from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import CONTENT_TYPE, Metrics
 from soar.runtime.server.options import LEAST_TOKENIZED, ServerOptions
-from soar.runtime.server.protocol import (
-    ApiRequest,
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    GenerationRequest,
-    TemplatedRequest,
-    TokenizeRequest,
-)
 from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
 from soar.runtime.server.responses import GenerationResponse
 from soar.runtime.server.tools import ToolSupport
@@ -38,8 +32,8 @@ from soar.runtime.text.chat_template import RENDER_SECONDS, RenderedChat, SlowTe
 QUICK_RENDER_SECONDS = 0.25  # a chat that needs longer starts again in the slow lane
 TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any
 
-Asked = TypeVar("Asked", bound=ApiRequest)
-Generated = TypeVar("Generated", bound=GenerationRequest)
+Asked = TypeVar("Asked", bound=protocol.ApiRequest)
+Generated = TypeVar("Generated", bound=protocol.GenerationRequest)
 T = TypeVar("T")
 
 
@@ -47,7 +41,8 @@ class _PreparedRequest(NamedTuple):
     """A request that has been checked and tokenised. Its constraint has yet to be compiled."""
 
     prompts: list[dict[str, Any]]
-    sized: SizedRequest
+    params: SamplingParams
+    nbytes: int  # what it holds from the start
     make_reply: Callable[[list[Request]], Reply[Any]]
 
 
@@ -69,7 +64,7 @@ class Routes:
 
     async def metrics(self) -> Response:
         """Gives the metrics in Prometheus' format."""
-        return Response(await asyncio.to_thread(self._metrics.exposition), media_type=CONTENT_TYPE)
+        return Response(await asyncio.to_thread(generate_latest, self._metrics.registry), media_type=CONTENT_TYPE)
 
     async def models(self) -> Response:
         """Lists the one model."""
@@ -82,21 +77,21 @@ class Routes:
 
     async def chat_completions(self, request: HttpRequest) -> Response:
         """Replies to a conversation, through the model's chat template."""
-        return await self._generate(request, ChatRequest, self._prepare_chat)
+        return await self._generate(request, protocol.ChatRequest, self._prepare_chat)
 
     async def completions(self, request: HttpRequest) -> Response:
         """Continues one prompt or several, each a text or a list of token ids."""
-        return await self._generate(request, CompletionRequest, self._prepare_completion)
+        return await self._generate(request, protocol.CompletionRequest, self._prepare_completion)
 
     async def tokenize(self, request: HttpRequest) -> Response:
         """Gives the token ids of a prompt or a conversation."""
         async with self._receive(request) as raw:
-            return await self._read(request, raw, TokenizeRequest, self._tokenize)
+            return await self._read(request, raw, protocol.TokenizeRequest, self._tokenize)
 
     async def detokenize(self, request: HttpRequest) -> Response:
         """Gives the text of some token ids."""
         async with self._receive(request) as raw:
-            return await self._read(request, raw, DetokenizeRequest, self._detokenize)
+            return await self._read(request, raw, protocol.DetokenizeRequest, self._detokenize)
 
     def _receive(self, request: HttpRequest) -> AbstractAsyncContextManager[bytearray]:
         # A web page may post the other types to a local server without asking it first.
@@ -126,7 +121,7 @@ class Routes:
     ) -> Response:
         def finish_unless_constrained(body: Generated, salt: str | None) -> tuple[_PreparedRequest, Reply[Any] | None]:
             prepared = prepare(body, salt)
-            return prepared, None if prepared.sized.params.structured_outputs else self._make_reply(prepared)
+            return prepared, None if prepared.params.structured_outputs else self._make_reply(prepared)
 
         arrived = time.monotonic()
         async with self._receive(request) as raw:
@@ -134,18 +129,18 @@ class Routes:
             reply = reply or await self.lanes.constraints.run(len(raw), partial(self._make_reply_if_quick, prepared))
             reply = reply or await self.lanes.slow.run(len(raw), partial(self._make_reply, prepared))
         matchers = (each.sequences[0].matcher for each in reply.requests)
-        nbytes = prepared.sized.nbytes + sum(matcher.nbytes for matcher in matchers if matcher)
+        nbytes = prepared.nbytes + sum(matcher.nbytes for matcher in matchers if matcher)
         return GenerationResponse(self._engine.thread, self._admission, reply, nbytes, arrived)
 
     def _make_reply_if_quick(self, prepared: _PreparedRequest) -> Reply[Any] | None:
-        constraint = prepared.sized.params.structured_outputs
+        constraint = prepared.params.structured_outputs
         assert constraint
         return self._make_reply(prepared) if self._llm.engine.grammars().is_quick(constraint) else None
 
     def _make_reply(self, prepared: _PreparedRequest) -> Reply[Any]:
-        return prepared.make_reply([self._llm.make_request(each, prepared.sized.params) for each in prepared.prompts])
+        return prepared.make_reply([self._llm.make_request(each, prepared.params) for each in prepared.prompts])
 
-    def _prepare_chat(self, body: ChatRequest, salt: str | None) -> _PreparedRequest:
+    def _prepare_chat(self, body: protocol.ChatRequest, salt: str | None) -> _PreparedRequest:
         params = body.sampling_params(self._llm.generation_defaults)
         self._admission.check_choices(params.n)
         chat = self._render(body, body.messages)
@@ -156,45 +151,42 @@ class Routes:
         if body.callable_tools:
             parser = self._tools.parser(body, chat, is_constrained=params.structured_outputs is not None)
             make_reply = partial(ToolReply, *about, parser=parser)
-        return _PreparedRequest(prompts, self._admission.size(body, prompts, params), make_reply)
+        return _PreparedRequest(prompts, *self._admission.fit(body, prompts, params), make_reply)
 
-    def _prepare_completion(self, body: CompletionRequest, salt: str | None) -> _PreparedRequest:
+    def _prepare_completion(self, body: protocol.CompletionRequest, salt: str | None) -> _PreparedRequest:
         params = body.sampling_params(self._llm.generation_defaults)
         self._admission.check_choices(len(body.prompts) * params.n)
         prompts = [self._encode(each, body.add_special_tokens, self._context) for each in body.prompts]
         prompts = [prompt | {"cache_salt": salt} for prompt in prompts]
         make_reply = partial(CompletionReply, body.settings(), self._name, self._tokenizer)
-        return _PreparedRequest(prompts, self._admission.size(body, prompts, params), make_reply)
+        return _PreparedRequest(prompts, *self._admission.fit(body, prompts, params), make_reply)
 
-    def _render(self, body: TemplatedRequest, messages: list[dict[str, Any]]) -> RenderedChat:
+    def _render(self, body: protocol.TemplatedRequest, messages: list[dict[str, Any]]) -> RenderedChat:
         messages = self._tools.with_calls_shown(messages)
         tools = self._tools.for_template(body, messages)
         return self._llm.render_chat(messages, tools=tools, **body.template_options())
 
-    def _encode(self, prompt: str | list[int], add_special_tokens: bool, most: int) -> dict[str, Any]:
-        text, ids = (prompt, []) if isinstance(prompt, str) else (None, prompt)
-        if text is not None:
-            self._llm.get_tokenizer().check_length(text, most)
-            ids = self._llm.get_tokenizer().encode(text, add_special_tokens)
-        if len(ids) > most:
-            raise TooManyTokensError(len(ids), most)
-        return {"prompt": text, "prompt_token_ids": ids}
+    def _encode(self, prompt: str | list[int], add_special_tokens: bool, limit: int) -> dict[str, Any]:
+        ids = self._llm.get_tokenizer().encode(prompt, add_special_tokens, limit) if isinstance(prompt, str) else prompt
+        if len(ids) > limit:
+            raise TooManyTokensError(len(ids), limit)
+        return {"prompt": prompt if isinstance(prompt, str) else None, "prompt_token_ids": ids}
 
-    def _tokenize(self, body: TokenizeRequest, salt: str | None) -> Response:
-        most = max(2 * self._context, LEAST_TOKENIZED)
+    def _tokenize(self, body: protocol.TokenizeRequest, salt: str | None) -> Response:
+        limit = max(2 * self._context, LEAST_TOKENIZED)
         try:
             if body.prompt is not None and body.messages is None and not body.tools:
-                ids = self._encode(body.prompt, body.add_special_tokens, most)["prompt_token_ids"]
+                ids = self._encode(body.prompt, body.add_special_tokens, limit)["prompt_token_ids"]
             elif body.messages is not None and body.prompt is None:
-                ids = self._llm.encode_chat(self._render(body, body.messages), most, salt)["prompt_token_ids"]
+                ids = self._llm.encode_chat(self._render(body, body.messages), limit, salt)["prompt_token_ids"]
             else:
                 raise ApiError(400, "Give either a prompt, or messages and any tools.")
         except TooManyTokensError:
-            raise ApiError(400, f"/tokenize takes at most {most} tokens. Send the text in pieces.") from None
+            raise ApiError(400, f"/tokenize takes at most {limit} tokens. Send the text in pieces.") from None
         names = list(map(self._llm.get_tokenizer().backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": self._context, "tokens": ids, "token_strs": names})
 
-    def _detokenize(self, body: DetokenizeRequest, salt: str | None) -> Response:
+    def _detokenize(self, body: protocol.DetokenizeRequest, salt: str | None) -> Response:
         vocab_size = self._llm.engine.vocab_size
         if len(body.tokens) > self._context:  # decoding holds the GIL
             raise ApiError(400, f"tokens holds more than the context of {self._context}.", "tokens")

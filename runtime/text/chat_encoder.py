@@ -26,20 +26,20 @@ class ChatEncoder:
         self._known: dict[tuple[str | None, str], array[int]] = {}
         self._bytes = 0
 
-    def encode(self, text: str, most: int = sys.maxsize, salt: str | None = None) -> list[int]:
-        """Returns a chat's ids, if at most `most`. Salts share no turns, since the time would show a hit."""
+    def encode(self, text: str, limit: int = sys.maxsize, salt: str | None = None) -> list[int]:
+        """Returns a chat's ids, if at most `limit`. Salts share no turns, since the time would show a hit."""
         check_text(text)
         if self._bytes > MEMORY_BYTES:
             self._known, self._bytes = {}, 0
         turns = self._cut.split(text) if self._cut else [text]
         known = self._known  # another thread may replace it
         new = [turn for turn in dict.fromkeys(turns) if (salt, turn) not in known]
-        self._tokenizer.check_length(unquote("".join(new)), most)
+        self._tokenizer.check_length(unquote("".join(new)), limit)
         for turn, ids in self._encode_each(new):
             known[salt, turn] = array("i", ids)
             self._bytes += ENTRY_BYTES + len(turn) + len(salt or "") + 4 * len(ids)
-        if (length := sum(len(known[salt, turn]) for turn in turns)) > most:
-            raise TooManyTokensError(length, most)
+        if (length := sum(len(known[salt, turn]) for turn in turns)) > limit:
+            raise TooManyTokensError(length, limit)
         return array("i", b"".join(known[salt, turn] for turn in turns)).tolist()
 
     def _encode_each(self, turns: list[str]) -> Iterator[tuple[str, list[int]]]:

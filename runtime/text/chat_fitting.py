@@ -26,24 +26,17 @@ TAG = f"{secrets.randbelow(10**18):018}"  # digits, which no filter or escape ch
 TAGS = re.compile(rf"{TAG}(?:0|\n1)(\d{{9}})")
 
 
-class FittedChat(NamedTuple):
-    """A chat in a form that the template shows whole."""
-
-    chat: Messages
-    opening: str  # the end of the prompt, after the text of the last finished message
-
-
 class _TrialRender(NamedTuple):
     """What the template lost of one form of a chat."""
 
     chat: Messages
     losses: tuple[float, int]  # the texts that are lost, infinite if the template failed; and the replies left out
     fault: str = ""  # the template's error, or what it lost first
-    opening: str = ""
+    opening: str = ""  # the end of the prompt, after the text of the last finished message
 
 
-def fit(render: Render, chat: Messages, tools: Tools, continues: bool) -> FittedChat:
-    """Returns the first form of a chat that the template shows whole. `continues` leaves its last message open."""
+def fit(render: Render, chat: Messages, tools: Tools, continues: bool) -> tuple[Messages, str]:
+    """Returns the first form of a chat that the template shows whole, and its opening, as `RenderedChat` has it."""
     attempt = partial(_try, render, tools, continues)
     trial = attempt(chat)
     unused: list[Recast] = [*RECASTS, *LAST_RESORTS]
@@ -51,7 +44,7 @@ def fit(render: Render, chat: Messages, tools: Tools, continues: bool) -> Fitted
         trial = better
     if trial.fault:
         raise SoarError(trial.fault)
-    return FittedChat(trial.chat, trial.opening)
+    return trial.chat, trial.opening
 
 
 def _improve(
@@ -72,7 +65,7 @@ def _try(render: Render, tools: Tools, continues: bool, chat: Messages) -> _Tria
     """Renders a tagged copy of the chat, and counts the tags that are lost."""
     tagger = _Tagger()
     tagged_tools = [tagger.tool(tools[0]), *tools[1:]] if tools else tools
-    finished = [tagger.message(message) for message in chat[: len(chat) - continues]]
+    finished = [tagger.message(message) for message in (chat[:-1] if continues else chat)]
     first_open = len(tagger.faults)
     try:
         text = render(finished + [tagger.message(message) for message in chat[len(finished) :]], tagged_tools)

@@ -18,6 +18,7 @@ ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama'
 
 
 def read_messages(messages: Any) -> Messages:
+    """Returns checked copies of the messages."""
     if not isinstance(messages, list | tuple) or not messages:
         raise SoarError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].')
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
@@ -35,7 +36,9 @@ def _read_message(message: Any, where: str) -> dict[str, Any]:
         fields["thinking"] = fields.get("thinking") or fields["reasoning_content"]
     if "audio" in fields:
         raise SoarError(f"{where} has audio. SOAR takes only text.")
-    calls = read_calls(fields.pop("tool_calls", []), where)
+    if not isinstance(given := fields.pop("tool_calls", []), list | tuple):
+        raise SoarError(f"{where}.tool_calls must be a list.")
+    calls = [_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(given)]
     if "function_call" in fields:
         calls.append(_read_call({"function": fields.pop("function_call")}, f"{where}.function_call"))
     if calls:  # Llama's template takes the bare key for a call
@@ -79,12 +82,6 @@ def _read_part(part: Any, where: str) -> dict[str, Any]:
 
 def text_of(content: str | list[dict[str, Any]]) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
-
-
-def read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    if not isinstance(calls, list | tuple):
-        raise SoarError(f"{where}.tool_calls must be a list.")
-    return [_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
 
 
 def _read_call(call: Any, where: str) -> dict[str, Any]:

@@ -51,27 +51,6 @@ class RenderedChat(NamedTuple):
     prefill: str  # the part of that which the client wrote, for the reply to continue
 
 
-class ChatTemplates:
-    """A model's templates by name, each compiled on first use."""
-
-    def __init__(self, sources: Mapping[str, str]) -> None:
-        self._templates = {name: ChatTemplate(source) for name, source in sources.items()}
-
-    def choose(self, name: str | None, tools: Any) -> "ChatTemplate":
-        if not self._templates:
-            raise SoarError(
-                "This model has no chat template. Send a plain prompt, use the model's instruct version, "
-                "or put a chat_template.jinja in its folder and compile again."
-            )
-        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)):
-            raise SoarError("tools must be a list of JSON schemas, one object a tool.")
-        if name is None:
-            name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
-        if not isinstance(name, str) or name not in self._templates:
-            raise SoarError(f"chat_template must name one of this model's templates: {', '.join(self._templates)}.")
-        return self._templates[name]
-
-
 class ChatTemplate:
     """One Jinja template, which runs in a sandbox within limits of time and size."""
 

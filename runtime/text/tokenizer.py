@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -15,7 +16,7 @@ from soar.runtime.text.chat_messages import read_messages
 from soar.runtime.text.control_tokens import SECRET, ControlTokens, unquote
 
 if TYPE_CHECKING:
-    from soar.runtime.text.chat_template import ChatTemplates, RenderedChat
+    from soar.runtime.text.chat_template import ChatTemplate, RenderedChat
 
 TOKENIZER_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_settings.json"
@@ -54,17 +55,18 @@ class Tokenizer:
             raise SoarError(f"The tokenizer in {folder} is damaged ({error}). Compile the model again.") from None
         return cls(backend, settings, allow_control_tokens)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        check_text(text)
+    def encode(self, text: str, add_special_tokens: bool = True, limit: int = sys.maxsize) -> list[int]:
+        """Returns a text's ids. One with far more than `limit` is refused before it has all been encoded."""
+        self.check_length(text, limit)
         # Unlike encode, the batch call releases the GIL, so a long prompt does not stall the engine's thread.
         return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def check_length(self, text: str, most: int) -> None:
-        """Refuses a text that has far more than `most` tokens, at the cost of encoding only about that many."""
-        if check_text(text) > max(BYTES_A_TOKEN * most, SLICE_CHARACTERS):
+    def check_length(self, text: str, limit: int) -> None:
+        """Refuses a text that has far more than `limit` tokens, at the cost of encoding only about that many."""
+        if check_text(text) > max(BYTES_A_TOKEN * limit, SLICE_CHARACTERS):
             slices = (text[start : start + SLICE_CHARACTERS] for start in range(0, len(text), SLICE_CHARACTERS))
-            if any(total > most for total in accumulate(len(self.encode(each)) - CUT_TOKENS for each in slices)):
-                raise TooManyTokensError(None, most)
+            if any(total > limit for total in accumulate(len(self.encode(each)) - CUT_TOKENS for each in slices)):
+                raise TooManyTokensError(None, limit)
 
     def encode_quoted(self, text: str) -> list[int]:
         """Encodes what a chat template wrote, which has its own BOS, and may have quotes."""
@@ -108,7 +110,7 @@ class Tokenizer:
     ) -> "RenderedChat":
         if add_generation_prompt and continue_final_message:
             raise SoarError("add_generation_prompt opens a new message, continue_final_message does not. Set one.")
-        template = self.chat_templates.choose(chat_template, tools)
+        template = self.choose_template(chat_template, tools)
         chat = read_messages(messages)
         if self._settings.get("sanitize_control_tokens"):
             self._refuse_control_tokens(str([chat, tools, template_kwargs]))
@@ -122,15 +124,30 @@ class Tokenizer:
         variables = self.template_variables | template_kwargs | {"add_generation_prompt": add_generation_prompt}
         return template.render(chat, tools, variables, bool(continue_final_message))
 
+    def choose_template(self, name: str | None, tools: Any) -> "ChatTemplate":
+        """Returns the template with a name, or else the one that suits the tools."""
+        if not self._templates:
+            raise SoarError(
+                "This model has no chat template. Send a plain prompt, use the model's instruct version, "
+                "or put a chat_template.jinja in its folder and compile again."
+            )
+        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)):
+            raise SoarError("tools must be a list of JSON schemas, one object a tool.")
+        if name is None:
+            name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
+        if not isinstance(name, str) or name not in self._templates:
+            raise SoarError(f"chat_template must name one of this model's templates: {', '.join(self._templates)}.")
+        return self._templates[name]
+
     @property
     def template_variables(self) -> dict[str, Any]:
         return {"documents": None, "add_generation_prompt": False, **self._special_tokens}
 
     @cached_property
-    def chat_templates(self) -> "ChatTemplates":
-        from soar.runtime.text.chat_template import ChatTemplates  # only chat pays for importing jinja2
+    def _templates(self) -> "dict[str, ChatTemplate]":
+        from soar.runtime.text.chat_template import ChatTemplate  # only chat pays for importing jinja2
 
-        return ChatTemplates(self._settings.get("chat_templates", {}))
+        return {name: ChatTemplate(source) for name, source in self._settings.get("chat_templates", {}).items()}
 
     @cached_property
     def special_ids(self) -> dict[str, int]:
