@@ -69,7 +69,7 @@ class MLP(nn.Module):
         return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(sizes)
@@ -88,7 +88,7 @@ class Decoder(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(sizes.vocab, sizes.hidden)
-        self.layers = nn.ModuleList(Layer(sizes) for _ in range(sizes.layers))
+        self.layers = nn.ModuleList(DecoderLayer(sizes) for _ in range(sizes.layers))
         self.norm = RMSNorm(sizes)
         exponents = torch.arange(0, sizes.head, 2) / sizes.head
         self.register_buffer("frequencies", 1 / sizes.rope_theta**exponents, persistent=False)

@@ -13,7 +13,7 @@ from soar.runtime.graph.dtypes import FP8
 
 SCALE_KEYS = ("_scale", "_scale_inv")  # after the matrix's key. Both multiply it.
 ACTIVATION_SCALE = r"\.(input_scale|activation_scale|k_scale|v_scale|kv_scale)$"
-LEAST_BLOCK = 32  # columns that share a scale
+MIN_BLOCK = 32  # columns that share a scale
 
 Scales = dict[StoredTensor, StoredTensor]  # by the matrix that they belong to
 
@@ -60,5 +60,5 @@ def _fits(shape: tuple[int, ...], scales: StoredTensor) -> bool:
         return False
     return all(
         count == 1 or (count > 1 and size % count == 0 and size // count >= least and (size // count).bit_count() == 1)
-        for size, count, least in zip(shape, grid(scales), (1, LEAST_BLOCK), strict=True)
+        for size, count, least in zip(shape, grid(scales), (1, MIN_BLOCK), strict=True)
     )

@@ -1,4 +1,7 @@
-"""Checks the values that users give. A check takes a name and a value, and returns the value in its normal form."""
+"""Checks the values that users give. A check takes a name and a value, and returns the value in its normal form.
+
+`integer`, `real` and `one_of` return a check with its limits bound, for an option to name.
+"""
 
 import math
 import os
@@ -29,17 +32,6 @@ def check_number(
             return number
     bounds = f"{'above' if above else 'at least'} {low}" + (f" and at most {high}" if high < math.inf else "")
     raise SoarError(f"{name} must be {'an integer' if whole else 'a finite number'} {bounds}, not {value!r}.")
-
-
-def check_field(owner: object, name: str, *bounds: float, optional: bool = False, **kind: bool) -> None:
-    """Puts a field of a dataclass, frozen or not, through `check_number`."""
-    if (value := getattr(owner, name)) is not None or not optional:
-        object.__setattr__(owner, name, check_number(name, value, *bounds, **kind))
-
-
-def check_flags(owner: object, *names: str) -> None:
-    for name in names:
-        boolean(name, getattr(owner, name))
 
 
 def boolean(name: str, value: object) -> bool:

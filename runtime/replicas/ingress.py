@@ -40,9 +40,8 @@ class Ingress:
     async def _respond(self, request: RelayedRequest) -> Batches:
         """Yields a replica's response. A request that has begun is never resent: it may have brought that one down."""
         path = route_path(request.scope)
-        prompt = await self._lanes.for_body(len(request.body)).run(
-            len(request.body), partial(prompt_of, path, request.body, request.tenant)
-        )
+        nbytes = len(request.body)
+        prompt = await self._lanes.for_body(nbytes).run(nbytes, partial(prompt_of, path, request.body, request.tenant))
         refused_by: set[str] = set()
         while True:
             answer = self._streaming.remote(request, prompt=prompt, avoid=frozenset(refused_by))

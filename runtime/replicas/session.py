@@ -19,9 +19,8 @@ END_SECONDS = 30  # for killed processes to go
 def make_folder() -> Path:
     """Makes a folder that only this user can enter. Ray gets it as its home too."""
     parent = tempfile.gettempdir()
-    folder = Path(
-        tempfile.mkdtemp(prefix="soar-", dir=parent if len(os.fsencode(parent)) <= LONGEST_PARENT else "/tmp")
-    )
+    is_short = len(os.fsencode(parent)) <= LONGEST_PARENT
+    folder = Path(tempfile.mkdtemp(prefix="soar-", dir=parent if is_short else "/tmp"))
     # Unless its home has this file, Ray asks three clouds' metadata addresses where it runs, even with statistics off.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return folder

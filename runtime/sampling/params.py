@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
 from typing import Any, Self
 
 from soar.runtime.artifact.state import MAX_BIASES, MAX_LOGPROBS
-from soar.runtime.checks import SEEDS, check_field, check_flags, check_number
+from soar.runtime.checks import SEEDS, boolean, check_number
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 
@@ -61,7 +60,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         """Checks each field, and puts lists and dicts of its own in `stop`, `stop_token_ids` and `logit_bias`."""
         self._check_numbers()
-        check_flags(self, "ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output")
+        for name in "ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output":
+            boolean(name, getattr(self, name))
         self.stop = _stop_strings(self.stop)
         self.stop_token_ids = _stop_tokens(self.stop_token_ids)
         self.logit_bias = _biases(self.logit_bias)
@@ -75,7 +75,10 @@ class SamplingParams:
             raise SoarError("A constraint decides where its reply may end. Leave out min_tokens and ignore_eos.")
 
     def _check_numbers(self) -> None:
-        check = partial(check_field, self)
+        def check(name: str, *bounds: float, optional: bool = False, **kind: bool) -> None:
+            if (value := getattr(self, name)) is not None or not optional:
+                setattr(self, name, check_number(name, value, *bounds, **kind))
+
         check("n", 1, MAX_CHOICES, whole=True)
         check("temperature", 0)
         check("top_p", 0, 1)

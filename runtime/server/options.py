@@ -21,18 +21,18 @@ HEAD_SECONDS = 30
 # Bodies
 BODY_SECONDS = 60
 BODIES_IN_FLIGHT = 16  # of the largest size, or their bytes in smaller ones
-LEAST_BYTES_IN_FLIGHT = 128 << 20
+MIN_BYTES_IN_FLIGHT = 128 << 20
 MAX_NESTING = 32
 MAX_CONTAINERS = 250_000  # arrays and objects, which take 20 times the memory of their text
 MAX_MESSAGES = 10_000
 MAX_NAME_LENGTH = 1024  # of a cache salt or a request's id
 MAX_STOP_STRINGS = 32
 MAX_STOP_LENGTH = 256
-LEAST_TOKENIZED = 1 << 18  # /tokenize takes this many tokens, or twice the context
+MIN_TOKENIZED = 1 << 18  # /tokenize takes this many tokens, or twice the context
 
 # Accepted requests
 REPLIES_IN_FLIGHT = 8  # of the largest size, or their bytes in smaller ones
-LEAST_BYTES_ACCEPTED = 512 << 20
+MIN_BYTES_ACCEPTED = 512 << 20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the keys
@@ -77,12 +77,12 @@ class ServerOptions(Options):
     @property
     def max_bytes_in_flight(self) -> int:
         """The bound on the bytes of all unread bodies together."""
-        return max(BODIES_IN_FLIGHT * self.max_body_bytes, LEAST_BYTES_IN_FLIGHT)
+        return max(BODIES_IN_FLIGHT * self.max_body_bytes, MIN_BYTES_IN_FLIGHT)
 
     @property
     def max_bytes_accepted(self) -> int:
         """The bound on all accepted requests, or their replies, together."""
-        return max(REPLIES_IN_FLIGHT * self.max_reply_bytes, LEAST_BYTES_ACCEPTED)
+        return max(REPLIES_IN_FLIGHT * self.max_reply_bytes, MIN_BYTES_ACCEPTED)
 
 
 def _checked_key(source: str, key: str) -> str:

@@ -29,7 +29,7 @@ class Reply(Generic[Asked]):
 
     def __init__(self, body: Asked, model: str, tokenizer: Tokenizer | None, requests: list[Request]) -> None:
         self.body, self.requests, self._tokenizer = body, requests, tokenizer
-        params, options = requests[0].sequences[0].params, body.stream_options
+        params = requests[0].sequences[0].params
         self.has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
         self._logprobs = LogprobWriter(tokenizer, body.return_tokens_as_token_ids, body.skip_special_tokens)
         self._head = {
@@ -40,7 +40,7 @@ class Reply(Generic[Asked]):
         }
         self._opening = f'data: {to_json(self._head)[:-1]},"choices":['
         self._is_plain = not self.has_logprobs and not body.return_token_ids
-        self._counts_always = options.include_usage and options.continuous_usage_stats
+        self._counts_always = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
         self._prompt_tokens = sum(request.sequences[0].prompt_length for request in requests)
         self._generated = 0
         self._begun: set[int] = set()

@@ -77,9 +77,10 @@ class GenerationResponse(Response):
             while True:
                 updates = await stream.read()
                 self._thread.give_way()
-                events = (
-                    (await self._write(reply.events, updates) or "") if self._may_be_heavy else reply.events(updates)
-                )
+                if self._may_be_heavy:
+                    events = await self._write(reply.events, updates) or ""
+                else:
+                    events = reply.events(updates)
                 if not stream.unfinished:
                     break
                 self._has_spoken = True

@@ -23,7 +23,7 @@ from soar.runtime.server.bodies import BodyReceiver
 from soar.runtime.server.errors import ApiError, json_response
 from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.metrics import CONTENT_TYPE, Metrics
-from soar.runtime.server.options import LEAST_TOKENIZED, ServerOptions
+from soar.runtime.server.options import MIN_TOKENIZED, ServerOptions
 from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
 from soar.runtime.server.responses import GenerationResponse
 from soar.runtime.server.tools import ToolSupport
@@ -51,7 +51,8 @@ class Routes:
 
     def __init__(self, engine: AsyncLLM, options: ServerOptions, metrics: Metrics) -> None:
         self._engine, self._llm, self._metrics = engine, engine.llm, metrics
-        self._name, self._created = options.served_model_name, int(time.time())
+        self._name = options.served_model_name
+        self._created = int(time.time())
         self._tokenizer, self._context = self._llm.engine.tokenizer, self._llm.engine.max_length
         self._tools = ToolSupport(self._tokenizer, options.tool_call_parser)
         self._admission = Admission(options, self._llm.engine.backend.layout.max_seqs, self._context)
@@ -173,7 +174,7 @@ class Routes:
         return {"prompt": prompt if isinstance(prompt, str) else None, "prompt_token_ids": ids}
 
     def _tokenize(self, body: protocol.TokenizeRequest, salt: str | None) -> Response:
-        limit = max(2 * self._context, LEAST_TOKENIZED)
+        limit = max(2 * self._context, MIN_TOKENIZED)
         try:
             if body.prompt is not None and body.messages is None and not body.tools:
                 ids = self._encode(body.prompt, body.add_special_tokens, limit)["prompt_token_ids"]

@@ -72,9 +72,8 @@ class Transcript:
             return self
         sampled = list(reply.token_ids)
         if not isinstance(reply.stop_reason, str):
-            return self._extended(
-                prompt, sampled[:-1] if reply.finish_reason == "stop" else sampled, skip_special_tokens
-            )
+            kept = sampled[:-1] if reply.finish_reason == "stop" else sampled
+            return self._extended(prompt, kept, skip_special_tokens)
         if self.tokenizer and not self.tokenizer.token_bytes(sampled[-1], skip_special_tokens):
             sampled.pop()  # a special token that the stop string spells
         while sampled and not reply.text.startswith(self._text_after(prompt, sampled, skip_special_tokens)):

@@ -1,1 +1,1 @@
-"""The commands that examine a model: `soar bench`, `soar explain` and `soar verify`."""
+"""The commands that examine a model or the cache: `soar bench`, `explain`, `verify` and `cache`."""

@@ -184,7 +184,7 @@ def test_stalled_bodies_give_way_to_a_new_one(monkeypatch):
         assert await newest.answer() == (200, 1000)
 
     monkeypatch.setattr("soar.runtime.server.options.BODIES_IN_FLIGHT", 3)
-    monkeypatch.setattr("soar.runtime.server.options.LEAST_BYTES_IN_FLIGHT", 0)
+    monkeypatch.setattr("soar.runtime.server.options.MIN_BYTES_IN_FLIGHT", 0)
     run(test)
 
 

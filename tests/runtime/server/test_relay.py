@@ -64,7 +64,7 @@ async def settle():
 @pytest.fixture
 def run(monkeypatch):
     """Runs a test with room for 4 MiB of bodies and 4 MiB of replies, and checks that all of it is given back."""
-    for name in "LEAST_BYTES_IN_FLIGHT", "LEAST_BYTES_ACCEPTED":
+    for name in "MIN_BYTES_IN_FLIGHT", "MIN_BYTES_ACCEPTED":
         monkeypatch.setattr(f"soar.runtime.server.options.{name}", 4 * MIB)
     options = DeploymentSettings.read({"model": "m", "max_body_bytes": MIB // 4, "max_reply_bytes": 1}).server
     far = Far()

@@ -111,7 +111,7 @@ def test_choices_with_logprobs_and_no_max_tokens_get_the_length_that_fits(artifa
 
 
 def test_accepted_requests_are_bounded_together(monkeypatch):
-    monkeypatch.setattr("soar.runtime.server.options.LEAST_BYTES_ACCEPTED", 0)
+    monkeypatch.setattr("soar.runtime.server.options.MIN_BYTES_ACCEPTED", 0)
     accepted = admission.Admission(replace(OPTIONS, max_reply_bytes=10), 4, 100)
     with accepted.holding(50), pytest.raises(ApiError, match="80 bytes") as refusal, accepted.holding(31):
         pass
