@@ -62,7 +62,7 @@ def decoding(llm: LLM, batch: int) -> Iterator[Sequence]:
 
 
 def long_decode(llm: LLM, batch: int, disturbed: bool) -> float:
-    """Milliseconds a step, until the host has read the last token."""
+    """Returns the milliseconds a step, until the host has read the last token."""
     with decoding(llm, batch) as sequence:
         began, before = time.perf_counter(), len(sequence.tokens)
         with holding_the_gil() if disturbed else nullcontext():
@@ -72,7 +72,7 @@ def long_decode(llm: LLM, batch: int, disturbed: bool) -> float:
 
 
 def late_first_token(llm: LLM) -> float:
-    """Milliseconds for a request that arrives while 8 others decode."""
+    """Returns the milliseconds for a request that arrives while 8 others decode."""
     times = []
     with decoding(llm, 8):
         for _ in range(21):

@@ -14,7 +14,8 @@ from typing import Any
 
 import soar
 from soar.runtime.engine import start as engine_start
-from soar.tools.bench.load import Load
+from soar.tools.bench.load import send_load
+from soar.tools.bench.options import LoadOptions
 from tests.support import parrot
 from tests.support.folders import edit_json
 from tests.support.servers import Server, byte_folder, serving
@@ -44,7 +45,7 @@ def schema(count: int) -> dict[str, Any]:
 
 
 def streams(server: Server, count: int) -> None:
-    asyncio.run(Load(server.url, count, input_len="20", output_len="20", chat=True).run())
+    asyncio.run(send_load(LoadOptions(server.url, count, input_len="20", output_len="20", chat=True)))
 
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -16,7 +16,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from soar.tools.bench.load import Exchange, Load, Measured
+from soar.tools.bench.load import Exchange, LoadResult, send_load
+from soar.tools.bench.options import LoadOptions
 from soar.tools.bench.workloads import DECODE_PROMPT, MANY_TOKENS, THROUGHPUT_REQUESTS
 
 DEFAULT_STEP = 8192
@@ -43,8 +44,8 @@ def serving(artifact: str, *flags: str) -> Iterator[str]:
             server.wait()
 
 
-def measure(exchanges: list[Exchange]) -> Measured:
-    measured = Measured.of(exchanges)
+def measure(exchanges: list[Exchange]) -> LoadResult:
+    measured = LoadResult.of(exchanges)
     if measured.failures:
         sys.exit(f"{len(measured.failures)} requests failed. The first: {measured.failures[0]}")
     return measured
@@ -55,25 +56,25 @@ def row(name: str, milliseconds: list[float]) -> None:
 
 
 def throughput(url: str, requests: int) -> None:
-    measure(asyncio.run(Load(url, requests, input_len="100", output_len="4").run()))
-    measured = measure(asyncio.run(Load(url, requests).run()))
+    measure(asyncio.run(send_load(LoadOptions(url, requests, input_len="100", output_len="4"))))
+    measured = measure(asyncio.run(send_load(LoadOptions(url, requests))))
     row(f"{requests} clients, {measured.tokens / measured.seconds:,.0f} tokens a second: gap", measured.gaps)
 
 
 def one_client(url: str) -> None:
-    load = Load(url, 4, concurrency=1, input_len=str(DECODE_PROMPT), output_len=str(MANY_TOKENS), temperature=0)
-    measured = measure(asyncio.run(load.run())[1:])
+    load = LoadOptions(url, 4, concurrency=1, input_len=str(DECODE_PROMPT), output_len=str(MANY_TOKENS), temperature=0)
+    measured = measure(asyncio.run(send_load(load))[1:])
     row("1 client: time per token", measured.per_token)
     row("1 client: first token", measured.first_token)
 
 
 def long_prompts(url: str, step: int, length: int) -> None:
     async def run() -> tuple[list[Exchange], list[Exchange]]:
-        others = Load(url, BYSTANDERS, input_len=str(DECODE_PROMPT), output_len=str(BYSTANDER_TOKENS))
-        streaming, long = asyncio.create_task(others.run()), []
+        others = LoadOptions(url, BYSTANDERS, input_len=str(DECODE_PROMPT), output_len=str(BYSTANDER_TOKENS))
+        streaming, long = asyncio.create_task(send_load(others)), []
         while len(long) < LONG_PROMPTS and not streaming.done():
             await asyncio.sleep(PAUSE_SECONDS)
-            long += await Load(url, 1, input_len=str(length), output_len="1").run()
+            long += await send_load(LoadOptions(url, 1, input_len=str(length), output_len="1"))
         return await streaming, long
 
     others, long = map(measure, asyncio.run(run()))

@@ -34,9 +34,9 @@ def bench(
 ) -> None:
     """Measure speed on synthetic requests: a model's, with prefix caching off, or a server's."""
     if load["url"] and not model:
-        from soar.tools.bench.load import Load, benchmark
+        from soar.tools.bench.load import benchmark
 
-        raise Exit(benchmark(Load(**load), json_file))
+        raise Exit(benchmark(LoadOptions(**load), json_file))
     if load["url"] or not model:
         raise SoarError("Give either the PATH of a model to run, or the --url of a server to load.")
     from soar.tools.bench import command

@@ -21,6 +21,8 @@ SHORT_CONTEXT, USUAL_CONTEXT, LONG_CONTEXT = 200, 1400, 16384
 
 @dataclass(frozen=True)
 class Contest:
+    """The candidate tiles of one problem, each in a bucket of its own."""
+
     problem: Problem
     steps: list[StepShape]  # in which the entries are timed
     entries: dict[Tiles, Bucket]  # the first is the present choice

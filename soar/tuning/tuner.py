@@ -52,6 +52,7 @@ logger = logging.getLogger("soar")
 
 
 def local_target(targets: list[Target]) -> Target:
+    """Returns the target of this machine's GPU, which must be among those given."""
     gpu = cuda.find_gpu()
     if isinstance(gpu, str):
         raise SoarError("--tune times kernels on a GPU, and this machine has none. Compile without it.")
@@ -74,8 +75,9 @@ def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None
             remember(target, winners)
             tuned += len(winners)
             advance(time.monotonic() - began)
-    unfinished = " The time ran out; raise --tune-seconds to tune the larger ones." * (time.monotonic() >= deadline)
-    logger.info("Tuned %d shapes.%s", tuned, unfinished)
+    is_late = time.monotonic() >= deadline
+    advice = " The time ran out; raise --tune-seconds to tune the larger ones." if is_late else ""
+    logger.info("Tuned %d shapes.%s", tuned, advice)
 
 
 def _hold(
@@ -122,7 +124,7 @@ class _Judge:
             fill(device, runner.helpers, address, name, RandomWeight(dtype, (nbytes // ITEM_BYTES[dtype],), 0, 1.7))
 
     def winner(self, contest: Contest, programs: dict[Tiles, Program]) -> Tiles:
-        """The entry with the least time over the contest's steps, each counted relative to the present choice's."""
+        """Returns the entry with the least time over the contest's steps, each relative to the present choice's."""
         scores = dict.fromkeys(programs, 0.0)
         with self.device.brief_graphs():
             graphs = {
@@ -134,15 +136,12 @@ class _Judge:
                 run_step(self.runner, step, self.runner.model.vocab_size)
                 seconds = self._times(graphs, programs[present], step.sequences * step.tokens, contest.problem)
                 scores = {tiles: score + seconds[tiles] / seconds[present] for tiles, score in scores.items()}
-                logger.debug(
-                    "%s",
-                    json.dumps(
-                        [contest.problem.key, str(step), [(entry(tiles), time) for tiles, time in seconds.items()]]
-                    ),
-                )
+                timings = [(entry(tiles), each) for tiles, each in seconds.items()]
+                logger.debug("%s", json.dumps([contest.problem.key, str(step), timings]))
         return min(scores, key=scores.__getitem__)
 
     def _times(self, graphs: dict[Tiles, Action], present: Program, rows: int, problem: Problem) -> dict[Tiles, float]:
+        """Returns each entry's seconds in the step that last ran. A wrong result counts as infinitely slow."""
         results = {tiles: self._result(graph, present, rows) for tiles, graph in graphs.items()}
         expected, seconds = next(iter(results.values())), {}
         tolerance = 0 if problem.deterministic else TOLERANCE
@@ -161,7 +160,7 @@ class _Judge:
         return seconds | {tiles: median(runs) for tiles, runs in finalists.items()}
 
     def _result(self, graph: Action, program: Program, rows: int) -> np.ndarray:
-        """The first and the last values that a program computes."""
+        """Returns the first and the last values that a program computes."""
         name = "logits" if program.stage == "head" else "hidden:0"
         dtype = self._outputs[name].dtype
         nbytes = rows * self._outputs[name].width * ITEM_BYTES[dtype]

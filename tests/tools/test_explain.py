@@ -91,6 +91,16 @@ def test_an_artifact(llama):
     assert text.endswith(llama.rebuild_command("--target", "sm86"))
 
 
+def test_a_schedule_that_has_the_fewest_and_the_most_rows_does_not_claim_those_between(tmp_path):
+    tiny_config("llama", num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    options = {"target": "cpu", "random_weights": True, "weight_format": "exact12"}
+    text = explain(str(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)), CARDS["h100"])
+    packed = text.partition("Schedules on sm90\n")[2].partition("  paged_attention")[0]
+    assert re.search(r"matvec: rows 1\n *specialised_matmul: rows \d+ to [\d,]+\n", packed)
+    assert re.search(r"tiled_matmul: rows 4 to 32 and 2,048 to 8,192\n", packed)
+    assert "specialised_matmul is not used: the weights are dense" in text  # 96 columns stay in 16 bits
+
+
 def test_the_pool_is_the_one_that_the_runtime_makes(llama, sizing, monkeypatch):
     total, allocate = 10**9, InterpreterDevice.allocate
 

@@ -5,17 +5,19 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from soar import LLM, SamplingParams
 from soar.runtime.artifact.reader import is_artifact, ranks_of
 from soar.runtime.artifact.summary import headline
 from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.checks import choice
 from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.errors import SoarError
+from soar.runtime.llm import LLM
 from soar.runtime.processes import start_module
+from soar.runtime.sampling.params import SamplingParams
 from soar.tools.bench import profile as profiler
 from soar.tools.bench import report
 from soar.tools.bench.meter import GpuMeter
@@ -34,8 +36,9 @@ def benchmark(
     json_file: Path | None,
     chart: Path | None,
 ) -> None:
+    """Runs the `wanted` workloads on `LLM(model, **engine)`, and prints each result as it comes."""
     names = [choice("workload", name, WORKLOADS) for name in wanted or (QUICK_WORKLOADS if quick else WORKLOADS)]
-    _check_writable(json_file, chart)
+    report.check_writable(json_file, chart)
     results = list(_start(model, engine)) if "start" in names else []  # while the GPU's memory is still free
     llm = LLM(model, **engine)
     meter = GpuMeter.of(llm.engine.backend, llm.artifact.model)
@@ -55,7 +58,7 @@ def benchmark(
     if meter:
         setting |= {"gpu": meter.name, "driver": meter.driver, "bytes_per_second": meter.bandwidth}
     if json_file:
-        json_file.write_text(json.dumps(report.as_json(setting, results), indent=1) + "\n")
+        report.write_json(json_file, setting, results)
     if chart:
         chart.write_text(report.chart(f"{Path(model).name} on {meter.name if meter else 'the CPU'}", results), "utf-8")
     llm.close()
@@ -96,8 +99,9 @@ def _start(model: str, engine: dict[str, Any]) -> Iterator[Measurement]:
 
 
 def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: Path | None) -> None:
+    """Prints the time of each kernel in some steps, and writes a trace of them."""
     shapes = [StepShape.parse(step) for step in steps or PROFILED_STEPS]
-    _check_writable(trace)
+    report.check_writable(trace)
     if ranks_of(model, engine.get("tensor_parallel_size")) > 1:
         raise SoarError("--profile does not combine with a tensor_parallel_size above 1. Profile the whole model.")
     llm = LLM(model, **engine)
@@ -119,16 +123,9 @@ def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: 
 
 def new_trace_file() -> Path:
     """Makes an empty file under the first default name that is free."""
-    path, number = Path("soar-trace.json"), 1
+    path, numbers = Path("soar-trace.json"), count(2)
     while True:
         with suppress(FileExistsError):
             path.touch(exist_ok=False)
             return path
-        number += 1
-        path = Path(f"soar-trace-{number}.json")
-
-
-def _check_writable(*files: Path | None) -> None:
-    for file in files:
-        if file and (file.is_dir() or not file.parent.is_dir()):
-            raise SoarError(f"Cannot write {file}: give the name of a file in a folder that exists.")
+        path = Path(f"soar-trace-{next(numbers)}.json")

@@ -3,7 +3,9 @@
 import json
 import sys
 
-from soar import LLM, SamplingParams, SoarError
+from soar.runtime.errors import SoarError
+from soar.runtime.llm import LLM
+from soar.runtime.sampling.params import SamplingParams
 
 if __name__ == "__main__":
     try:

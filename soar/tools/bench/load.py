@@ -7,7 +7,6 @@ hundreds of streams.
 import asyncio
 import json
 import random
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -32,11 +31,14 @@ WORDS = ("time", "year", "way", "day", "man", "world", "life", "hand", "part", "
 class Exchange(asyncio.Protocol):
     """One request and its response, on a connection of their own."""
 
-    def __init__(self, url: str, body: dict[str, Any] | None, api_key: str | None) -> None:
-        self._url, self._http = urlsplit(url), h11.Connection(h11.CLIENT)
+    def __init__(self, load: LoadOptions, route: str, body: dict[str, Any] | None = None) -> None:
+        self._url = urlsplit(f"{load.url.rstrip('/').removesuffix('/v1')}/v1/{route}")
+        self._http = h11.Connection(h11.CLIENT)
         content = b"" if body is None else json.dumps(body).encode()
         headers = {"Host": self._url.netloc, "Connection": "close", "Content-Type": "application/json"}
-        headers |= {"Content-Length": str(len(content))} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        headers["Content-Length"] = str(len(content))
+        if load.api_key:
+            headers["Authorization"] = f"Bearer {load.api_key}"
         head = h11.Request(method="POST" if content else "GET", target=self._url.path, headers=list(headers.items()))
         self._message = self._http.send(head) + self._http.send(h11.Data(content)) + self._http.send(h11.EndOfMessage())
         self._arrivals: list[tuple[float, bytes]] = []
@@ -66,7 +68,7 @@ class Exchange(asyncio.Protocol):
         self._closed.set()
 
     def body(self) -> list[tuple[float, bytes]]:
-        """Yields the pieces of a good response's body, and when each came."""
+        """Returns the pieces of a good response's body, and when each came."""
         status, pieces = 0, []
         try:
             for when, data in [*self._arrivals, (self.ended, b"")]:
@@ -85,6 +87,7 @@ class Exchange(asyncio.Protocol):
         raise SoarError(self._failure)
 
     def events(self) -> Iterator[tuple[float, dict[str, Any]]]:
+        """Yields the response's server-sent events, and when each came."""
         rest = b""
         for when, piece in self.body():
             *lines, rest = (rest + piece).split(b"\n")
@@ -94,7 +97,7 @@ class Exchange(asyncio.Protocol):
 
 
 @dataclass
-class Measured:
+class LoadResult:
     """The totals and the latencies of one run of a load."""
 
     seconds: float
@@ -107,7 +110,7 @@ class Measured:
     failures: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, exchanges: list[Exchange]) -> "Measured":
+    def of(cls, exchanges: list[Exchange]) -> "LoadResult":
         measured = cls(max(each.ended for each in exchanges) - min(each.began for each in exchanges))
         for exchange in exchanges:
             try:
@@ -146,54 +149,51 @@ class Measured:
         return [*(Measurement(name, "ms", runs) for name, runs in latencies.items() if runs), throughput]
 
 
-class Load(LoadOptions):
-    """Makes the requests that its options describe, and sends them."""
+async def send_load(load: LoadOptions) -> list[Exchange]:
+    """Sends the requests at the load's pace, and returns them once all have ended."""
+    card = await _model_card(load)
+    route = "chat/completions" if load.chat else "completions"
+    exchanges = [Exchange(load, route, _body(load, card, *lengths)) for lengths in draw_lengths(load)]
+    pauses = random.Random(0)
+    delays = accumulate((pauses.expovariate(load.rate) if load.rate else 0 for _ in exchanges[1:]), initial=0.0)
+    turns = asyncio.Semaphore(load.concurrency or load.requests)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.lengths()
+    async def send(exchange: Exchange, delay: float) -> None:
+        await asyncio.sleep(delay)
+        async with turns:
+            await exchange.run()
 
-    def lengths(self) -> list[tuple[int, int]]:
-        """Returns the length of each prompt and of its reply, which are the same in every run."""
-        draw, spans = random.Random(0).randint, (_span(self.input_len), _span(self.output_len))
-        return list(zip(*([draw(*span) for _ in range(self.requests)] for span in spans), strict=True))
+    await asyncio.gather(*map(send, exchanges, delays))
+    return exchanges
 
-    async def run(self) -> list[Exchange]:
-        card, pauses = await self._model_card(), random.Random(0)
-        route = "chat/completions" if self.chat else "completions"
-        exchanges = [self._exchange(route, self._body(card, *lengths)) for lengths in self.lengths()]
-        delays = accumulate((pauses.expovariate(self.rate) if self.rate else 0 for _ in exchanges[1:]), initial=0.0)
-        turns = asyncio.Semaphore(self.concurrency or self.requests)
 
-        async def send(exchange: Exchange, delay: float) -> None:
-            await asyncio.sleep(delay)
-            async with turns:
-                await exchange.run()
+def draw_lengths(load: LoadOptions) -> list[tuple[int, int]]:
+    """Returns the length of each prompt and of its reply, which are the same in every run."""
+    draw = random.Random(0).randint
+    spans = (text.split("-") for text in (load.input_len, load.output_len))
+    prompts, replies = ([draw(int(span[0]), int(span[-1])) for _ in range(load.requests)] for span in spans)
+    return list(zip(prompts, replies, strict=True))
 
-        await asyncio.gather(*map(send, exchanges, delays))
-        return exchanges
 
-    def _exchange(self, route: str, body: dict[str, Any] | None = None) -> Exchange:
-        return Exchange(f"{self.url.rstrip('/').removesuffix('/v1')}/v1/{route}", body, self.api_key)
+async def _model_card(load: LoadOptions) -> dict[str, Any]:
+    exchange = Exchange(load, "models")
+    await exchange.run()
+    try:
+        cards = {card["id"]: card for card in json.loads(b"".join(piece for _, piece in exchange.body()))["data"]}
+        name = load.served_model_name or next(iter(cards), "")
+    except (ValueError, LookupError, TypeError) as error:
+        raise SoarError(f"Cannot list the models of {load.url}. {error}") from None
+    return cards.get(name, {"id": name})
 
-    async def _model_card(self) -> dict[str, Any]:
-        exchange = self._exchange("models")
-        await exchange.run()
-        try:
-            cards = {card["id"]: card for card in json.loads(b"".join(piece for _, piece in exchange.body()))["data"]}
-            name = self.served_model_name or next(iter(cards), "")
-        except (ValueError, LookupError, TypeError) as error:
-            raise SoarError(f"Cannot list the models of {self.url}. {error}") from None
-        return cards.get(name, {"id": name})
 
-    def _body(self, card: dict[str, Any], prompt: int, reply: int) -> dict[str, Any]:
-        """Its tokens differ in every run, so that the server's prefix cache does not help."""
-        body = {"model": card["id"], "max_tokens": reply, "temperature": self.temperature}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        body |= {"ignore_eos": True} if self.ignore_eos else {}
-        if self.chat:
-            return body | {"messages": [{"role": "user", "content": " ".join(random.choices(WORDS, k=prompt))}]}
-        return body | {"prompt": random.choices(range(card.get("vocab_size", SAFE_VOCABULARY)), k=prompt)}
+def _body(load: LoadOptions, card: dict[str, Any], prompt: int, reply: int) -> dict[str, Any]:
+    """Returns a request whose tokens differ in every run, so that the server's prefix cache does not help."""
+    body = {"model": card["id"], "max_tokens": reply, "temperature": load.temperature}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body |= {"ignore_eos": True} if load.ignore_eos else {}
+    if load.chat:
+        return body | {"messages": [{"role": "user", "content": " ".join(random.choices(WORDS, k=prompt))}]}
+    return body | {"prompt": random.choices(range(card.get("vocab_size", SAFE_VOCABULARY)), k=prompt)}
 
 
 def _only_opens(choice: dict[str, Any]) -> bool:
@@ -202,25 +202,16 @@ def _only_opens(choice: dict[str, Any]) -> bool:
     return given == {"role"} and not choice.get("finish_reason")
 
 
-def _span(text: str) -> tuple[int, int]:
-    if (found := re.fullmatch(r"(\d+)(?:-(\d+))?", text)) and 0 < int(found[1]) <= int(found[2] or found[1]):
-        return int(found[1]), int(found[2] or found[1])
-    raise SoarError(f"A length is a number of tokens or a range of them, such as 512 or 100-1024, not {text!r}.")
-
-
-def benchmark(load: Load, json_file: Path | None) -> int:
+def benchmark(load: LoadOptions, json_file: Path | None) -> int:
     """Prints the results, and returns the exit status: 1 if a request failed."""
-    if json_file and (json_file.is_dir() or not json_file.parent.is_dir()):
-        raise SoarError(f"Cannot write {json_file}: give the name of a file in a folder that exists.")
-    measured = Measured.of(asyncio.run(load.run()))
+    report.check_writable(json_file)
+    measured = LoadResult.of(asyncio.run(send_load(load)))
     results = measured.results()
     print(f"{measured.requests} requests and {measured.tokens:,} generated tokens in {measured.seconds:.1f} s\n")
-    print(
-        report.HEADER.partition("req/s")[0].replace("of limit", " " * 8) + "req/s", *map(report.row, results), sep="\n"
-    )
+    print(report.LOAD_HEADER, *map(report.row, results), sep="\n")
     if json_file:
         setting = {name: value for name, value in asdict(load).items() if name != "api_key"}
-        json_file.write_text(json.dumps(report.as_json(setting | {"failed": len(measured.failures)}, results)) + "\n")
+        report.write_json(json_file, setting | {"failed": len(measured.failures)}, results)
     if measured.failures:
         print(f"error: {len(measured.failures)} requests failed. The first: {measured.failures[0]}", file=sys.stderr)
     return int(bool(measured.failures))

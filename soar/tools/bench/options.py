@@ -22,6 +22,12 @@ def _api_key(name: str, key: str) -> str:
     return key
 
 
+def _length(name: str, text: str) -> str:
+    if not (found := re.fullmatch(r"(\d+)(?:-(\d+))?", text)) or not 0 < int(found[1]) <= int(found[2] or found[1]):
+        raise SoarError(f"A length is a number of tokens or a range of them, such as 512 or 100-1024, not {text!r}.")
+    return text
+
+
 @dataclass(frozen=True)
 class LoadOptions(Options):
     """The requests that are sent to a server. By default they are those of the offline throughput workload."""
@@ -37,9 +43,11 @@ class LoadOptions(Options):
         None, "Requests a second, as a Poisson process. By default there is no pause.", real(0, above=True)
     )
     input_len: str = option(
-        "100-1024", "A prompt's tokens: a number, or a range to draw from. Each run has the same lengths, and new ids."
+        "100-1024",
+        "A prompt's tokens: a number, or a range to draw from. Each run has the same lengths, and new ids.",
+        _length,
     )
-    output_len: str = option("100-1024", "A reply's tokens: a number, or a range to draw from.")
+    output_len: str = option("100-1024", "A reply's tokens: a number, or a range to draw from.", _length)
     temperature: float = option(0.6, "0 is greedy.", real(0))
     ignore_eos: bool = option(True, "Make each reply as long as was asked. Turn it off for a server that refuses that.")
     chat: bool = option(False, "Send words to the chat route, for a server that takes no token ids.")

@@ -20,20 +20,21 @@ from soar.tools.bench.meter import GpuMeter
 
 
 class Timed(NamedTuple):
+    """The time that one launch adds to its step."""
+
     kernel: str
     seconds: float
     nbytes: int  # of weights and KV that it must read
 
 
 def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> list[Timed]:
-    device = meter.device
     step = run_step(runner, shape, runner.model.vocab_size)
     head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", SAMPLE_STAGE)]
     launches = [launch for each in (runner.body(step), *head) for launch in each.program.launches]
     bound, ends = [runner.launcher.bind(launch) for launch in launches], [0.0]
     for count in range(1, len(bound) + 1):
-        with device.brief_graphs():
-            ends.append(min(device.time(device.record(bound[:count]), 2)))
+        with meter.device.brief_graphs():
+            ends.append(min(meter.device.time(meter.device.record(bound[:count]), 2)))
     return [
         Timed(launch.kernel, float(seconds), meter.weight_bytes(launch) + _kv_bytes(runner.model, launch, shape))
         for launch, seconds in zip(launches, np.diff(ends), strict=True)
@@ -64,20 +65,12 @@ def trace(steps: dict[StepShape, list[Timed]]) -> dict[str, Any]:
     """Returns the timings in Chrome's trace event format, with a track for each step."""
     events: list[dict[str, Any]] = []
     for track, (shape, timed) in enumerate(steps.items(), 1):
-        events.append({"ph": "M", "name": "thread_name", "pid": 1, "tid": track, "args": {"name": f"step {shape}"}})
+        thread = {"pid": 1, "tid": track}
+        events.append({"ph": "M", "name": "thread_name", "args": {"name": f"step {shape}"}} | thread)
         start = 0.0
         for kernel, seconds, nbytes in timed:
             duration = max(seconds, 0.0) * 1e6  # noise can make a tiny kernel's share negative
-            events.append(
-                {
-                    "ph": "X",
-                    "name": kernel,
-                    "pid": 1,
-                    "tid": track,
-                    "ts": start,
-                    "dur": duration,
-                    "args": {"bytes": nbytes},
-                }
-            )
+            span = {"ph": "X", "name": kernel, "ts": start, "dur": duration, "args": {"bytes": nbytes}}
+            events.append(span | thread)
             start += duration
     return {"traceEvents": events}

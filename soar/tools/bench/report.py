@@ -1,12 +1,15 @@
 """Shows results as a table, as JSON and as a chart."""
 
-from collections.abc import Iterable
+import json
 from html import escape
+from pathlib import Path
 from typing import Any
 
+from soar.runtime.errors import SoarError
 from soar.tools.bench.workloads import Measurement
 
 HEADER = f"{'workload':24}{'p50':>10}{'p99':>10}  {'':16}{'of limit':>9}{'req/s':>8}{'GPU busy':>10}{'GPU GB':>8}"
+LOAD_HEADER = f"{'workload':24}{'p50':>10}{'p99':>10}{'req/s':>35}"  # a client cannot see the server's GPU
 NOTES = (
     ("share_of_limit", 9, ".0%"),
     ("requests_per_second", 8, ".1f"),
@@ -28,19 +31,19 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def as_json(setting: dict[str, Any], results: Iterable[Measurement]) -> dict[str, Any]:
-    rows = [
-        {
-            "name": each.name,
-            "unit": each.unit,
-            "p50": each.percentile(50),
-            "p99": each.percentile(99),
-            "runs": each.runs,
-        }
-        | each.notes
-        for each in results
-    ]
-    return setting | {"results": rows}
+def check_writable(*files: Path | None) -> None:
+    """Refuses a file that could not be written, before anything is measured."""
+    for file in files:
+        if file and (file.is_dir() or not file.parent.is_dir()):
+            raise SoarError(f"Cannot write {file}: give the name of a file in a folder that exists.")
+
+
+def write_json(file: Path, setting: dict[str, Any], results: list[Measurement]) -> None:
+    rows = []
+    for each in results:
+        figures = {"p50": each.percentile(50), "p99": each.percentile(99), "runs": each.runs}
+        rows.append({"name": each.name, "unit": each.unit} | figures | each.notes)
+    file.write_text(json.dumps(setting | {"results": rows}, indent=1) + "\n")
 
 
 def chart(title: str, results: list[Measurement]) -> str:

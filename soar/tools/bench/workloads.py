@@ -44,6 +44,7 @@ class Workloads:
     tokens: random.Random = field(default_factory=lambda: random.Random(1))
 
     def seconds(self, inputs: list[int], outputs: list[int], **sampling: Any) -> float:
+        """Times one batch, given the length of each prompt and of each reply."""
         prompts = [self.tokens.choices(range(self.vocab_size), k=length) for length in inputs]
         began = time.perf_counter()
         counts = self.generate(prompts, outputs, {"temperature": 0.0} | sampling)
@@ -53,7 +54,7 @@ class Workloads:
         return seconds
 
     def _short_and_long(self, batch: int, prompt: int, few: int, many: int, **sampling: Any) -> np.ndarray:
-        """Milliseconds [few or many, repeat], after a warm-up. Their difference leaves out the prompts."""
+        """Returns milliseconds [few or many, repeat], after a warm-up. Their difference leaves out the prompts."""
         self.seconds([prompt] * batch, [few] * batch, **sampling)
         pairs = [
             [self.seconds([prompt] * batch, [count] * batch, **sampling) for count in (few, many)]
@@ -78,9 +79,8 @@ class Workloads:
         if self.max_length >= LATENCY_PROMPT + LATENCY_TOKENS:
             first, whole = self._short_and_long(1, LATENCY_PROMPT, 1, LATENCY_TOKENS)
             yield Measurement(f"first token {LATENCY_PROMPT}", "ms", list(first))
-            yield Measurement(
-                "request", "ms", list(whole), notes={"requests_per_second": 1e3 / float(np.median(whole))}
-            )
+            rates = {"requests_per_second": 1e3 / float(np.median(whole))}
+            yield Measurement("request", "ms", list(whole), notes=rates)
 
     def throughput(self, name: str = "throughput", **sampling: Any) -> Iterator[Measurement]:
         if self.max_length >= 2 * THROUGHPUT_LENGTHS[1]:
@@ -88,17 +88,15 @@ class Workloads:
             inputs, outputs = ([lengths.randint(*THROUGHPUT_LENGTHS) for _ in range(THROUGHPUT_REQUESTS)] for _ in "io")
             self.seconds(inputs, [4] * THROUGHPUT_REQUESTS, temperature=0.6, **sampling)
             seconds = self.seconds(inputs, outputs, temperature=0.6, **sampling)
-            yield Measurement(
-                name, "tokens a second", [sum(outputs) / seconds], None, {"requests_per_second": len(inputs) / seconds}
-            )
+            rates = {"requests_per_second": len(inputs) / seconds}
+            yield Measurement(name, "tokens a second", [sum(outputs) / seconds], notes=rates)
 
     def long(self) -> Iterator[Measurement]:
         if self.max_length >= LONG_PROMPT + LONG_TOKENS:
             first, whole = self._short_and_long(1, LONG_PROMPT, 1, LONG_TOKENS)
             yield Measurement("first token 32K", "ms", list(first))
-            yield Measurement(
-                "decode 32K", "ms a step", list((whole - first) / (LONG_TOKENS - 1)), LONG_PROMPT + LONG_TOKENS // 2
-            )
+            steps = list((whole - first) / (LONG_TOKENS - 1))
+            yield Measurement("decode 32K", "ms a step", steps, context_tokens=LONG_PROMPT + LONG_TOKENS // 2)
 
 
 def through(llm: Any, sampling_params: Any) -> Generate:

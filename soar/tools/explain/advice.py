@@ -30,9 +30,9 @@ def card_table(sizing: Sizing, load: Load) -> Iterator[str]:
     yield f"Bandwidth limit for {load}, by NVIDIA's published figures"
     yield _reads(sizing, load)
     yield f"  {'card':12}{'GB':>5}{'GB/s':>8}{'tokens/s':>11}{'sequences that fit':>21}"
-    for card in (
-        card for card in CARDS.values() if TARGETS[card.target].fp8 or not layers_in(sizing.model.caches, FP8)
-    ):
+    for card in CARDS.values():
+        if layers_in(sizing.model.caches, FP8) and not TARGETS[card.target].fp8:
+            continue
         most = sizing.most_sequences(card, load.context)
         limit = f"{sizing.token_limit(card, load):,.0f}" if most >= load.sequences else "-"
         yield f"  {card.name:12}{card.gigabytes:5g}{card.bandwidth:8,g}{limit:>11}{most:21,}"
@@ -52,7 +52,7 @@ def card_lines(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -
     yield f"    {_serving(command, load, share)}"
     yield _reads(sizing, load)
     limit = sizing.token_limit(card, load)
-    each = f" in all, {limit / load.sequences:,.0f} for each sequence" * (load.sequences > 1)
+    each = f" in all, {limit / load.sequences:,.0f} for each sequence" if load.sequences > 1 else ""
     yield f"  Bandwidth limit: {limit:,.0f} tokens a second{each}."
     yield LIMIT_NOTE
 
@@ -77,7 +77,9 @@ def _remedies(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) ->
 
 def _serving(command: Sequence[str], load: Load, share: float = SHARES[0]) -> str:
     flags = ["--max-model-len", str(load.context), "--max-num-seqs", str(load.sequences)]
-    return shlex.join([*command, *flags, *["--gpu-memory-utilization", str(share)] * (share > SHARES[0])])
+    if share > SHARES[0]:
+        flags += ["--gpu-memory-utilization", str(share)]
+    return shlex.join([*command, *flags])
 
 
 def _reads(sizing: Sizing, load: Load) -> str:

@@ -8,6 +8,8 @@ from soar.targets import TARGETS
 
 
 class Card(NamedTuple):
+    """A GPU's target, memory and bandwidth."""
+
     name: str
     target: str
     gigabytes: float  # taken as 10**9 bytes each, which is a little less than drivers report
@@ -34,7 +36,7 @@ GPU_TARGETS = tuple(name for name, target in TARGETS.items() if target.capabilit
 
 
 def find_card(name: str | None, memory: float | None, bandwidth: float | None, target: str | None) -> Card | None:
-    """A card of the table, with any figures that the user gives in place of its own; or one made of those alone."""
+    """Returns a card of the table, with the user's figures in place of its own; or one made of those alone."""
     memory = None if memory is None else check_number("--memory, in GB,", memory, 0, 10_000, above=True)
     bandwidth = None if bandwidth is None else check_number("--bandwidth, in GB/s,", bandwidth, 10, 1_000_000)
     target = None if target is None else choice("--target", target, GPU_TARGETS)

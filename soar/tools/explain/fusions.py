@@ -50,20 +50,27 @@ def kernel_lines(graph: Graph, buckets: list[Bucket], target: str) -> Iterator[s
 def schedule_lines(graph: Graph, buckets: list[Bucket], target: Target) -> Iterator[str]:
     """Yields the schedules that run each matmul and attention of a layer, and why the others never do."""
     yield f"Schedules on {target.name}"
-    cores = {node for kernel in Listing(graph).typical().kernels for node in kernel}
-    for fused in (fused for fused in buckets[0].kernels if fused.core in cores):
-        assert fused.core
-        body = (bucket for bucket in buckets if bucket.stage in ("decode", "mixed"))
+    layer = {node for kernel in Listing(graph).typical().kernels for node in kernel}
+    body = [bucket for bucket in buckets if bucket.stage in ("decode", "mixed")]
+    for fused in body[0].kernels:
+        if not fused.core or fused.core not in layer:
+            continue
         problems = [each for bucket in body for each in schedules.problems(fused, bucket.stage, bucket.rows, target)]
         yield f"  {_op_text(fused.core)}"
         for schedule in schedules.SCHEDULED_OPS[fused.core.op].schedules:
-            rows = [each.rows for each in problems if schedules.schedule_of(schedules.choose(each, target)) is schedule]
-            if rows:
-                span = " to ".join(f"{count:,}" for count in sorted({min(rows), max(rows)}))
-                yield f"      {schedule.name}: rows {span}"
+            if rows := {each.rows for each in problems if type(schedules.choose(each, target)) is schedule.tiles_type}:
+                yield f"      {schedule.name}: rows {' and '.join(_runs(rows, {each.rows for each in problems}))}"
             else:
                 reasons = dict.fromkeys(schedule.declines(each, target) or "another comes first" for each in problems)
                 yield f"      {schedule.name} is not used: {'; '.join(reasons)}"
+
+
+def _runs(chosen: set[int], every: set[int]) -> Iterator[str]:
+    """Yields `2 to 32` for each unbroken run of chosen sizes. A schedule may have the smallest and the largest."""
+    for is_chosen, run in groupby(sorted(every), chosen.__contains__):
+        if is_chosen:
+            first, *others = run
+            yield f"{first:,} to {others[-1]:,}" if others else f"{first:,}"
 
 
 def _functions(buckets: list[Bucket]) -> dict[Node, list[str]]:
@@ -77,7 +84,7 @@ def _parts(kernel: list[Node]) -> Iterator[str]:
     nodes = [node for node in kernel if node.op != "take"] or kernel
     for module, group in groupby(nodes, lambda node: with_layer(node.module, "\n").rpartition("\n")[2].lstrip(".")):
         counts = Counter(map(_op_text, group))
-        yield ", ".join(op + f" x{count}" * (count > 1) for op, count in counts.items()) + f"  ({module or 'layer'})"
+        yield ", ".join(f"{op} x{n}" if n > 1 else op for op, n in counts.items()) + f"  ({module or 'layer'})"
 
 
 def _op_text(node: Node) -> str:
@@ -86,7 +93,7 @@ def _op_text(node: Node) -> str:
     if node.op == "norm":
         return "LayerNorm" if node.attrs["centred"] else "RMSNorm"
     settings = [f"{key} {node.attrs[key]:g}" for key in ("window", "softcap") if node.attrs.get(key)]
-    return node.op + f" with {' and '.join(settings)}" * bool(settings)
+    return f"{node.op} with {' and '.join(settings)}" if settings else node.op
 
 
 def _launch_counts(block: Block, buckets: list[Bucket]) -> Iterator[str]:
@@ -105,9 +112,10 @@ def _difference(other: Block, typical: Block, names: dict[Node, list[str]]) -> s
         ops = (dict.fromkeys(_op_text(node) for node in kernel if node.op != "take") for kernel in block.kernels)
         return [f"{names[kernel[0]][0]} ({', '.join(each)})" for kernel, each in zip(block.kernels, ops, strict=True)]
 
-    differing = [each for each in outline(other) if each not in outline(typical)]
-    if len(other.kernels) != len(typical.kernels) or differing:
-        return f"{len(other.kernels)} kernels" + f", among them {', '.join(differing)}" * bool(differing)
+    if differing := [each for each in outline(other) if each not in outline(typical)]:
+        return f"{len(other.kernels)} kernels, among them {', '.join(differing)}"
+    if len(other.kernels) != len(typical.kernels):
+        return f"{len(other.kernels)} kernels"
     return "the same ops, with other operands"
 
 

@@ -35,10 +35,12 @@ class Load(NamedTuple):
         return EngineOptions(max_model_len=self.context, max_num_seqs=self.sequences)
 
     def __str__(self) -> str:
-        return f"{self.sequences:,} sequence{'s' * (self.sequences > 1)} of {self.context:,} tokens"
+        return f"{self.sequences:,} sequence{'s' if self.sequences > 1 else ''} of {self.context:,} tokens"
 
 
 class Sizing:
+    """A model's use of memory and of bandwidth, for any card and load."""
+
     def __init__(self, model: ModelInfo, graph: Graph, plan: Plan) -> None:
         self.model, self.page_bytes = model, page_bytes(model.caches)
         users = graph.users()

@@ -34,8 +34,8 @@ from soar.tools.verify.kernels import check_kernels
 from soar.tools.verify.options import VERIFIED_OPTIONS, VerifyOptions
 from soar.tools.verify.oracle import Oracle, dequantised, first_layers, with_plain_index
 from soar.tools.verify.passes import check_passes, check_weights
+from soar.tools.verify.reference_run import ReferenceRun
 from soar.tools.verify.rig import Rig
-from soar.tools.verify.sample import Sample, sources
 from soar.tools.verify.texts import two_texts
 from soar.tools.verify.trials import choose_trials
 
@@ -78,7 +78,7 @@ def verify(model: str | os.PathLike[str], **keywords: Any) -> int:
 
 
 def _targets(given: Iterable[str | Target]) -> list[Target]:
-    """This machine's, and then the others."""
+    """Returns this machine's target, and then the given ones."""
     given = list(given)
     try:
         gpu = cuda.find_gpu()
@@ -175,12 +175,12 @@ def _check_kernels(
     _report_windows(model, len(texts[0]), replaced, findings)
     twice = replaced if isinstance(runner.device, InterpreterDevice) else subject.keys
     trials = choose_trials(model.graph, pipeline.switched(subject.target, model.disabled), runner.plan, twice)
-    sample = Sample(model.graph, artifact, texts, [source for trial in trials for source in sources(trial.fused)])
-    check_kernels(Rig(runner, sample), trials, subject.keys, replaced, findings)
+    reference = ReferenceRun(model.graph, artifact, texts, [trial.fused for trial in trials])
+    check_kernels(Rig(runner, reference), trials, subject.keys, replaced, findings)
 
 
 def _report_windows(model: model_sources.Optimised, tokens: int, replaced: list[str], findings: Findings) -> None:
-    """SOAR's own tests cover its attention past a window. Nothing else covers the user's."""
+    """Notes a window that no text reaches past. That leaves a user's attention unchecked, but not SOAR's."""
     windows = [node.attrs["window"] or 0 for node in model.graph.nodes() if node.op == "paged_attention"]
     if window := min((each for each in windows if tokens <= each < model.info.max_length), default=0):
         report = findings.skip if any(key.startswith("attend") for key in replaced) else findings.note

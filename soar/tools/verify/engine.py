@@ -49,9 +49,8 @@ def _check_prepare(rig: Rig, launch: Launch, rows: int) -> tuple[bool, str]:
     upload_state(runner, {name: np.full_like(rig.state[name], -1) for name in names})
     runner.launcher.bind(launch)()
     for name in names:
-        if not np.array_equal(
-            runner.device.download(runner.buffers[name]).view(np.int32)[:rows], rig.state[name][:rows]
-        ):
+        got = runner.device.download(runner.buffers[name]).view(np.int32)
+        if not np.array_equal(got[:rows], rig.state[name][:rows]):
             return False, f"The step's {name} are wrong"
     return True, "exact"
 
@@ -74,9 +73,7 @@ def _check_sampling(runner: ModelRunner, stage: str) -> tuple[bool, str]:
     got = runner.results(step)
     wanted = engine_reference.sample(state, logits, runner.masks if "mask" in step.heads[0].stages else None)
     history = runner.device.download(runner.buffers["history"]).view(np.int32)
-    if not (
-        np.array_equal(got[:, Result.TOKEN], wanted[:, Result.TOKEN]) and (history == state["history"].ravel()).all()
-    ):
+    if (got[:, Result.TOKEN] != wanted[:, Result.TOKEN]).any() or (history != state["history"].ravel()).any():
         return False, "Other tokens are drawn than the reference draws"
     if stage == "logprobs" and not _same_logprobs(got, wanted):
         return False, "The logprobs are not the reference's"

@@ -15,8 +15,8 @@ from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
 from soar.tools.verify import engine
 from soar.tools.verify.findings import Findings, cause
+from soar.tools.verify.reference_run import is_activation
 from soar.tools.verify.rig import Check, Rig, Rows
-from soar.tools.verify.sample import is_activation
 from soar.tools.verify.trials import Trial
 
 MARGIN_BYTES = 4096  # after an output, which must not change
@@ -36,7 +36,7 @@ def check_kernels(
     for keys, check in sorted(checks, key=lambda each: not set(each.keys) & set(replaced)):
         if not set(keys) & set(wanted):
             continue
-        name = " with ".join(key + " (yours)" * (key in replaced) for key in keys)
+        name = " with ".join(f"{key} (yours)" if key in replaced else key for key in keys)
         try:
             with progress(f"Running {name}"):
                 agrees, detail = check()
@@ -53,7 +53,7 @@ def check_kernels(
 def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
     stage, size = trial.program.stage, trial.program.rows
     live = min(size - (size > 2), most_rows)  # a row of padding shows a missing mask
-    rows, expected = rig.arrange(stage, live), rig.sample.expected(trial.fused)
+    rows, expected = rig.arrange(stage, live), rig.reference.expected(trial.fused)
     device, margins = rig.runner.device, list(_margins(rig, trial, rows))
     for address, nbytes in margins:
         device.upload(address, np.full(nbytes, 0xA5, np.uint8))
@@ -88,13 +88,13 @@ def _margins(rig: Rig, trial: Trial, rows: Rows) -> Iterator[Buffer]:
 
 
 def _load(rig: Rig, trial: Trial, rows: Rows) -> None:
-    """Outputs are spoiled first, since one may share its place with an input that an earlier launch has done with."""
+    """Fills the outputs with NaN, and then writes the inputs. An output may have the place of an earlier input."""
     for node in trial.fused.stored:
         if node.op == "write_kv":
             rig.clear_pool(node)
         else:
             rig.write(trial.places[node], node, torch.full((len(_own(node, rows)), node.width), torch.nan))
-    inputs = {node: values for node, values in rig.sample.inputs(trial.fused).items() if is_activation(node)}
+    inputs = {node: values for node, values in rig.reference.inputs(trial.fused).items() if is_activation(node)}
     if cached := {node: values for node, values in inputs.items() if node.op == "write_kv"}:
         rig.write_pool(cached)
     for node in inputs.keys() - cached.keys():

@@ -71,23 +71,18 @@ class Oracle:
         """
         self.limit = Errors(*map(math.hypot, self.limit, self._limit(logits, NARROW_FACTOR)))
 
-    def divergence(self, logits: Tensor) -> float:
-        """Returns the mean KL divergence from the exact distribution, in nats."""
-        exact, other = self.exact.double().log_softmax(1), logits.double().log_softmax(1)
-        return (exact.exp() * (exact - other)).sum(1).mean().item()
-
-    def agreement(self, logits: Tensor) -> int:
-        """Returns in how many rows the greedy token is the exact one."""
-        return int((logits.argmax(1) == self.exact.argmax(1)).sum())
-
     def perplexity(self, logits: Tensor) -> float:
         """Returns the perplexity of the texts' own tokens."""
         following = torch.tensor([[*text, -1][place + 1] for text in self.texts for place in scored_positions(text)])
         return torch.nn.functional.cross_entropy(logits.double(), following, ignore_index=-1).exp().item()
 
     def compare(self, logits: Tensor) -> str:
-        agreement = f"greedy agreement {self.agreement(logits)} of {len(logits)}"
-        return f"KL {self.divergence(logits):.1e}, {agreement}, perplexity {self.perplexity(logits):.4g}"
+        """Describes logits by their mean KL divergence from the exact ones, their greedy tokens and perplexity."""
+        exact, other = self.exact.double().log_softmax(1), logits.double().log_softmax(1)
+        divergence = (exact.exp() * (exact - other)).sum(1).mean().item()
+        same = int((logits.argmax(1) == self.exact.argmax(1)).sum())
+        agreement = f"greedy agreement {same} of {len(logits)}"
+        return f"KL {divergence:.1e}, {agreement}, perplexity {self.perplexity(logits):.4g}"
 
     def _row_errors(self, logits: Tensor) -> Tensor:
         # Some models add a large number to a whole row, which no token depends on, and which would hide any error.
@@ -175,7 +170,7 @@ def _load(folder: ModelFolder, dtype: str, attention: str | None) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Transformers would list the tensors of every layer that was cut."""
+    """Silences transformers, which would list the tensors of every layer that was cut."""
     logging = transformers.logging
     verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

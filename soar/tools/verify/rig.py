@@ -15,39 +15,41 @@ from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import BLOCK_TABLES, PAGE_TOKENS, cache_buffer, pages_for
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
-from soar.tools.verify.sample import HEAD_ROWS, Sample
+from soar.tools.verify.reference_run import HEAD_ROWS, ReferenceRun
 
 
 class Check(NamedTuple):
+    """A comparison of some kernels with their reference."""
+
     keys: tuple[str, ...]  # of the kernels that it judges
     run: Callable[[], tuple[bool, str]]  # says whether they agree with their reference, and how well
 
 
 class Rows(NamedTuple):
-    """For each row of a step, its row in the sample."""
+    """Maps each row of a step to its row in the reference run."""
 
     body: np.ndarray
     head: np.ndarray
 
 
 class Rig:
-    """Runs steps whose spans are any parts of the sample's texts. No kernel minds if those overlap."""
+    """Runs steps whose spans are any parts of the reference run's texts. No kernel minds if those overlap."""
 
-    def __init__(self, runner: ModelRunner, sample: Sample) -> None:
-        self.runner, self.sample, self._rng = runner, sample, np.random.default_rng(0)
+    def __init__(self, runner: ModelRunner, reference: ReferenceRun) -> None:
+        self.runner, self.reference, self._rng = runner, reference, np.random.default_rng(0)
         self.state = runner.layout.arrays(np.zeros(runner.layout.words, np.int32))
         pages = iter(1 + self._rng.permutation(runner.pages - 1))  # a padding row that writes KV lands in page 0
-        for row, text in enumerate(sample.texts):
+        for row, text in enumerate(reference.texts):
             self.state["history"][row, : len(text)] = text
             self.state[BLOCK_TABLES][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
         self.slots = np.concatenate(
-            [engine_reference.slots(self.state, row, np.arange(len(text))) for row, text in enumerate(sample.texts)]
+            [engine_reference.slots(self.state, row, np.arange(len(text))) for row, text in enumerate(reference.texts)]
         )
 
     def arrange(self, stage: str, rows: int) -> Rows:
         """Gives the device the state of a step with so many rows."""
         if stage == "head":
-            body = self.sample.picked[: min(HEAD_ROWS, self.runner.layout.max_tokens)]
+            body = self.reference.picked[: min(HEAD_ROWS, self.runner.layout.max_tokens)]
             head = np.resize(self._rng.permutation(len(body)), rows)
             self.state["logit_rows"][:rows], self.state["step"][Step.LOGIT_ROWS] = head, rows
         else:
@@ -57,7 +59,7 @@ class Rig:
 
     def _counts(self, rows: int) -> list[int]:
         """Returns the lengths of a full span, a single token, more spans, and one more token."""
-        most = min(self.runner.span_tokens, len(self.sample.texts[0]))
+        most = min(self.runner.span_tokens, len(self.reference.texts[0]))
         counts = [max(min(most, rows - 2), 1), 1][:rows]
         while (left := rows - sum(counts)) > 1:
             counts.append(min(int(self._rng.integers(2, most + 1)), left - 1))
@@ -65,7 +67,7 @@ class Rig:
 
     def _place_spans(self, counts: list[int]) -> np.ndarray:
         """Writes spans to the state. The first two end the longest text, the last begins one, and the rest vary."""
-        spans, texts = list[list[int]](), self.sample.texts
+        spans, texts = list[list[int]](), self.reference.texts
         for offset, count in zip(np.cumsum([0, *counts]), counts, strict=False):
             row = int(self._rng.choice([row for row, text in enumerate(texts) if len(text) >= count]))
             start = 0 if len(spans) == len(counts) - 1 else int(self._rng.integers(len(texts[row]) - count + 1))
@@ -77,7 +79,7 @@ class Rig:
         self.state["step"][[Step.TOKENS, Step.SINGLES, Step.CHUNKS]] = sum(counts), len(decodes), len(prefills)
         self.state["slots"][:] = 0
         engine_reference.prepare(self.state)
-        return np.concatenate([self.sample.starts[row] + start + np.arange(count) for row, start, count, _ in spans])
+        return np.concatenate([self.reference.starts[row] + start + np.arange(count) for row, start, count, _ in spans])
 
     def write(self, place: Argument, node: Node, values: Tensor) -> None:
         data = values.to(getattr(torch, node.dtype)).contiguous().view(torch.uint8).numpy()

@@ -24,7 +24,8 @@ from soar.runtime.server.app import build_app
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.replies import CompletionReply
 from soar.runtime.server.routes import Routes
-from soar.tools.bench.load import Load, Measured, benchmark
+from soar.tools.bench.load import LoadResult, benchmark, draw_lengths
+from soar.tools.bench.options import LoadOptions
 from soar.tools.bench.workloads import Workloads
 from tests.support import parrot
 from tests.support.servers import NAME, OPTIONS, ROOT, byte_artifact, events, serving, until
@@ -204,7 +205,8 @@ def test_the_key_guards_every_route_but_health(artifact):
             assert right.completions.create(model=NAME, prompt="a", max_tokens=2).choices[0].text == "aa"
         preflight = {"origin": "http://localhost", "access-control-request-method": "POST"}
         assert server.http.options("/v1/completions", headers=preflight).status_code == 200
-        assert benchmark(Load(server.url, 1, output_len="2", input_len="1", chat=True, api_key="sesame"), None) == 0
+        load = LoadOptions(server.url, 1, output_len="2", input_len="1", chat=True, api_key="sesame")
+        assert benchmark(load, None) == 0
         assert "sesame" not in server.log
 
 
@@ -314,30 +316,30 @@ def test_bench_url(server, tmp_path, pace):
 
 
 def test_bench_url_reports_failures(server, capsys):
-    assert benchmark(Load(server.url, 2, input_len="20000"), None) == 1
+    assert benchmark(LoadOptions(server.url, 2, input_len="20000"), None) == 1
     assert "2 requests failed. The first: Status 400" in capsys.readouterr().err
     with socket.create_server(("127.0.0.1", 0)) as closing:
         url = f"http://127.0.0.1:{closing.getsockname()[1]}"
     with pytest.raises(SoarError, match="Cannot list the models"):
-        benchmark(Load(url), None)
+        benchmark(LoadOptions(url), None)
     for mistake in {"input_len": "9-5"}, {"output_len": "0"}, {"rate": 0}, {"concurrency": 0}:
         with pytest.raises(SoarError):
-            Load(server.url, **mistake)
+            LoadOptions(server.url, **mistake)
     for mistake in {"url": "http://[::1"}, {"url": server.url, "api_key": "sesame\n"}:
         with pytest.raises(SoarError):
-            Load(**mistake)
+            LoadOptions(**mistake)
 
 
 def test_bench_url_does_not_take_an_early_role_for_the_first_token():
     deltas = {0: {"role": "assistant", "content": ""}, 2: {"content": "a"}, 3: {"content": "b"}}
     timed = [(when, {"choices": [{"delta": delta}]}) for when, delta in deltas.items()]
-    measured = Measured.of([SimpleNamespace(began=0, ended=3, events=lambda: timed)])
+    measured = LoadResult.of([SimpleNamespace(began=0, ended=3, events=lambda: timed)])
     assert (measured.first_token, measured.per_token, measured.tokens) == ([2000], [1000], 2)
 
 
 def test_the_default_load_is_the_offline_throughput_workload():
     calls = []
     list(Workloads(lambda *call: calls.append(call) or call[1], 100, 2048).throughput())
-    (prompts, counts, sampling), load = calls[-1], Load("http://127.0.0.1")
-    assert load.lengths() == list(zip(map(len, prompts), counts, strict=True))
+    (prompts, counts, sampling), load = calls[-1], LoadOptions("http://127.0.0.1")
+    assert draw_lengths(load) == list(zip(map(len, prompts), counts, strict=True))
     assert sampling == {"temperature": load.temperature}

@@ -19,7 +19,7 @@ from soar.runtime.graph import Graph, Node, reference
 from soar.runtime.graph.dtypes import FP8
 
 HEAD_ROWS = 32
-TRIALS = 8
+SHAKEN_RUNS = 8
 FLOAT32_ROUNDING = 2.0**-17  # many of float32's own, for long sums and for the GPU's approximate functions
 ROUNDINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, FP8: 2.0**-5}  # the reference itself rounds to FP8
 SMALLEST = {"float16": 2.0**-24, FP8: 2.0**-9}  # there is nothing between these and zero
@@ -38,15 +38,15 @@ class Expected(NamedTuple):
         errors, spread = got - self.values[rows], self.spread[rows]
         row_spread = spread.norm(dim=1, keepdim=True)
         typical = (errors.norm(dim=1, keepdim=True) / row_spread).mean()
-        # So few trials may agree by chance on one value, so it is allowed its row's usual spread too.
+        # So few runs may agree by chance on one value, so it is allowed its row's usual spread too.
         worst = (errors.abs() / (spread + row_spread / spread.shape[1] ** 0.5)).max()
         return max(typical.item() / TYPICAL_LIMIT, worst.item() / WORST_LIMIT)
 
 
-class Sample:
+class ReferenceRun:
     """The graph's values on some texts. The body has a row for each token, and the head one for each of `picked`."""
 
-    def __init__(self, graph: Graph, artifact: Artifact, texts: list[list[int]], keep: Sequence[Node]) -> None:
+    def __init__(self, graph: Graph, artifact: Artifact, texts: list[list[int]], kernels: Sequence[Fused]) -> None:
         self.texts, lengths = texts, [len(text) for text in texts]
         self.starts, self.rows = np.cumsum([0, *lengths[:-1]]), sum(lengths)
         self.picked = np.linspace(0, self.rows - 1, HEAD_ROWS).astype(int)
@@ -55,11 +55,12 @@ class Sample:
         inputs = dict.fromkeys(("positions", "slots"), torch.cat([torch.arange(length) for length in lengths]))
         inputs |= {"tokens": torch.from_numpy(np.concatenate(texts)), "logit_rows": torch.from_numpy(self.picked)}
         tensors = {name: reference.as_tensor(stored) for name, stored in artifact.tensors().items()}
+        keep = [source for fused in kernels for source in _sources(fused)]
         self._values = reference.evaluate(graph, inputs, tensors, self._cache, keep)
 
     def inputs(self, fused: Fused) -> dict[Node, Tensor]:
         """Returns all that a kernel reads, with activations rounded as they are stored."""
-        known = {source: self._values[source] for source in sources(fused)}
+        known = {source: self._values[source] for source in _sources(fused)}
         for node in filter(is_activation, known):
             narrowest = fused.core if fused.core and node in fused.core.inputs else node
             known[node] = known[node].to(getattr(torch, node.dtype)).to(getattr(torch, narrowest.dtype)).float()
@@ -69,9 +70,9 @@ class Sample:
         if (key := tuple(fused.nodes)) not in self._expected:
             known, generator = self.inputs(fused), torch.Generator().manual_seed(0)
             exact = reference.Routine(fused.nodes, self._cache, fused.stored)(known)
-            trials = [self._shaken(fused, known, generator) for _ in range(TRIALS)]
+            runs = [self._shaken(fused, known, generator) for _ in range(SHAKEN_RUNS)]
             self._expected[key] = {
-                node: Expected(exact[node], _spread(node, exact[node], [trial[node] for trial in trials]))
+                node: Expected(exact[node], _spread(node, exact[node], [run[node] for run in runs]))
                 for node in fused.stored
             }
         return self._expected[key]
@@ -89,7 +90,7 @@ class Sample:
         return {node: values[node] for node in fused.stored}
 
 
-def sources(fused: Fused) -> list[Node]:
+def _sources(fused: Fused) -> list[Node]:
     return list(dict.fromkeys(source for node in fused.nodes for source in node.inputs if source not in fused.nodes))
 
 
@@ -101,6 +102,6 @@ def _rounding(dtype: str) -> float:
     return ROUNDINGS.get(dtype, FLOAT32_ROUNDING)
 
 
-def _spread(node: Node, exact: Tensor, trials: list[Tensor]) -> Tensor:
-    variance = (torch.stack(trials) - exact).square().mean(0)
+def _spread(node: Node, exact: Tensor, runs: list[Tensor]) -> Tensor:
+    variance = (torch.stack(runs) - exact).square().mean(0)
     return variance.sqrt() + _rounding(node.dtype) * exact.abs() + SMALLEST.get(node.dtype, 1e-15)
