@@ -54,7 +54,9 @@ def test_no_modules_form_a_cycle(graph):
 def test_no_import_goes_round_these_checks():
     """As it would by a string, or through the names that `soar` gathers for users."""
     public = [f"soar.{name}" for name in soar.__all__]
-    for name, tree in modules().items():
+    sources = modules()
+    del sources["soar.models.plain_llama"]  # it is written as a user would write it
+    for name, tree in sources.items():
         attributes = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
         assert not {*imports(tree), *attributes}.intersection(public), name
         calls = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Call)]

@@ -14,20 +14,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from soar.runtime.errors import SoarError
-from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+from soar.runtime.graph.dtypes import ITEM_BYTES, STORED_DTYPES
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-DTYPE_CODES = {
-    "float64": "F64",
-    "float32": "F32",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    FP8: "F8_E4M3",
-    "int32": "I32",
-    "int16": "I16",
-}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -54,7 +45,7 @@ class StoredTensor:
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """Lists a file's tensors, having checked that the file holds all their bytes."""
-    names = {code: name for name, code in DTYPE_CODES.items()}
+    names = {dtype.safetensors_name: name for name, dtype in STORED_DTYPES.items()}
     size = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -82,7 +73,7 @@ def encode_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:
     header, offset = {}, 0
     for name, (dtype, shape) in tensors.items():
         end = offset + math.prod(shape) * ITEM_BYTES[dtype]
-        header[name] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        header[name] = {"dtype": STORED_DTYPES[dtype].safetensors_name, "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)

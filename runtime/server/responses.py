@@ -77,10 +77,8 @@ class GenerationResponse(Response):
             while True:
                 updates = await stream.read()
                 self._thread.give_way()
-                if self._may_be_heavy:
-                    events = await self._write(reply.events, updates) or ""
-                else:
-                    events = reply.events(updates)
+                written = await self._write(reply.events, updates) if self._may_be_heavy else reply.events(updates)
+                events = written or ""
                 if not stream.unfinished:
                     break
                 self._has_spoken = True

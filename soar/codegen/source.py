@@ -19,16 +19,7 @@ from soar.runtime.artifact.plan import Argument
 from soar.runtime.engine.resident import layout as resident
 from soar.runtime.graph import TOKENS, Node
 from soar.runtime.graph.columns import Columns
-from soar.runtime.graph.dtypes import FP8
-
-TRITON_TYPES = {
-    "float32": "fp32",
-    "float16": "fp16",
-    "bfloat16": "bf16",
-    "int32": "i32",
-    "int16": "i16",
-    FP8: "fp8e4nv",
-}
+from soar.runtime.graph.dtypes import STORED_DTYPES
 
 RECORDS = (*state.RECORDS, *resident.RECORDS)
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a bucket
@@ -113,12 +104,12 @@ def count_of_rows(node: Node) -> Argument:
 
 
 def pointer_type(dtype: str) -> str:
-    return f"*{TRITON_TYPES[dtype]}"
+    return f"*{STORED_DTYPES[dtype].triton_name}"
 
 
 def descriptor_type(dtype: str, rows: int, columns: int, layout: str = "") -> str:
     """Returns the type of a TMA descriptor. Only Gluon takes a layout."""
-    return f"tensordesc<{TRITON_TYPES[dtype]}[{rows}, {columns}]{layout and ','}{layout}>"
+    return f"tensordesc<{STORED_DTYPES[dtype].triton_name}[{rows}, {columns}]{layout and ','}{layout}>"
 
 
 def render(template: str, signature: Signature, warps: int, stages: int = 1, /, **values: Any) -> Source:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import count
 
 from soar import ops
-from soar.codegen.source import TRITON_TYPES
 from soar.dump.layers import Layer, homes, layer_of, lead, spans, with_layer
 from soar.frontend.origins import brief
 from soar.passes.analysis.fusion import Fusion
 from soar.runtime.graph import Graph, Node
+from soar.runtime.graph.dtypes import STORED_DTYPES
 
 Kernels = list[list[Node]]  # before fusion, each node is alone in its list
 
@@ -151,7 +151,7 @@ class Listing:
 
 
 def type_text(node: Node) -> str:
-    return f"{TRITON_TYPES[node.dtype]}[{', '.join(map(str, node.shape))}]"
+    return f"{STORED_DTYPES[node.dtype].triton_name}[{', '.join(map(str, node.shape))}]"
 
 
 def _relative(number: int, layer: Layer) -> str:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
-from soar.frontend.traced import FLOATS, Call, RowCount, as_view
+from soar.frontend.traced import FLOATS, RowCount, TracedOp, as_view
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View, layout, share_source
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
 from soar.runtime.graph.pointwise import POINTWISE
@@ -30,7 +30,7 @@ POWERS = {1: [], 2: ["square"], 0.5: ["sqrt"], -0.5: ["rsqrt"], -1: ["reciprocal
 UNKNOWN = "is not an op that SOAR knows to work on each token alone"
 
 
-def lower_call(call: Call) -> Any:
+def lower_call(call: TracedOp) -> Any:
     """Returns what an op becomes: a View, a matrix, a constant, a RowCount, or a list of those."""
     if call.name == "sym_size":
         return RowCount()
@@ -49,7 +49,7 @@ def lower_call(call: Call) -> Any:
     return LOWERINGS.get(call.name, _pointwise)(call)
 
 
-def _evaluate(call: Call) -> Any:
+def _evaluate(call: TracedOp) -> Any:
     """Runs an op on constants."""
     if torch.Tag.nondeterministic_seeded in call.target.tags:
         raise Unsupported("draws random numbers")
@@ -59,7 +59,7 @@ def _evaluate(call: Call) -> Any:
     return call.target(*args, **kwargs)
 
 
-def _move(call: Call) -> Any:
+def _move(call: TracedOp) -> Any:
     first, *rest = call.args
     if any(isinstance(leaf, View | Node) for leaf in (*rest, *call.kwargs.values())):
         raise Unsupported("moves data by amounts that are not constant")
@@ -81,13 +81,13 @@ def _move(call: Call) -> Any:
     return [View.checked(source, part, axis) for part, axis in zip(moved, token_axes, strict=True)]
 
 
-def _transpose(call: Call) -> Node:
+def _transpose(call: TracedOp) -> Node:
     matrix, *axes = call.args
     swaps = call.target(torch.empty(1, 2), *axes).shape == (2, 1)
     return ops.transposed(matrix) if swaps else matrix
 
 
-def _copy(call: Call) -> Any:
+def _copy(call: TracedOp) -> Any:
     exact = FLOATS.keys() | (set() if call.first_example.is_floating_point() else {torch.int32, torch.int64})
     if call.example.dtype not in exact:
         raise Unsupported(f"rounds to {call.example.dtype}")
@@ -97,7 +97,7 @@ def _copy(call: Call) -> Any:
     return x.to(call.example.dtype) if isinstance(x, Tensor) else x
 
 
-def _pointwise(call: Call) -> View:
+def _pointwise(call: TracedOp) -> View:
     if call.name not in POINTWISE:
         raise Unsupported(UNKNOWN)
     if call.kwargs or len(call.args) != POINTWISE[call.name].arity:
@@ -105,7 +105,7 @@ def _pointwise(call: Call) -> View:
     return _apply(call, call.name, *call.args)
 
 
-def _apply(call: Call, function: str, *operands: Any) -> View:
+def _apply(call: TracedOp, function: str, *operands: Any) -> View:
     """Applies a function, rounded as IEEE says if the op is exact. A GPU's usual quotients and roots may fall short."""
     if not call.exact or function not in ("div", "reciprocal", "sqrt"):
         return call.apply(function, *operands)
@@ -117,7 +117,7 @@ def _apply(call: Call, function: str, *operands: Any) -> View:
     return call.apply("div_rn", dividend, divisor)
 
 
-def _add(call: Call) -> View:
+def _add(call: TracedOp) -> View:
     """Lowers a sum. The only one of integers that it allows is an offset position, which float32 holds exactly."""
     x, offset = call.args[:2]
     options = call.args[2:] or call.kwargs
@@ -126,13 +126,13 @@ def _add(call: Call) -> View:
     return _pointwise(call)
 
 
-def _subtract_from(call: Call) -> View:
+def _subtract_from(call: TracedOp) -> View:
     if call.arg(2, "alpha", 1) != 1:
         raise Unsupported("has an option that SOAR does not know")
     return call.apply("sub", call.args[1], call.args[0])
 
 
-def _power(call: Call) -> View:
+def _power(call: TracedOp) -> View:
     x, exponent = call.args
     if not isinstance(exponent, int | float) or exponent not in (3, *POWERS):
         raise Unsupported("raises to a power that SOAR does not know")
@@ -143,20 +143,20 @@ def _power(call: Call) -> View:
     return x
 
 
-def _clamp(call: Call) -> View:
+def _clamp(call: TracedOp) -> View:
     x = call.args[0]
     for function, bound in ("max", call.arg(1, "min")), ("min", call.arg(2, "max")):
         x = x if bound is None else _bound(call, function, x, bound)
     return x
 
 
-def _extreme(call: Call) -> View:
+def _extreme(call: TracedOp) -> View:
     if not isinstance(call.arg(1, "other"), View | Node | Tensor):
         raise Unsupported(UNKNOWN)
     return _bound(call, call.name[:3], *call.args)
 
 
-def _bound(call: Call, function: str, *operands: Any) -> View:
+def _bound(call: TracedOp, function: str, *operands: Any) -> View:
     """Lowers a bound to `max` or `min`, which pass on a NaN as torch does, unless no operand can be one."""
     finite = all(_is_finite(as_view(operand).node) for operand in operands)
     return call.apply(f"{function}imum" if finite else function, *operands)
@@ -172,7 +172,7 @@ def _is_finite(node: Node) -> bool:
     return node.op in ("weight", "linear")
 
 
-def _compare(call: Call) -> View:
+def _compare(call: TracedOp) -> View:
     """Lowers a comparison to 1.0 or 0.0, since the graph has no truth values. One with zero is the step function."""
     larger, smaller = call.args if call.name in ("gt", "ge") else call.args[::-1]
     or_equal = call.name in ("ge", "le")
@@ -182,12 +182,12 @@ def _compare(call: Call) -> View:
     return call.apply("heaviside", difference, float(or_equal), dtype="float32")
 
 
-def _reduce(call: Call) -> View:
+def _reduce(call: TracedOp) -> View:
     x, group = as_view(call.args[0]).grouped(call.arg(1, "dim") or ())
     return call.result(ops.reduce(call.name, x, group, call.dtype))
 
 
-def _last_axis(call: Call, axes: Any) -> tuple[Node, int]:
+def _last_axis(call: TracedOp, axes: Any) -> tuple[Node, int]:
     """Returns an op's first operand and the size of its last axis, if that is the one axis that the op names."""
     view = as_view(call.args[0])
     x, group = view.grouped(axes or ())
@@ -203,13 +203,13 @@ def _with_reduction(function: str, x: Node, reduction: str, group: int) -> Node:
     return ops.pointwise(function, [x, spread], "float32")
 
 
-def _softmax(call: Call) -> View:
+def _softmax(call: TracedOp) -> View:
     x, group = _last_axis(call, [call.args[1]])
     powers = ops.pointwise("exp", [_with_reduction("sub", x, "amax", group)], "float32")
     return call.result(replace(_with_reduction("div", powers, "sum", group), dtype=call.dtype))
 
 
-def _variance(call: Call) -> View:
+def _variance(call: TracedOp) -> View:
     axes = call.arg(1, "dim")
     x, group = _last_axis(call, None if isinstance(axes, bool) else axes)
     correction = call.kwargs.get("correction", call.arg(2, "unbiased"))
@@ -218,7 +218,7 @@ def _variance(call: Call) -> View:
     return call.apply("div", total, max(group - (1 if correction is None else correction), 0))
 
 
-def _normalise(call: Call) -> View:
+def _normalise(call: TracedOp) -> View:
     centred = call.name == "layer_norm"
     x, group = as_view(call.args[0]).grouped(range(-len(call.args[1]), 0))
     eps = call.arg(4, "eps", 1e-5) if centred else call.arg(3, "eps")
@@ -230,7 +230,7 @@ def _normalise(call: Call) -> View:
     return result
 
 
-def _project(call: Call, x: Any, matrix: Any, bias: Any, transposed: bool) -> View:
+def _project(call: TracedOp, x: Any, matrix: Any, bias: Any, transposed: bool) -> View:
     layout(call.example)  # refuses attention scores by their own name
     if not isinstance(matrix, Node) or call.kwargs:
         raise Unsupported("is not a plain product of activations and a weight matrix")
@@ -243,7 +243,7 @@ def _project(call: Call, x: Any, matrix: Any, bias: Any, transposed: bool) -> Vi
     return result if bias is None else call.apply("add", result, bias)
 
 
-def _matmul(call: Call) -> View:
+def _matmul(call: TracedOp) -> View:
     left, right = call.args
     examples = [source.meta["val"] for source in call.traced.all_input_nodes]
     if isinstance(right, Node) or min(each.ndim for each in examples) < 2 or str(examples[0].shape[-1]) != "1":
@@ -251,12 +251,12 @@ def _matmul(call: Call) -> View:
     return call.apply("mul", left, right)  # an outer product
 
 
-def _outer(call: Call) -> View:
+def _outer(call: TracedOp) -> View:
     left, right = map(as_view, call.args)
     return call.apply("mul", replace(left, labels=left.labels[:, None]), right)
 
 
-def _look_up(call: Call, table: Any, rows: Any) -> View:
+def _look_up(call: TracedOp, table: Any, rows: Any) -> View:
     index, offset = as_view(rows).materialise(), 0
     if index.op == "add":
         index, offset = index.inputs[0], int(ops.scalar_value(index.inputs[1]) or 0)
@@ -265,7 +265,7 @@ def _look_up(call: Call, table: Any, rows: Any) -> View:
     return call.result(ops.lookup(ops.take(table, np.arange(offset, table.width)), index))
 
 
-def _index(call: Call) -> View:
+def _index(call: TracedOp) -> View:
     x, (*skipped, rows) = call.args
     if isinstance(x, Node) and not skipped:
         return _look_up(call, x, rows)
@@ -277,7 +277,7 @@ def _index(call: Call) -> View:
     return call.result(ops.lookup(x.materialise(), index))
 
 
-def _attention(call: Call) -> View:
+def _attention(call: TracedOp) -> View:
     q, k, v, scale, window, softcap, unsupported = call.args
     if unsupported:
         raise Unsupported(f"also takes {unsupported}")
@@ -293,11 +293,11 @@ def _attention(call: Call) -> View:
     return call.result(ops.attention(*inputs, size, scale, window, softcap, call.dtype))
 
 
-def _bypass(call: Call) -> View:
+def _bypass(call: TracedOp) -> View:
     raise Unsupported("attends outside transformers' attention interface or soar.attention")
 
 
-LOWERINGS: dict[str, Callable[[Call], View]] = {
+LOWERINGS: dict[str, Callable[[TracedOp], View]] = {
     "add": _add,
     "rsub": _subtract_from,
     "pow": _power,

@@ -12,7 +12,7 @@ from soar import ops
 from soar.frontend import aten, capture
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
-from soar.frontend.traced import FLOATS, Call, RowCount, op_name, readers
+from soar.frontend.traced import FLOATS, RowCount, TracedOp, op_name, readers
 from soar.frontend.views import Unsupported, View, layout
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, Graph, Node
@@ -102,7 +102,7 @@ def _has_rows(traced: fx.Node) -> bool:
 
 def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precision) -> Any:
     """Returns what a traced op becomes, given what its operands became. It raises Unsupported if it has no lowering."""
-    call = Call(traced, *fx.node.map_arg((traced.args, traced.kwargs), values.get))
+    call = TracedOp(traced, *fx.node.map_arg((traced.args, traced.kwargs), values.get))
     if traced.target is operator.getitem:
         precision.note(traced, part := call.args[0][call.args[1]])
         return part

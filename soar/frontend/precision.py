@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from soar import ops
 from soar.frontend.aten import COMPARISONS, COPIES, MOVEMENTS, TRANSPOSES, lower_call
-from soar.frontend.traced import FLOATS, Call, op_name, readers
+from soar.frontend.traced import FLOATS, TracedOp, op_name, readers
 from soar.frontend.views import Unsupported, View
 from soar.runtime.graph import Node
 
@@ -54,7 +54,7 @@ class Precision:
         if not self._positional.isdisjoint(traced.all_input_nodes):
             self._positional.add(traced)
 
-    def lower(self, call: Call) -> Any:
+    def lower(self, call: TracedOp) -> Any:
         if call.name == "sym_size" or not call.has(View, Node) or not isinstance(call.traced.meta.get("val"), Tensor):
             value = lower_call(call)
             self.note(call.traced, value)
@@ -71,16 +71,16 @@ class Precision:
             return _rounded(value, result)
         return value
 
-    def _note_positional(self, call: Call) -> None:
+    def _note_positional(self, call: TracedOp) -> None:
         sources = call.traced.all_input_nodes[: 1 if call.name in COPIES else None]
         varying = [source for source in sources if _has_tokens(source)]
         if varying and self._positional.issuperset(varying) and call.name not in ENCODINGS:
             self._positional.add(call.traced)
 
-    def _must_round(self, call: Call, dtype: torch.dtype) -> bool:
+    def _must_round(self, call: TracedOp, dtype: torch.dtype) -> bool:
         return call.exact or dtype not in self._own_dtypes or call.traced in self._positional
 
-    def _with_rounded_operands(self, call: Call, dtype: torch.dtype) -> Call:
+    def _with_rounded_operands(self, call: TracedOp, dtype: torch.dtype) -> TracedOp:
         """Rounds an op's operands to the dtype that it works in, as torch first does. A cast does nothing else."""
         if dtype not in HALVES or call.name in LOOKUPS:
             return call
@@ -102,7 +102,7 @@ class Precision:
 
         return replace(call, args=tuple(operand(call.traced.args, call.args)))
 
-    def _check_float64(self, call: Call) -> None:
+    def _check_float64(self, call: TracedOp) -> None:
         """Refuses a second function in float64. One gives the same float32 in either dtype; two need the lost bits."""
         sources = call.traced.all_input_nodes[: 1 if call.name in COPIES else None]
         is_exact = self._shortened.isdisjoint(sources)
@@ -114,7 +114,7 @@ class Precision:
             self._shortened.add(call.traced)
 
 
-def _working_dtype(call: Call) -> torch.dtype:
+def _working_dtype(call: TracedOp) -> torch.dtype:
     """Returns the dtype that an op works in. For a comparison or an op in place, it may be wider than the result's."""
     if call.name in COMPARISONS:
         examples: Any = fx.node.map_arg(call.traced.args, lambda source: source.meta["val"])
@@ -142,7 +142,7 @@ def _is_matmul(traced: fx.Node) -> bool:
     return op_name(traced) in PRODUCTS
 
 
-def _is_cast_by_its_readers(call: Call) -> bool:
+def _is_cast_by_its_readers(call: TracedOp) -> bool:
     return call.name in COPIES and all(map(_can_cast, readers(call.traced)))
 
 

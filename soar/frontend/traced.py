@@ -19,7 +19,7 @@ class RowCount:
 
 
 @dataclass(frozen=True)
-class Call:
+class TracedOp:
     """A traced op with lowered arguments. Each is a View, a matrix Node, a constant Tensor or a plain value."""
 
     traced: fx.Node

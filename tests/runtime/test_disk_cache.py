@@ -23,7 +23,7 @@ from soar.runtime.artifact import reader as artifact_module
 from soar.runtime.artifact.reader import GRAPH, MANIFEST, WEIGHTS
 from soar.runtime.disk_cache import compiled as cache
 from soar.runtime.disk_cache import own_files
-from soar.runtime.disk_cache.entries import digest, read_entry, record_of, write_entry
+from soar.runtime.disk_cache.entries import cache_folder, digest, read_entry, record_of, write_entry
 from soar.runtime.disk_cache.pruning import cache_bound, entries, prune
 from soar.runtime.ranks import start
 from soar.targets import TARGETS
@@ -170,14 +170,14 @@ def test_another_config_or_a_cut_off_graph_is_captured_again(model, tmp_path, mo
     def capture(_):
         raise SoarError("captured again")
 
-    shutil.copytree(cache.cache_folder("graphs"), tmp_path / "cache" / "graphs")
+    shutil.copytree(cache_folder("graphs"), tmp_path / "cache" / "graphs")
     monkeypatch.setenv("SOAR_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(model_sources, "capture", capture)
     soar.compile(model, tmp_path / "out", target="cpu")
     edit_json(shutil.copytree(model, tmp_path / "other") / "config.json", rms_norm_eps=1e-2)
     with pytest.raises(SoarError, match="captured again"):
         soar.compile(tmp_path / "other", tmp_path / "out", target="cpu")
-    for file in cache.cache_folder("graphs").iterdir():
+    for file in cache_folder("graphs").iterdir():
         os.truncate(file, 100)
     with pytest.raises(SoarError, match="captured again"):
         soar.compile(model, tmp_path / "out", target="cpu")
@@ -191,13 +191,13 @@ def test_where_the_cache_is(tmp_path, monkeypatch, variables, expected):
     monkeypatch.chdir(tmp_path)
     for name, value in ({"HOME": str(tmp_path), "XDG_CACHE_HOME": "", "SOAR_CACHE": ""} | variables).items():
         monkeypatch.setenv(name, value)
-    assert cache.cache_folder("graphs") == tmp_path / expected / "graphs"
+    assert cache_folder("graphs") == tmp_path / expected / "graphs"
 
 
 def test_a_cache_that_cannot_be_made(monkeypatch):
     monkeypatch.setenv("SOAR_CACHE", str(Path(__file__)))
     with pytest.raises(SoarError, match="Set SOAR_CACHE"):
-        cache.cache_folder("graphs")
+        cache_folder("graphs")
 
 
 # Damage
@@ -214,7 +214,7 @@ def test_no_flipped_bit_changes_an_entry(tmp_path):
 
 
 def test_a_graph_with_a_flipped_bit_is_captured_again(tiny, model, tmp_path, monkeypatch):
-    graphs = shutil.copytree(cache.cache_folder("graphs"), tmp_path / "cache" / "graphs")
+    graphs = shutil.copytree(cache_folder("graphs"), tmp_path / "cache" / "graphs")
     monkeypatch.setenv("SOAR_CACHE", str(graphs.parent))
     sound = contents(graphs)
     for name, content in sound.items():
@@ -252,9 +252,7 @@ def test_damaged_tiles_are_neither_used_nor_thrown_away(root, caplog):
 
 
 def test_tiles_with_no_checksum_are_used_and_never_pruned(root):
-    (cache.cache_folder("tiles") / "sm80.json").write_text(
-        json.dumps({"matmul a": {"schedule": "matvec", "n": 8, "k": 64}})
-    )
+    (cache_folder("tiles") / "sm80.json").write_text(json.dumps({"matmul a": {"schedule": "matvec", "n": 8, "k": 64}}))
     tile_tables.remember(TARGETS["sm80"], {"matmul b": MatvecTiles(4, 64)})
     assert prune(0) == [] and measured_tiles().keys() == {"matmul a", "matmul b"}
 
@@ -361,7 +359,7 @@ def room_for(tiny, root, monkeypatch):
 
 
 def put_graph(key, last_used):
-    write_entry(path := cache.cache_folder("graphs") / f"{digest(key)}.json", {"nodes": []})
+    write_entry(path := cache_folder("graphs") / f"{digest(key)}.json", {"nodes": []})
     os.utime(path, (last_used, last_used))
     return path
 
@@ -444,7 +442,7 @@ def test_a_hub_that_cannot_be_reached_costs_no_artifact(root, compiles, monkeypa
 
 
 def test_what_a_killed_compile_left_is_pruned(root, monkeypatch):
-    output = cache.cache_folder("artifacts") / f"{digest(1)}-{digest(2)}"
+    output = cache_folder("artifacts") / f"{digest(1)}-{digest(2)}"
     with monkeypatch.context() as patch:
         patch.setattr(own_files, "_clear_staging", lambda _: None)  # as after a kill
         with own_files.staging_folder(output) as left:

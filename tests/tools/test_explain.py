@@ -16,10 +16,10 @@ from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.tools.explain import advice
 from soar.tools.explain.cards import CARDS, Card, find_card
 from soar.tools.explain.command import explain
-from soar.tools.explain.sizing import Load, Sizing
+from soar.tools.explain.sizing import ServingLoad, Sizing
 from tests.support.families import tiny_config
 
-LOAD = Load(3, 200)
+LOAD = ServingLoad(3, 200)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def settings(text):
     flags = (dict(zip(words[::2], words[1::2], strict=True)) for words in commands)
     return [
         (
-            Load(int(each["--max-num-seqs"]), int(each["--max-model-len"])),
+            ServingLoad(int(each["--max-num-seqs"]), int(each["--max-model-len"])),
             float(each.get("--gpu-memory-utilization", 0.9)),
         )
         for each in flags
@@ -130,23 +130,26 @@ def test_a_step_reads_the_embedding_only_if_the_head_is_tied_to_it(family, tiny)
 
 
 def test_a_load_that_fits_gets_the_least_share_that_holds_it(large):
-    load = Load(20, 8192)
+    load = ServingLoad(20, 8192)
     assert settings(advise(large, card_of(40), load)) == [(load, 0.9)]
     assert settings(advise(large, card_of(24), load)) == [(load, 0.92)]
     assert large.pool_pages(card_of(24), load, 0.91) < load.pages <= large.pool_pages(card_of(24), load, 0.92)
 
 
 def test_a_load_that_does_not_fit_gets_the_largest_that_do(large):
-    text = advise(large, card_of(24), Load(64, 8192))
+    text = advise(large, card_of(24), ServingLoad(64, 8192))
     (fewer, _), (shorter, _) = settings(text)
     assert "does not fit" in text and "--dtype bfloat16" in text
     assert (fewer.context, shorter.sequences) == (8192, 64)
-    for fits, larger in (fewer, Load(fewer.sequences + 1, 8192)), (shorter, Load(64, shorter.context + PAGE_TOKENS)):
+    for fits, larger in (
+        (fewer, ServingLoad(fewer.sequences + 1, 8192)),
+        (shorter, ServingLoad(64, shorter.context + PAGE_TOKENS)),
+    ):
         assert large.share_needed(card_of(24), fits) == 0.9 != large.share_needed(card_of(24), larger)
 
 
 def test_a_card_with_little_room_or_none(large):
-    ((alone, _),) = settings(advise(large, card_of(1.5), Load(200, 32768)))
+    ((alone, _),) = settings(advise(large, card_of(1.5), ServingLoad(200, 32768)))
     assert alone.sequences == 1 and 0 < alone.context < 32768
     text = advise(large, card_of(0.5), LOAD)
     assert "no room for a KV pool" in text and not settings(text)

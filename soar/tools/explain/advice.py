@@ -9,14 +9,14 @@ from soar.runtime.cache.spec import PAGE_TOKENS, layers_in
 from soar.runtime.graph.dtypes import FP8
 from soar.targets import TARGETS
 from soar.tools.explain.cards import CARDS, Card
-from soar.tools.explain.sizing import SHARES, Load, Sizing
+from soar.tools.explain.sizing import SHARES, ServingLoad, Sizing
 
 LIMIT_NOTE = (
     "  Real steps are slower: no card reaches its published bandwidth, and with many sequences arithmetic binds first."
 )
 
 
-def memory_lines(sizing: Sizing, load: Load) -> Iterator[str]:
+def memory_lines(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
     parts = sizing.fixed(load) | {"KV cache": load.pages * sizing.page_bytes}
     notes = {"KV cache": f"{_size(sizing.page_bytes // PAGE_TOKENS)} a token"}
     if layers := len(layers_in(sizing.model.caches, FP8)):
@@ -26,7 +26,7 @@ def memory_lines(sizing: Sizing, load: Load) -> Iterator[str]:
         yield f"  {name:16}{_size(nbytes):>10}  {notes.get(name, '')}".rstrip()
 
 
-def card_table(sizing: Sizing, load: Load) -> Iterator[str]:
+def card_table(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
     yield f"Bandwidth limit for {load}, by NVIDIA's published figures"
     yield _reads(sizing, load)
     yield f"  {'card':12}{'GB':>5}{'GB/s':>8}{'tokens/s':>11}{'sequences that fit':>21}"
@@ -40,7 +40,7 @@ def card_table(sizing: Sizing, load: Load) -> Iterator[str]:
     yield "  For the settings to use, add --card NAME, with --context and --concurrency."
 
 
-def card_lines(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -> Iterator[str]:
+def card_lines(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[str]) -> Iterator[str]:
     """Says whether the load fits the card, and how to serve it. `command` serves the model with default settings."""
     yield f"On {card.name}: {card.gigabytes:g} GB and {card.bandwidth:,g} GB/s ({card.source})"
     share = sizing.share_needed(card, load)
@@ -57,12 +57,12 @@ def card_lines(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -
     yield LIMIT_NOTE
 
 
-def _remedies(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) -> Iterator[str]:
+def _remedies(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[str]) -> Iterator[str]:
     yield f"  It does not fit, even with --gpu-memory-utilization {SHARES[-1]}."
-    fewer = Load(sizing.most_sequences(card, load.context), load.context)
-    shorter = Load(load.sequences, sizing.longest_context(card, load.sequences))
+    fewer = ServingLoad(sizing.most_sequences(card, load.context), load.context)
+    shorter = ServingLoad(load.sequences, sizing.longest_context(card, load.sequences))
     others = [other for other in (fewer, shorter) if other.pages]
-    if not others and (alone := Load(1, sizing.longest_context(card, 1))).pages:
+    if not others and (alone := ServingLoad(1, sizing.longest_context(card, 1))).pages:
         others = [alone]
     for other in others:
         yield f"  There is room for {other}, with a limit of {sizing.token_limit(card, other):,.0f} tokens a second:"
@@ -75,14 +75,14 @@ def _remedies(sizing: Sizing, card: Card, load: Load, command: Sequence[str]) ->
         yield "  Compiling with --dtype bfloat16 halves the weights and the KV cache."
 
 
-def _serving(command: Sequence[str], load: Load, share: float = SHARES[0]) -> str:
+def _serving(command: Sequence[str], load: ServingLoad, share: float = SHARES[0]) -> str:
     flags = ["--max-model-len", str(load.context), "--max-num-seqs", str(load.sequences)]
     if share > SHARES[0]:
         flags += ["--gpu-memory-utilization", str(share)]
     return shlex.join([*command, *flags])
 
 
-def _reads(sizing: Sizing, load: Load) -> str:
+def _reads(sizing: Sizing, load: ServingLoad) -> str:
     weights, kv = _size(sizing.weights_read), _size(sizing.kv_read(load))
     return f"  At that context, a decode step reads {weights} of weights and {kv} of KV."
 

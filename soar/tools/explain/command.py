@@ -15,7 +15,7 @@ from soar.targets import TARGETS
 from soar.tools.explain import advice
 from soar.tools.explain.cards import GPU_TARGETS, Card
 from soar.tools.explain.fusions import Notes, kernel_lines, schedule_lines, unfused_lines
-from soar.tools.explain.sizing import MOST_SEQUENCES, Load, Sizing
+from soar.tools.explain.sizing import MOST_SEQUENCES, ServingLoad, Sizing
 
 DEFAULT_CONTEXT = 4096
 
@@ -73,12 +73,12 @@ def _serve_command(model: str, dtype: str, cache: str, revision: str | None, dow
     return ["soar", "serve", model, *(word for flag, value in flags.items() if value for word in (flag, value))]
 
 
-def _load(model: ModelInfo, context: int | None, concurrency: int) -> Load:
+def _load(model: ModelInfo, context: int | None, concurrency: int) -> ServingLoad:
     if context and context > model.max_length:
         raise SoarError(
             f"--context is {context}, and SOAR serves this model up to {model.max_length} tokens. Lower it."
         )
-    return Load(concurrency, context or min(DEFAULT_CONTEXT, model.max_length))
+    return ServingLoad(concurrency, context or min(DEFAULT_CONTEXT, model.max_length))
 
 
 def _headline(model: ModelInfo) -> str:

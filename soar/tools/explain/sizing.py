@@ -21,7 +21,7 @@ SHARES = tuple(percent / 100 for percent in range(round(100 * EngineOptions.gpu_
 MOST_SEQUENCES = EngineOptions.max_num_batched_tokens  # each needs a row of the step
 
 
-class Load(NamedTuple):
+class ServingLoad(NamedTuple):
     """A load is so many sequences at once, each as long as the context."""
 
     sequences: int
@@ -54,7 +54,7 @@ class Sizing:
         }
         self.weights_read = sum(_bytes(node) for node in weights if any(each.op != "lookup" for each in readers[node]))
 
-    def fixed(self, load: Load) -> dict[str, int]:
+    def fixed(self, load: ServingLoad) -> dict[str, int]:
         """Returns the bytes that are set aside before the KV pool takes the rest."""
         return {
             "weights": self._weights,
@@ -63,7 +63,7 @@ class Sizing:
             "CUDA graphs": GRAPH_RESERVE,
         }
 
-    def pool_pages(self, card: Card, load: Load, share: float) -> int:
+    def pool_pages(self, card: Card, load: ServingLoad, share: float) -> int:
         total = int(card.gigabytes * 1e9)
         try:
             taken = sum(self.fixed(load).values())
@@ -71,13 +71,13 @@ class Sizing:
         except SoarError:  # the runtime would refuse to start
             return 0
 
-    def share_needed(self, card: Card, load: Load) -> float | None:
+    def share_needed(self, card: Card, load: ServingLoad) -> float | None:
         """Returns the least `gpu_memory_utilization`, from the default up, at which no sequence is ever preempted."""
         return next((share for share in SHARES if self.pool_pages(card, load, share) >= load.pages), None)
 
     def most_sequences(self, card: Card, context: int) -> int:
         """Returns how many sequences fit, at the default share of the card."""
-        return _largest(lambda count: self._fits(card, Load(count, context)), MOST_SEQUENCES)
+        return _largest(lambda count: self._fits(card, ServingLoad(count, context)), MOST_SEQUENCES)
 
     def longest_context(self, card: Card, sequences: int) -> int:
         """Returns the longest context that fits, at the default share of the card."""
@@ -86,16 +86,16 @@ class Sizing:
             return min(pages * PAGE_TOKENS, self.model.max_length)
 
         most = pages_for(self.model.max_length)
-        return context(_largest(lambda pages: self._fits(card, Load(sequences, context(pages))), most))
+        return context(_largest(lambda pages: self._fits(card, ServingLoad(sequences, context(pages))), most))
 
-    def _fits(self, card: Card, load: Load) -> bool:
+    def _fits(self, card: Card, load: ServingLoad) -> bool:
         return self.pool_pages(card, load, SHARES[0]) >= load.pages
 
-    def kv_read(self, load: Load) -> int:
+    def kv_read(self, load: ServingLoad) -> int:
         """Returns the bytes of KV that a decode step reads. A layer with a window reads only that many tokens."""
         return load.sequences * sum(spec.bytes_read(load.context) for spec in self.model.caches)
 
-    def token_limit(self, card: Card, load: Load) -> float:
+    def token_limit(self, card: Card, load: ServingLoad) -> float:
         """Returns the tokens a second of all the sequences, if steps took only the time to read weights and KV."""
         return load.sequences * card.bandwidth * 1e9 / (self.weights_read + self.kv_read(load))
 
