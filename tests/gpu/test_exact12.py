@@ -53,9 +53,8 @@ def test_the_kernel_gives_back_every_finite_value(tmp_path, monkeypatch):
         done.step(
             "mixed", {done.synthetic.sequence(list(range(first, first + 512))): 512 for first in range(0, 4096, 512)}
         )
-        launch = next(
-            each for each in runner.launcher.fitting("mixed", 4096).program.launches if "unpack_rows" in each.kernel
-        )
+        launches = runner.launcher.fitting("mixed", 4096).program.launches
+        launch = next(each for each in launches if "dequantise_rows" in each.kernel)
         runner.launcher.bind(launch)()
         name, offset, _ = launch.arguments[-3]
         got = runner.device.download(Buffer(runner.buffers[name].address + offset, table.nbytes))

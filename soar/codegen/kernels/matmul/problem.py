@@ -40,7 +40,7 @@ class MatmulProblem:
         """Its name in tables of tiles."""
         words = {
             f"matmul {self.dtype}": True,
-            self.weight_format.label: self.weight_format.is_quantised,
+            self.weight_format.label: self.weight_format != DENSE,
             "deterministic": self.deterministic,
             f"{self.n}x{self.k}": True,
             "normed": self.normed,
