@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from soar.formats import format_of
-from soar.runtime.graph import Graph, Node, in_order
+from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.pointwise import POINTWISE
 
 Operation = Callable[..., Tensor]
@@ -196,7 +196,7 @@ def weight_value(node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
 
 def static_value(root: Node, tensors: Mapping[str, Tensor]) -> Tensor:
     """Returns the value of a node that depends only on weights, such as a recipe."""
-    return _evaluate(in_order([root]), {}, tensors, None, [root])[root]
+    return evaluate(Graph({"value": root}), {}, tensors)[root]
 
 
 def run(
@@ -215,16 +215,7 @@ def evaluate(
     keep: Sequence[Node] = (),
 ) -> dict[Node, Tensor]:
     """Returns the values of the graph's outputs, and of the nodes to `keep`."""
-    return _evaluate(graph.nodes(), inputs, tensors, cache, [*graph.outputs.values(), *keep])
-
-
-def _evaluate(
-    nodes: list[Node],
-    inputs: Mapping[str, Tensor],
-    tensors: Mapping[str, Tensor],
-    cache: Cache | None,
-    keep: list[Node],
-) -> dict[Node, Tensor]:
+    nodes = graph.nodes()
     known = {node: widened(inputs[node.attrs["name"]]).reshape(-1, node.width) for node in nodes if node.op == "input"}
     known |= {node: widened(weight_value(node, tensors)) for node in nodes if node.op == "weight"}
-    return Routine([node for node in nodes if node not in known], cache, keep)(known)
+    return Routine([node for node in nodes if node not in known], cache, [*graph.outputs.values(), *keep])(known)
