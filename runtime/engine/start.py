@@ -28,9 +28,9 @@ def start_engine(
     phases: Phases,
 ) -> Engine:
     """Refuses what it can before the weights load. `draft` is the model that `speculation` names, if any."""
-    if options.resident:
-        check_resident(artifact, backend_name, options, speculates=speculation is not None)
     name, target = choose_backend(backend_name, artifact.targets)
+    if options.resident:
+        check_resident(artifact, name, options, speculates=speculation is not None)
     if draft:
         check_draft(draft, artifact)
     own_options = leave_room_for_draft(options, draft, artifact, name, target) if draft else options

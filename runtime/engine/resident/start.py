@@ -7,7 +7,6 @@ from itertools import product
 from soar.runtime.artifact.migration import require_kernels
 from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.reader import Artifact
-from soar.runtime.backends import choose_backend
 from soar.runtime.backends.device import Action, Buffer
 from soar.runtime.backends.interface import Backend
 from soar.runtime.backends.launcher import Launcher
@@ -22,8 +21,8 @@ FULL_SAMPLING = tuple(stage for stage in SAMPLING_STAGES if stage != "mask")
 SWITCH_CUDA = 12, 8  # the first release whose graphs have SWITCH nodes
 
 
-def check_resident(artifact: Artifact, backend: str, options: EngineOptions, speculates: bool) -> None:
-    """Refuses the options, backends and machines that the loop cannot work with."""
+def check_resident(artifact: Artifact, name: str, options: EngineOptions, speculates: bool) -> None:
+    """Refuses the options, backends and machines that the loop cannot work with. `name` is the chosen backend's."""
     conflicts = {
         "speculative_config, whose drafts need the host at every step": speculates,
         "enforce_eager, since the loop is a CUDA graph": options.enforce_eager,
@@ -34,7 +33,6 @@ def check_resident(artifact: Artifact, backend: str, options: EngineOptions, spe
             raise SoarError(f"resident does not combine with {conflict}. Leave one of them out.")
     from soar.runtime.backends.cuda_driver import cuda_version
 
-    name, _ = choose_backend(backend, artifact.targets)
     if name == "cpu":
         raise SoarError("resident needs the cuda or interpreter backend, and this is the cpu backend. Leave it out.")
     if name == "cuda" and platform.machine() != "x86_64":
