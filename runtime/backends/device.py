@@ -38,7 +38,7 @@ class Links(Protocol):
     """The connection to the devices of the other ranks."""
 
     def bind(self, collective: str, nbytes: int, addresses: Sequence[int]) -> Action:
-        """Returns a function that queues it. An all-gather has a second address, for its result."""
+        """Returns a function that queues it. Only an all-gather is not in place, and has a second address."""
 
 
 class Device(Protocol):

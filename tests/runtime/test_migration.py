@@ -6,7 +6,8 @@ import pytest
 
 import soar
 from soar import LLM, SamplingParams, StructuredOutputsParams
-from soar.runtime.artifact.migration import FORMAT, migrate_manifest
+from soar.formats import format_of
+from soar.runtime.artifact.migration import FORMAT, migrate_graph, migrate_manifest
 from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import StateLayout
@@ -100,3 +101,13 @@ def test_a_window_comes_from_the_graph_and_a_recorded_driver_stays(tmp_path):
     manifest = migrate_manifest(stored | {"minimum_drivers": drivers}, lambda: nodes, folder)
     assert [layer["window"] for layer in manifest["model"]["caches"]] == [None, 24]
     assert manifest["minimum_drivers"] == drivers
+
+
+def test_fp8_scales_for_blocks_of_a_row_become_part_of_the_format(tmp_path):
+    """No archive has them, since only a published checkpoint does."""
+    nodes = json.loads((thaw("1-fp8", tmp_path).artifact / "graph.json").read_bytes())
+    _, matrix, scales = (nodes[i] for i in next(n for n in nodes if n["op"] == "linear")["inputs"])
+    scales["shape"][1] = 2
+    first, *others = (format_of(n["attrs"]) for n in migrate_graph(nodes, 1)["nodes"] if n["op"] == "dequantise")
+    assert first.scale_block == matrix["shape"][1] // 2
+    assert {each.scale_block for each in others} == {None}

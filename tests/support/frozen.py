@@ -1,6 +1,6 @@
 """Artifacts as releases wrote them.
 
-Each archive in formats/ holds a two-layer Llama, and `expected.json`: a prompt and the tokens that transformers gave
+Each archive in FOLDER holds a two-layer Llama, and `expected.json`: a prompt and the tokens that transformers gave
 for it. Its name is the format's version, then the feature that it stores. An archive is never made again; a new format
 adds its own. All but `1` are in bfloat16, with a tokenizer, and with sm90 plans and cubins.
 """
