@@ -23,6 +23,7 @@ from soar.runtime.server.routes import Routes
 HEADER = b"x-soar-replica"
 # Of all streams together. Each costs the ingress up to a millisecond, and Ray queues without end what it cannot take.
 BATCHES_PER_SECOND = 500
+REFUSAL_SECONDS = 10  # for the driver to read a refusal and end Ray, which logs a traceback once a replica raises
 
 
 class Receipt(NamedTuple):
@@ -84,4 +85,5 @@ class LocalReplica(Replica):
             draft = refusal.with_suffix(f".{os.getpid()}")
             draft.write_text(str(error))
             draft.replace(refusal)
+            time.sleep(REFUSAL_SECONDS)
             raise

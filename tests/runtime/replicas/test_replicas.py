@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -297,6 +298,20 @@ def test_a_private_ray_inherits_no_cluster_and_no_key(monkeypatch, tmp_path):
 def serve_locally(model, replicas=2, **engine):
     settings = DeploymentSettings.read({"model": model, **engine})
     return local.serve(settings.model, settings.engine, replace(settings.server, port=0), replicas)
+
+
+def test_a_replica_leaves_its_refusal_for_the_driver_before_ray_hears_of_it(monkeypatch, tmp_path):
+    from soar.runtime.replicas import replica
+
+    seen, refusal = [], tmp_path / "refusal"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(replica, "ray_replica", Mock())
+    monkeypatch.setattr(replica, "logging", Mock())
+    monkeypatch.setattr(replica, "time", SimpleNamespace(sleep=lambda _: seen.append(refusal.read_text())))
+    monkeypatch.setattr(replica.Replica, "__init__", Mock(side_effect=SoarError("Too long.")))
+    with pytest.raises(SoarError):
+        replica.LocalReplica(None, tmp_path, refusal)
+    assert seen == ["Too long."]
 
 
 def test_mistakes_are_refused_before_ray_starts(monkeypatch):
