@@ -28,7 +28,7 @@ from soar.runtime.progress import progress
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.text.chat_encoder import ChatEncoder
 from soar.runtime.text.control_tokens import unquote
-from soar.runtime.text.tokenizer import Tokenizer
+from soar.runtime.text.tokenizer import GENERATION_FILE, Tokenizer
 from soar.runtime.text.transcript import Message
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class LLM:
         self._draft_artifact = draft  # the cache keeps an artifact for as long as it is referred to
         self.artifact.check_all_but_weights()
         self.phases.end("artifact")
-        generation = json.loads((self.artifact.path / "generation.json").read_bytes())
+        generation = json.loads((self.artifact.path / GENERATION_FILE).read_bytes())
         self.generation_defaults: dict[str, Any] = generation["sampling"]
         tokenizer = None
         if not given.skip_tokenizer_init:
@@ -118,7 +118,7 @@ class LLM:
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def conversation(
-        self, *, tools: list[dict[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
+        self, tools: list[dict[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> Conversation:
         """Returns an empty conversation, which keeps its KV between turns."""
         render = partial(self.render_chat, tools=tools, chat_template_kwargs=chat_template_kwargs)

@@ -194,7 +194,7 @@ def test_a_special_token_that_a_stop_string_spells_is_not_kept(llm):
 
 def test_a_template_that_rewrites_earlier_turns_is_obeyed(llm, model):
     options = {"chat_template_kwargs": {"forget": True}}
-    conversation = llm.conversation(**options).append([user(LONG)])
+    conversation = llm.conversation(None, options["chat_template_kwargs"]).append([user(LONG)])
     turn(conversation, model)
     conversation.append(user("stop"))
     assert conversation.token_ids == llm.chat_prompt(conversation.messages, **options)["prompt_token_ids"]
