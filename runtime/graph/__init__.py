@@ -53,7 +53,7 @@ class Node:
         return f"<{self.op} {self.dtype}{list(self.shape)} {self.module}>"
 
 
-@dataclass
+@dataclass(slots=True)  # so that a pass which misnames a field fails
 class Graph:
     """A computation, which is whatever its outputs depend on. Each output is a computed node, under one name only."""
 

@@ -8,7 +8,7 @@ from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node, reference
 
 
-@dataclass
+@dataclass(slots=True)
 class PackedGraph(Graph):
     """A graph whose weights are the tensors that will be stored."""
 

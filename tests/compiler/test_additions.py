@@ -67,6 +67,17 @@ def _negate(graph):
     return graph
 
 
+@pytest.mark.parametrize("after", ["capture", "pack_weights"])
+def test_a_result_under_a_wrong_name_is_not_dropped(compile, after):
+    @runs_after(after)
+    def mine(graph, report):
+        graph.output = ops.pointwise("neg", [graph.outputs["logits"]], "float32")
+        return graph
+
+    with pytest.raises((AttributeError, SoarError), match="'output'"):
+        compile(add_pass=mine)
+
+
 def _rename_weight(graph):
     next(node for node in graph.nodes() if node.op == "weight").attrs["name"] = "other"
     return graph
