@@ -17,16 +17,22 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 import soar
-from soar import LLM, pipeline
+from soar import LLM, ops, pipeline
+from soar.codegen import schedules
 from soar.codegen.build import cubins
+from soar.codegen.hooks import Fused
+from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
+from soar.codegen.kernels.matmul.tile_rules import BlockTiles
 from soar.codegen.source import Source
+from soar.formats import FORMATS
 from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.graph import Graph
 from soar.targets import TARGETS
 from tests.support.families import FAMILIES, tiny_config
 from tests.support.gate import GATE, Sweep, failing
-from tests.support.paths import CONFIGS
+from tests.support.paths import CONFIGS, ROOT
 from tests.support.sampling_kernels import SETTINGS, compare_with_reference
 from tests.support.sweeps import AWKWARD, saved, sweep
 from tests.support.variants import LIMITS, SMALL, compile_variants, every_variant
@@ -209,3 +215,24 @@ def test_cubins_are_cached_by_content(tmp_path, monkeypatch):
 
     monkeypatch.setattr(cubins, "start_module", None)
     assert cubins.build_cubins([good], TARGETS["sm80"]) == {good.key: built[good.key]}
+
+
+def test_tiles_tuned_for_a_matrix_are_made_legal_for_its_transpose():
+    """TMA needs rows of whole 16 bytes. GPT-2's head has those, and its transpose does not."""
+    problem = MatmulProblem(128, 50257, 768, "bfloat16", normed=False)
+    target = replace(TARGETS["sm90"], tiles={problem.key: BlockTiles(128, 128, 64, 8, 4, tma=True)})
+    for is_transposed in False, True:
+        matrix = ops.weight("head", (problem.n, problem.k), problem.dtype)
+        matrix.attrs["transposed"] = is_transposed
+        graph = Graph({"out": ops.linear(ops.graph_input("x", problem.k, problem.dtype), matrix)})
+        (call,) = schedules.emit(Fused(list(graph.outputs.values()), graph.users()), "forward", problem.rows, target)
+        assert ("weight_desc" in call.source.text) != is_transposed
+
+
+def test_a_matmul_template_names_no_format_and_fits_two_screens():
+    templates = list((ROOT / "soar/codegen/kernels/matmul").glob("*.j2"))
+    assert templates
+    for template in templates:
+        text = template.read_text()
+        assert not re.search("|".join([*FORMATS, "column_major"]), text, re.IGNORECASE), template.name
+        assert text.count("\n") <= 120, template.name
