@@ -18,7 +18,6 @@ from soar.export.staging import check_replaceable, staged
 from soar.export.writer import write_artifact
 from soar.failures import saved_on_failure
 from soar.formats import FORMATS
-from soar.models.folder import open_model
 from soar.options import CompileOptions
 from soar.planning.executable import build
 from soar.planning.language_model import engine_harness
@@ -49,7 +48,7 @@ def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Pat
     bound = cache_bound()  # a bad setting is refused before the slow part
     _check_model(model, options)
     _check_apart(destination, dump_folder, options.kernels)
-    optimise = partial(_optimise, model, options)
+    optimise = partial(model_sources.optimise, model, options)
     with saved_on_failure(arguments, optimise), _explain_disk_errors(output):
         check_replaceable(destination)
         old = Artifact(model) if not isinstance(model, nn.Module) and is_artifact(model) else None
@@ -74,22 +73,6 @@ class _Additions(NamedTuple):
 
     passes: list[dict[str, str]]  # as the manifest records them
     kernels: KernelFiles
-
-
-def _optimise(model: StrPath | nn.Module, options: CompileOptions, dump: Dump) -> model_sources.Optimised:
-    """Runs the graph passes on whichever kind of model was given."""
-    if isinstance(model, nn.Module):
-        return model_sources.from_module(model, options, dump)
-    if is_artifact(model):
-        if options.weight_format != "auto":
-            raise SoarError(f"A rebuild keeps the weights of {model}. To choose their format, compile from the model.")
-        old = Artifact(model)
-        old.check_kv_cache(options.kv_cache_dtype)
-        return model_sources.from_artifact(old, options, dump)
-    folder = open_model(
-        model, weights=not options.random_weights, revision=options.revision, download_dir=options.download_dir
-    )
-    return model_sources.from_model(folder, options, dump)
 
 
 def _write(

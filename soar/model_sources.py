@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from soar.frontend.adapter import CausalLM
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
 from soar.frontend.own_module import OwnModule
-from soar.models.folder import ModelFolder
+from soar.models.folder import ModelFolder, open_model
 from soar.models.quantised import grid
 from soar.models.text import export_text, export_tokenizer
 from soar.options import CompileOptions
@@ -31,7 +32,7 @@ from soar.passes.pack_weights import PackedGraph
 from soar.passes.published_weights import Grids, scales_name
 from soar.passes.recipes import Checkpoint
 from soar.passes.rewrite import Report
-from soar.runtime.artifact.reader import Artifact, ModelInfo
+from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.cache.spec import cache_specs
 from soar.runtime.disk_cache.compiled import soar_digest
@@ -57,6 +58,18 @@ class Optimised:
     has_weights: bool
     disabled: list[str]
     write_files: Callable[[Path], None]  # its weights and its text files
+
+
+def optimise(model: str | os.PathLike[str] | nn.Module, options: CompileOptions, dump: Dump) -> Optimised:
+    """Runs the graph passes on whichever kind of model was given."""
+    if isinstance(model, nn.Module):
+        return from_module(model, options, dump)
+    if is_artifact(model):
+        return from_artifact(Artifact(model), options, dump)
+    folder = open_model(
+        model, weights=not options.random_weights, revision=options.revision, download_dir=options.download_dir
+    )
+    return from_model(folder, options, dump)
 
 
 def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Optimised:
@@ -100,6 +113,9 @@ def from_module(module: nn.Module, options: CompileOptions, dump: Dump) -> Optim
 
 def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimised:
     """Takes the graph that an artifact stores, on which the passes have already run."""
+    if options.weight_format != "auto":
+        raise SoarError(f"A rebuild keeps the weights of {old.path}. To choose their format, compile from the model.")
+    old.check_kv_cache(options.kv_cache_dtype)
     disabled = set(options.disable_pass)
     before = set(old.manifest["options"]["disabled_passes"]) - set(pipeline.PLAN_SWITCHES)
     if options.dtype not in ("auto", old.model.dtype) or disabled - before - set(pipeline.PLAN_SWITCHES):

@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from soar import model_sources, pipeline
-from soar.models.folder import open_model
 from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
-from soar.runtime.options import dtype_name, kv_cache_name
+from soar.runtime.options import ModelOptions
 from soar.runtime.progress import progress
 from soar.targets import TARGETS
 from soar.tools.explain import advice
@@ -32,25 +31,26 @@ def explain(
 ) -> str:
     check_number("--concurrency", concurrency, 1, MOST_SEQUENCES, whole=True)
     check_number("--context", DEFAULT_CONTEXT if context is None else context, 2, whole=True)
-    notes, dtype, artifact = Notes(), dtype_name(dtype), Artifact(model) if is_artifact(model) else None
+    artifact = Artifact(model) if is_artifact(model) else None
     if artifact and artifact.model.ranks > 1:
         raise SoarError(f"soar explain does not cover a tensor_parallel_size above 1, as {model} has. Give the model.")
-    cache = kv_cache_name(kv_cache_dtype)
-    if artifact:
-        artifact.check_kv_cache(cache)
-        disabled = artifact.manifest["options"]["disabled_passes"]
-        options = CompileOptions(dtype=dtype, random_weights=True, disable_pass=disabled)
-        built = model_sources.from_artifact(artifact, options, notes)
-    else:
-        folder = open_model(model, weights=False, revision=revision, download_dir=download_dir)
-        built = model_sources.from_model(folder, CompileOptions(dtype=dtype, kv_cache_dtype=cache), notes)
+    options = CompileOptions(
+        dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
+        revision=revision,
+        download_dir=download_dir,
+        random_weights=True,
+        disable_pass=artifact.manifest["options"]["disabled_passes"] if artifact else (),
+    )
+    notes = Notes()
+    built = model_sources.optimise(model, options, notes)
     load, target = _load(built.info, context, concurrency), card.target if card else GPU_TARGETS[-1]
     with progress("Planning kernels and memory"):
         settings = replace(TARGETS[target], deterministic=bool(artifact and artifact.deterministic))
         plan = pipeline.plan(built.graph, settings, disabled=built.disabled, dump=notes).plan
     has_plan = artifact is not None and target in artifact.targets  # its buckets may be larger
     sizing = Sizing(built.info, built.graph, artifact.plan(target) if artifact and has_plan else plan)
-    command = _serve_command(model, dtype, cache, revision, download_dir)
+    command = _serve_command(model, options)
     sections: list[Iterable[str]] = [
         [_headline(built.info)],
         kernel_lines(built.graph, notes.selected, target),
@@ -59,7 +59,7 @@ def explain(
         advice.memory_lines(sizing, load),
         advice.card_lines(sizing, card, load, command) if card else advice.card_table(sizing, load),
     ]
-    if cache == "fp8" and not artifact:
+    if options.kv_cache_dtype == "fp8" and not artifact:
         sections.append(["The weights decide which layers suit an FP8 cache. For that, explain the compiled artifact."])
     if artifact and card and not has_plan:
         rebuild = artifact.rebuild_command("--target", target)
@@ -67,10 +67,13 @@ def explain(
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _serve_command(model: str, dtype: str, cache: str, revision: str | None, download_dir: str | None) -> list[str]:
-    formats = {flag: value for flag, value in (("--dtype", dtype), ("--kv-cache-dtype", cache)) if value != "auto"}
-    flags = formats | {"--revision": revision, "--download-dir": download_dir}
-    return ["soar", "serve", model, *(word for flag, value in flags.items() if value for word in (flag, value))]
+def _serve_command(model: str, options: ModelOptions) -> list[str]:
+    """Returns the command that serves the model in the form that was explained."""
+    words = ["soar", "serve", model]
+    for spec in ModelOptions.specs():
+        if (value := getattr(options, spec.name)) != spec.default:
+            words += [spec.flag, str(value)]
+    return words
 
 
 def _load(model: ModelInfo, context: int | None, concurrency: int) -> ServingLoad:

@@ -61,7 +61,7 @@ def schedule_lines(graph: Graph, buckets: list[Bucket], target: Target) -> Itera
             if rows := {each.rows for each in problems if type(schedules.choose(each, target)) is schedule.tiles_type}:
                 yield f"      {schedule.name}: rows {' and '.join(_runs(rows, {each.rows for each in problems}))}"
             else:
-                reasons = dict.fromkeys(schedule.declines(each, target) or "another comes first" for each in problems)
+                reasons = dict.fromkeys(schedule.declines(each, target) or "another is preferred" for each in problems)
                 yield f"      {schedule.name} is not used: {'; '.join(reasons)}"
 
 
