@@ -102,27 +102,27 @@ def _switch(name: str) -> Pass:
     return Pass(name, None, True)
 
 
-def graph_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
-    """Returns the passes that come before planning."""
-    return list(takewhile(lambda each: each.name != bucket_shapes.__name__, all_passes(options, weights)))
+def _before_planning(passes: list[Pass]) -> Iterator[Pass]:
+    return takewhile(lambda each: each.name != bucket_shapes.__name__, passes)
 
 
-DEFAULTS = CompileOptions(), Weights()
-OPTIONAL_PASSES = tuple(each.name for each in all_passes(*DEFAULTS) if each.is_optional)
-PLAN_SWITCHES = tuple(each.name for each in all_passes(*DEFAULTS) if each.run is None)
-PLACES = ("capture", *(each.name for each in graph_passes(*DEFAULTS) if each.applies))  # which a user's pass may follow
+NO_OPTIONS, NO_WEIGHTS = CompileOptions(), Weights()
+PASSES = all_passes(NO_OPTIONS, NO_WEIGHTS)
+OPTIONAL_PASSES = tuple(each.name for each in PASSES if each.is_optional)
+PLAN_SWITCHES = tuple(each.name for each in PASSES if each.run is None)
+PLACES = ("capture", *(each.name for each in _before_planning(PASSES) if each.applies))  # that a user's pass may follow
 
 
 def checked(options: CompileOptions) -> CompileOptions:
     """Refuses a pass that cannot be disabled or added. Returns the options with the files of `add_pass` loaded."""
     for name in options.disable_pass:
         choice("A pass to disable", name, OPTIONAL_PASSES)
-    taken = ["stored", *(each.name for each in all_passes(*DEFAULTS))]
+    taken = ["stored", *(each.name for each in PASSES)]
     return replace(options, add_pass=load_passes(options.add_pass, PLACES, taken))
 
 
 def optimise(
-    graph: Graph, options: CompileOptions = DEFAULTS[0], dump: Dump | None = None, weights: Weights = DEFAULTS[1]
+    graph: Graph, options: CompileOptions = NO_OPTIONS, dump: Dump | None = None, weights: Weights = NO_WEIGHTS
 ) -> Graph:
     """Runs the passes that do not depend on the target. They edit the graph in place. The options are `checked`."""
     dump = dump or Dump(None)
@@ -137,7 +137,7 @@ def optimise(
 def _chosen_passes(options: CompileOptions, weights: Weights) -> Iterator[tuple[str, GraphPass]]:
     """Yields the passes that apply and are not disabled, with the user's own among them."""
     yield from ((added.name, added) for added in options.add_pass if added.after == "capture")
-    for each in graph_passes(options, weights):
+    for each in _before_planning(all_passes(options, weights)):
         if each.run and each.applies and each.name not in options.disable_pass:
             yield each.name, each.run
         yield from ((added.name, added) for added in options.add_pass if added.after == each.name)

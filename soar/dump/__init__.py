@@ -19,11 +19,10 @@ from soar.runtime.graph import Graph
 
 
 class Dump:
-    """Keeps each pass's report, and writes files if it has a folder. A pass's time is that between two calls."""
+    """Writes what each pass did, if it has a folder. A pass's time is that between two calls."""
 
     def __init__(self, folder: Path | None, model: object = None) -> None:
         self.folder = DumpFolder(folder) if folder else None
-        self.reports: dict[str, Report] = {}
         self._records: list[PassRecord] = []
         self._numbers: dict[str, int] = {}
         self._names = Names()
@@ -32,7 +31,6 @@ class Dump:
 
     def graph(self, name: str, graph: Graph, report: Report) -> None:
         """Takes the graph after a pass, and that pass's report."""
-        self.reports[name] = report
         if not self.folder:
             return
         seconds, stem = self._elapsed(), self._stem(name)

@@ -1,8 +1,6 @@
 """Chooses a schedule and tile sizes for each fused kernel in each bucket."""
 
 from soar.codegen import schedules
-from soar.codegen.schedules import emit
-from soar.codegen.source import Call
 from soar.planning.bucket_shapes import Bucket
 from soar.targets import Target
 
@@ -12,7 +10,3 @@ def select_kernels(buckets: list[Bucket], target: Target) -> list[Bucket]:
         bucket.calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
         bucket.calls = [*bucket.opening, *(call for calls in bucket.calls_of.values() for call in calls)]
     return buckets
-
-
-def model_calls(bucket: Bucket, target: Target) -> list[Call]:
-    return [call for fused in bucket.kernels for call in emit(fused, bucket.stage, bucket.rows, target)]

@@ -8,6 +8,7 @@ oldest supported transformers (`make test-oldest`). After a change that is meant
 import csv
 import tempfile
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 
@@ -29,11 +30,12 @@ def counts(family):
     with tempfile.TemporaryDirectory() as folder:  # so that it shares its capture with the family's other tests
         random_model(tiny_config(family, **NAMED[family])).save_pretrained(folder)
         config = open_model(folder).config
-    dump = Dump(None)
+    dump = Mock(Dump)
     graph = pipeline.optimise(captured_graph(CausalLM(config, "float32"), "float32"), dump=dump)
     found = Counter(kernels=len(kernels(graph)))
-    for report in (report for name, report in dump.reports.items() if name != "canonicalise"):
-        found += report.fired + Counter(f"{rule} declined" for rule, _ in report.declined)
+    for (name, _, report), _ in dump.graph.call_args_list:
+        if name != "canonicalise":
+            found += report.fired + Counter(f"{rule} declined" for rule, _ in report.declined)
     return found
 
 

@@ -1,14 +1,13 @@
 """Chooses the launches of a plan that are run, so that each kernel is tried."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Descriptor
 from soar.planning.bucket_shapes import Bucket, bucket_shapes
 from soar.planning.language_model import engine_harness
-from soar.planning.select_kernels import model_calls
+from soar.planning.select_kernels import select_kernels
 from soar.runtime.artifact.plan import Argument, Launch, Plan, Program
 from soar.runtime.graph import Graph, Node
 from soar.targets import Target
@@ -26,8 +25,8 @@ class Trial(NamedTuple):
 
 def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[str]) -> list[Trial]:
     """Picks each kernel in the smallest program that has it, and those of `twice` in the largest too."""
-    buckets = bucket_shapes(graph, engine_harness(graph, target))
-    every = [trial for pair in zip(buckets, plan.programs, strict=True) for trial in _trials(*pair, target)]
+    buckets = select_kernels(bucket_shapes(graph, engine_harness(graph, target)), target)
+    every = [trial for pair in zip(buckets, plan.programs, strict=True) for trial in _trials(*pair)]
     every.sort(key=lambda trial: trial.program.rows)
     uses: dict[str, list[int]] = {}
     for number, trial in enumerate(every):
@@ -41,10 +40,9 @@ def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[st
     return [every[number]._replace(keys=tuple(keys)) for number, keys in sorted(chosen.items())]
 
 
-def _trials(bucket: Bucket, program: Program, target: Target) -> Iterator[Trial]:
-    calls = [model_calls(replace(bucket, kernels=[fused]), target) for fused in bucket.kernels]
-    launches = iter(program.launches[len(program.launches) - sum(map(len, calls)) :])  # after the engine's own
-    for fused, own in zip(bucket.kernels, calls, strict=True):
+def _trials(bucket: Bucket, program: Program) -> Iterator[Trial]:
+    launches = iter(program.launches[len(bucket.opening) :])
+    for fused, own in bucket.calls_of.items():
         has_norm_first = bool(fused.prologue) and own[0].source.function.startswith("rows")
         for part, part_calls in zip(fused.apart, (own[:1], own[1:]), strict=True) if has_norm_first else [(fused, own)]:
             trial = Trial(program, part, [next(launches) for _ in part_calls], {})
