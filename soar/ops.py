@@ -165,7 +165,7 @@ def write_kv(x: Node, slots: Node, layer: int, part: int, head_size: int, dtype:
 def paged_attention(whole: Node, keys: Node, values: Node) -> Node:
     """The attention `whole`, for each sequence of a step, over what `write_kv` has put in the pool.
 
-    If that is in FP8, two more inputs have the scales of keys and values, and `operands` is what they are widened to.
+    If that is in FP8, two more inputs have the scales of keys and values, and `operands` is their dtype once loaded.
     """
     attrs = whole.attrs | {"layer": keys.attrs["layer"]}
     return Node("paged_attention", [whole.inputs[0], keys, values], whole.shape, whole.dtype, attrs)
@@ -191,11 +191,11 @@ def all_reduce(x: Node) -> Node:
     return Node("all_reduce", [x], x.shape, x.dtype)
 
 
-def stored_as(node: Node) -> Node:
-    """Returns the node whose memory holds this one."""
-    return node.inputs[0] if node.traits.in_place else node
-
-
 def all_gather(x: Node, ranks: int) -> Node:
     """The ranks' columns, side by side."""
     return Node("all_gather", [x], (x.rows, ranks * x.width), x.dtype)
+
+
+def stored_as(node: Node) -> Node:
+    """Returns the node whose memory holds this one."""
+    return node.inputs[0] if node.traits.in_place else node

@@ -14,7 +14,7 @@ view = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_me
 
 @gluon.jit
 def make_ring(stages: gl.constexpr) -> tuple:
-    """Each stage has a barrier for "filled", and one that both groups of readers pass for "free"."""
+    """Returns two barriers for each stage: one for "filled", and one that both groups of readers pass for "free"."""
     filled = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(stages):

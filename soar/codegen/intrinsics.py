@@ -59,7 +59,7 @@ def finished(product: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fence_with_host() -> None:
-    """The host sees every write from before this, an earlier kernel's too, ahead of any from after it."""
+    """Makes the host see every write from before this, an earlier kernel's too, ahead of any from after it."""
     tl.inline_asm_elementwise("fence.acq_rel.sys; mov.u32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
 
 

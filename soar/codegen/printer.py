@@ -139,7 +139,7 @@ class Printer:
         return self._text["halves", expr].split(", ")
 
     def _half_names(self, expr: Expr) -> tuple[str, str]:
-        """In a gated MLP, `up` is the half that is only a factor of the other's activation."""
+        """Names the even and the odd columns. In a gated MLP, `up` only multiplies the other's activation."""
         halves = Half(expr, odd=False), Half(expr, odd=True)
         even_is_up, odd_is_up = (self._uses[half] == 1 and half in self._factors for half in halves)
         if even_is_up == odd_is_up:

@@ -53,7 +53,7 @@ class Exact12(QuantisedFormat):
         return exact12_codec.unpack(*parts)
 
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
-        """Any bits are codes. The exceptions are zeros, which cost a kernel as much as any others."""
+        """Fills the codes with any bits, and the exceptions with zeros, which cost a kernel as much as any others."""
         rows, width = shape
         exceptions = part_shapes[-1][0] - 1
         scale = 2.0 ** round(math.log2(width**-0.5 / CODE_DEVIATION))

@@ -32,7 +32,7 @@ def multiply_by_rsqrt(m: Match) -> Outcome:
 
 @rule(op("pointwise"))
 def compute_before_repeating(m: Match) -> Outcome:
-    """f(repeat(x)) is repeat(f(x)). Besides saving work, this shows which columns are equal."""
+    """Turns f(repeat(x)) into repeat(f(x)). Besides saving work, this shows which columns are equal."""
     wide = [operand for operand in m.root.inputs if operand.width > 1]
     if len(wide) != 1 or wide[0].op != "take" or wide[0].width <= wide[0].inputs[0].width:
         return None

@@ -32,7 +32,7 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
 
     @rule(op("input"))
     def share_tokens(m: Match) -> Outcome:
-        """Only rank 0 samples, so the ranks cannot come to disagree on the text."""
+        """Broadcasts the tokens of rank 0. Only it samples, so the ranks cannot come to disagree on the text."""
         return ops.broadcast(m.root) if m.root in tokens and m.users[m.root][0].op != "broadcast" else None
 
     @rule(op("lookup", "table", "index"))
@@ -55,7 +55,7 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
 
     @rule(op("linear", "x", "matrix"))
     def split_head(m: Match) -> Outcome:
-        """The last token's row is repeated until the ranks have equal shares."""
+        """Gives each rank a share of the vocabulary. The last token's row is repeated until the shares are equal."""
         if m.root not in heads:
             return None
         rows, width = m.root.shape

@@ -1,1 +1,1 @@
-"""Tile sizes that were measured rather than derived: those that ship, and those that `--tune` finds."""
+"""Measures tile sizes on this machine's GPU, for `--tune`. `soar.planning.tile_tables` keeps the winners."""

@@ -12,7 +12,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 
 def source_type(kernel: Any) -> Any:
-    """Triton keeps the class for a Gluon kernel private."""
+    """Returns the class by which Triton compiles a kernel. The one for Gluon is private."""
     return GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource
 
 
@@ -51,7 +51,7 @@ def build(
 
 
 def explain(error: BaseException) -> str:
-    """Triton raises an error for each call that it was in. The last two have the place and the reason."""
+    """Returns the place and the reason, which are in the last two of the errors that Triton chains."""
     while error.__cause__ and error.__cause__.__cause__:
         error = error.__cause__
     return f"{error}\n{error.__cause__ or ''}"

@@ -38,7 +38,7 @@ def _source_for(matrix: Node, dtype: str, origin: tuple[str, ...], indexed: bool
 def _source(
     weight_format: WeightFormat, dtypes: tuple[str, ...], k: int, origin: tuple[str, ...], indexed: bool, pdl: bool
 ) -> Source:
-    """`dtypes` are those of the parts, and then the result's."""
+    """Returns the kernel. `dtypes` are those of the parts, and then the result's."""
     roles = (*weight_format.roles, "out")
     parameters = {f"{role}_ptr": pointer_type(dtype) for role, dtype in zip(roles, dtypes, strict=True)}
     if indexed:

@@ -156,7 +156,7 @@ def _check_plans(
 
 
 def _without_cubins(subject: Subject) -> Executable:
-    """Drops the cubins, which the interpreter does not need. A user's kernel must still build."""
+    """Returns the plan with no cubins, which the interpreter does not need. A user's kernel must still build."""
     keys = replaced_keys(subject.executable.sources)
     own = [source for source in subject.executable.sources if source.key in keys]
     build(replace(subject.executable, sources=own), subject.target)

@@ -32,7 +32,7 @@ class AttentionProblem:
 
     @property
     def key(self) -> str:
-        """Its name in tables of tiles."""
+        """The problem's name in tables of tiles."""
         words = {
             f"attention {self.dtype}": True,
             "fp8": self.fp8,

@@ -34,7 +34,7 @@ def _load_hook(hooks: Hooks, scope: Scope) -> dict[str, object]:
 
 
 def print_sections(hooks: Hooks, block_n: int, scope: Scope) -> list[PrintedSection]:
-    """Guarded ones come first. Triton forgets what an `if` defines, but compares it with an earlier variable."""
+    """Prints the stores, guarded ones first: Triton compares what an `if` defines with any earlier variable."""
     sections = [_section(section, hooks.matrix[0], block_n, scope) for section in hooks.sections]
     return sorted(sections, key=lambda section: not section.guard)
 

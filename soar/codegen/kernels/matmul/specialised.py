@@ -71,7 +71,7 @@ class SpecialisedMatmul(MatmulSchedule[RingTiles]):
 
     def default(self, problem: MatmulProblem, target: Target) -> RingTiles:
         def cost(tiles: RingTiles) -> int:
-            """It was fitted on an H200, where decoding a column takes as long as multiplying it by 64 rows."""
+            """Estimates the time. On an H200, decoding a column takes as long as multiplying it by 64 rows."""
             columns = problem.k // tiles.split + (SPLIT_COLUMNS if tiles.split > 1 else 0)
             return ceil_div(tiles.jobs(problem), target.sms) * (tiles.m + 64) * columns
 
@@ -87,7 +87,7 @@ class SpecialisedMatmul(MatmulSchedule[RingTiles]):
                 yield tiles
 
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: RingTiles, target: Target) -> list[Call]:
-        """If the format has exceptions, a launch before it gathers the columns of x that they multiply."""
+        """Returns the matmul, after a launch that gathers the columns of x which any exceptions multiply."""
         hooks, count = product.hooks, product.live_rows
         operands = {pointer.role: value for pointer, value in zip(hooks.pointers, product.arguments, strict=True)}
         x, weights = operands["x"], operands["weight"]

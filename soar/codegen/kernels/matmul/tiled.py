@@ -39,7 +39,7 @@ class TiledMatmul(MatmulSchedule[BlockTiles]):
         return fit(tuned if isinstance(tuned, BlockTiles) else by_rule(usual, target), problem, target)
 
     def candidates(self, problem: MatmulProblem, target: Target) -> Iterable[BlockTiles]:
-        """float32 has none: it gets no tensor cores, and nobody serves it for speed."""
+        """Returns no tiles for float32: it gets no tensor cores, and nobody serves it for speed."""
         return () if problem.dtype == "float32" else worth_timing(problem, target)
 
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: BlockTiles, target: Target) -> list[Call]:
