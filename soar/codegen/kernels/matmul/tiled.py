@@ -39,11 +39,13 @@ class TiledMatmul(MatmulSchedule[BlockTiles]):
         return fit(tuned if isinstance(tuned, BlockTiles) else by_rule(usual, target), problem, target)
 
     def candidates(self, problem: MatmulProblem, target: Target) -> Iterable[BlockTiles]:
-        """float32 has none: it gets no tensor cores, and nobody serves it for speed."""
+        """Returns no tiles for float32: it gets no tensor cores, and nobody serves it for speed."""
         return () if problem.dtype == "float32" else worth_timing(problem, target)
 
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: BlockTiles, target: Target) -> list[Call]:
         hooks, arguments, count = product
+        if problem.weight_format.is_column_major:  # it shares the tiles that were tuned for other strides
+            tiles = fit(tiles, problem, target)
         many_row_tiles = problem.rows > tiles.m
         if tiles.tma and hooks.pointers[0].dtype != hooks.dtype:
             # As the first operand, x would be cast in registers that the step before may still be reading.
