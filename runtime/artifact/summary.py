@@ -15,7 +15,9 @@ from soar.runtime.graph.dtypes import FP8
 
 def headline(artifact: Artifact) -> str:
     model = artifact.model
-    weights = "random weights" if artifact.random_weights else _size(artifact.files[model.weight_files()[0]]["bytes"])
+    weights = (
+        "random weights" if artifact.random_weights else size_text(artifact.files[model.weight_files()[0]]["bytes"])
+    )
     targets = ", ".join(artifact.targets)
     if model.ranks > 1:
         weights += "" if artifact.random_weights else " on each rank"
@@ -75,11 +77,14 @@ def as_text(artifact: Artifact) -> str:
     caches = Counter(model["cache_dtypes"])
     formats = ", ".join(f"{count} layer{'s' if count > 1 else ''} in {dtype}" for dtype, count in caches.most_common())
     rows = [
-        ("artifact", f"format {facts['format']}, {_size(facts['bytes'])}, checksums good"),
+        ("artifact", f"format {facts['format']}, {size_text(facts['bytes'])}, checksums good"),
         ("model", headline(artifact)),
         ("shape", f"{model['layers']} layers, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
         ("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common())),
-        ("KV cache", f"{_size(model['kv_bytes_per_token'])} a token" + (" on each rank" if model["ranks"] > 1 else "")),
+        (
+            "KV cache",
+            f"{size_text(model['kv_bytes_per_token'])} a token" + (" on each rank" if model["ranks"] > 1 else ""),
+        ),
         ("KV format", formats),
         ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
         ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),
@@ -94,7 +99,7 @@ def as_text(artifact: Artifact) -> str:
         launches = plan["launches_for_one_token"]
         rows += [
             ("", ""),
-            ("target", f"{target}: {len(plan['kernels'])} kernels, workspace {_size(plan['workspace_bytes'])}"),
+            ("target", f"{target}: {len(plan['kernels'])} kernels, workspace {size_text(plan['workspace_bytes'])}"),
         ]
         if driver := plan["minimum_driver"]:
             rows += [("NVIDIA driver", str(MinimumDriver(**driver)))]
@@ -104,7 +109,7 @@ def as_text(artifact: Artifact) -> str:
     return "\n".join(f"{label:17}{text}".rstrip() for label, text in rows)
 
 
-def _size(nbytes: int) -> str:
+def size_text(nbytes: int) -> str:
     rounded = float(f"{nbytes:.3g}")  # first, since rounding can carry into the next unit
     power = int(math.log10(max(rounded, 1))) // 3
     return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

@@ -217,7 +217,7 @@ def test_cubins_are_cached_by_content(tmp_path, monkeypatch):
     assert cubins.build_cubins([good], TARGETS["sm80"]) == {good.key: built[good.key]}
 
 
-def test_tiles_tuned_for_a_matrix_are_made_legal_for_its_transpose():
+def test_tiles_tuned_for_a_matrix_are_not_used_for_its_transpose():
     """TMA needs rows of whole 16 bytes. GPT-2's head has those, and its transpose does not."""
     problem = MatmulProblem(128, 50257, 768, "bfloat16", normed=False)
     target = replace(TARGETS["sm90"], tiles={problem.key: BlockTiles(128, 128, 64, 8, 4, tma=True)})

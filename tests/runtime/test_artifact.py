@@ -112,7 +112,7 @@ def test_the_same_model_gives_the_same_bytes(llama, tmp_path):
 
 @pytest.mark.parametrize(("nbytes", "text"), [(0, "0 B"), (999, "999 B"), (999_600, "1 MB"), (1234 * 10**9, "1.23 TB")])
 def test_sizes_read_well(nbytes, text):
-    assert summary._size(nbytes) == text
+    assert summary.size_text(nbytes) == text
 
 
 # Weights

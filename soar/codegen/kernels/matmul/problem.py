@@ -37,7 +37,7 @@ class MatmulProblem:
 
     @property
     def key(self) -> str:
-        """Its name in tables of tiles."""
+        """The problem's name in tables of tiles."""
         words = {
             f"matmul {self.dtype}": True,
             self.weight_format.label: self.weight_format != DENSE,

@@ -120,7 +120,7 @@ def fit(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> BlockTiles
 
 
 def _in_one_order(tiles: BlockTiles, problem: MatmulProblem) -> BlockTiles:
-    """Tensor cores add 16 columns at a time, from first to last, whatever the tile. So all must go through them."""
+    """Returns tiles that use the tensor cores, which add 16 columns at a time, first to last, whatever the tile."""
     tiles = replace(tiles, m=max(tiles.m, 16), split=1, norm_first=True)
     if problem.weight_format.is_quantised:  # smaller tiles take another instruction, for which Triton reorders columns
         tiles = replace(tiles, n=max(tiles.n, 64), warps=max(tiles.warps, 4))
@@ -179,7 +179,7 @@ def _dense_shapes(rows: int) -> Iterator[BlockTiles]:
 
 
 def _quantised_shapes(problem: MatmulProblem) -> Iterator[BlockTiles]:
-    """Weights are dequantised in registers, and only the first operand can come from there."""
+    """Yields only flipped tiles: weights are dequantised in registers, where only the first operand can be."""
     m = min(power_of_two(max(problem.rows, 16)), 128)
     if problem.rows <= 64:
         deepest = 512 if problem.weight_format.is_packed else 256

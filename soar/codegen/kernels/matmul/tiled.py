@@ -44,8 +44,6 @@ class TiledMatmul(MatmulSchedule[BlockTiles]):
 
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: BlockTiles, target: Target) -> list[Call]:
         hooks, arguments, count = product
-        if problem.weight_format.is_column_major:  # it shares the tiles that were tuned for other strides
-            tiles = fit(tiles, problem, target)
         many_row_tiles = problem.rows > tiles.m
         if tiles.tma and hooks.pointers[0].dtype != hooks.dtype:
             # As the first operand, x would be cast in registers that the step before may still be reading.
