@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import SymFloat, SymInt, Tensor, fx
+from torch import SymBool, SymFloat, SymInt, Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from soar import ops
 from soar.frontend.aten import MOVEMENTS, TRANSPOSES
@@ -135,7 +136,7 @@ def _can_run_first(node: fx.Node, members: Collection[fx.Node]) -> bool:
 
 
 def _is_number(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), int | float | SymInt | SymFloat)
+    return isinstance(node.meta.get("val"), int | float | SymInt | SymFloat | SymBool)
 
 
 def _lower(flat: Flattener) -> Region:
@@ -176,6 +177,8 @@ def _check_results(results: list[fx.Node], flat: Flattener) -> None:
             raise _Declined(node, f"gives a tensor of {value.dtype}")
         if not value.is_contiguous():
             raise _Declined(node, "gives a tensor that is not contiguous")
+        if statically_known_true(value.untyped_storage().nbytes() > value.numel() * value.element_size()):
+            raise _Declined(node, "gives a part of another tensor, which needs no kernel")
         taken.append(value.untyped_storage())
 
 

@@ -7,6 +7,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalStateSource
+from torch._guards import Guard
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad, grad_mode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
@@ -25,6 +28,7 @@ STATEMENTS = (
 
 def trace(module: fx.GraphModule) -> fx.GraphModule:
     """Returns the same computation with the same symbolic sizes. Ops such as linear and layer_norm stay whole."""
+    install_guard(Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL))  # or a later call's tangents would be lost
     for node in module.graph.nodes:
         _check(node)
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
@@ -32,12 +36,22 @@ def trace(module: fx.GraphModule) -> fx.GraphModule:
         raise Unsupported("takes no tensor")
     if forward_ad._current_level >= 0:
         raise Unsupported("is under forward-mode differentiation")
+    decompositions = {torch.ops.aten.dropout.default: _skip_idle_dropout}
+    retrace = make_fx(lambda *values: _Retracer(module).run(*values), decompositions, pre_dispatch=True)
     try:
         with fakes[0].fake_mode, fx.traceback.preserve_node_meta():
-            return make_fx(lambda *values: _Retracer(module).run(*values), pre_dispatch=True)(*examples)
+            traced = retrace(*examples)
     except Exception as error:  # whatever torch raises for the user's ops
         summary = str(error).partition("\n")[0]
         raise Unsupported(f"cannot be traced again ({summary})") from error
+    if any(isinstance(getattr(traced, node.target), FakeTensor) for node in traced.graph.find_nodes(op="get_attr")):
+        raise Unsupported("makes a tensor in a way that cannot be traced, as `.data` does")
+    return traced
+
+
+def _skip_idle_dropout(x: Tensor, p: float, train: bool) -> Any:
+    """Returns the input itself if nothing is dropped, as eager torch does. Fake tensors would show a copy."""
+    return NotImplemented if train and p else x
 
 
 def _check(node: fx.Node) -> None:

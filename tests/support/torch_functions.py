@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -244,6 +245,17 @@ def mutation_and_aliasing(compiler):
         assert got[2].data_ptr() == got[3].data_ptr() and got[4].data_ptr() == got[5].data_ptr() == ours[1].data_ptr()
 
 
+def aliases_that_tracing_hides(compiler):
+    def idle_dropout(x):
+        doubled = x * 2
+        same = functional.dropout(doubled, training=False)
+        doubled += 1
+        return same * 3
+
+    for function in idle_dropout, lambda x: (x * 2).data + 1, lambda x: (x * 2)[4:].as_strided([4], [1], 0):
+        compiler.check(function, (compiler.randn(WIDTH),))
+
+
 @torch.no_grad()
 def results_outlast_the_next_call(compiler):
     compiled, inputs = compiler.compile(lambda x: (wave(x), x * 1)), [compiler.randn(3, WIDTH) for _ in range(3)]
@@ -298,6 +310,11 @@ def numbers_that_change(compiler):
 def a_changing_factor_keeps_its_precision(compiler):
     x = compiler.randn(9, WIDTH, dtype=torch.bfloat16)
     compiler.check(lambda x, factor: (x * factor).sin(), (x, 100.2), (x, 200.4))
+
+
+def a_truth_value_that_changes(compiler):
+    compiler.check(lambda x: x * (len(x) > 3), (compiler.randn(3, WIDTH),), (compiler.randn(5, WIDTH),), dynamic=True)
+    compiler.assert_all_compiled()
 
 
 def blocks_without_gradients(compiler):
@@ -364,6 +381,14 @@ def gradients(compiler):
     assert_like(compiler.compile(jacobian)(x.detach()[0]), jacobian(x.detach()[0]))
 
 
+def tangents_after_a_plain_call(compiler):
+    compiled, x, tangent = compiler.compile(wave), compiler.randn(3, WIDTH), compiler.randn(3, WIDTH)
+    compiled(x)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        assert_like(forward_ad.unpack_dual(compiled(dual)), forward_ad.unpack_dual(wave(dual)))
+
+
 def threads(compiler):
     compiled, inputs, results = compiler.compile(wave), [compiler.randn(3, WIDTH) for _ in range(4)], {}
     compiled(inputs[0])
@@ -388,12 +413,14 @@ HAZARDS = (
     sizes_that_coincide,
     the_leading_dimensions_are_not_mixed,
     mutation_and_aliasing,
+    aliases_that_tracing_hides,
     results_outlast_the_next_call,
     other_dtypes,
     promotion,
     autocast,
     numbers_that_change,
     a_changing_factor_keeps_its_precision,
+    a_truth_value_that_changes,
     blocks_without_gradients,
     rows_that_depend_on_data,
     values_that_are_not_finite,
@@ -401,5 +428,6 @@ HAZARDS = (
     widths_that_change,
     everything_dynamic,
     gradients,
+    tangents_after_a_plain_call,
     threads,
 )
