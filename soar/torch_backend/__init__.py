@@ -48,6 +48,7 @@ def compile_graph(
         choice("An option of the soar backend", name, OPTIONS): value for name, value in (options or {}).items()
     }
     interpret = boolean("interpret", keywords.pop("interpret", False))
+    cpu_target = choice("target", keywords.pop("target", "auto"), ("auto", *TARGETS))
     settings = pipeline.checked(CompileOptions(**keywords))
     folder = _graph_folder(settings.dump) if settings.dump else None
     try:
@@ -62,7 +63,7 @@ def compile_graph(
         name = f"region_{len(compiled)}"
         compiled.append(f"{name} compiles {', '.join(node.name for node in region.members)}")
         dump = Dump(folder / name, f"{folder.name}, {name}") if folder else Dump(None)
-        _put_in_place(_compile_region(region, settings, interpret, dump))
+        _put_in_place(_compile_region(region, settings, cpu_target, interpret, dump))
     for node in [node for node in eager if op_name(node) in TRANSPOSES and not (node.users or is_mutation(node))]:
         traced.graph.erase_node(node)  # a kernel reads its source instead
     _write_summary(folder, [*compiled, *_eager_lines(traced.graph, eager)])
@@ -70,11 +71,10 @@ def compile_graph(
     return traced.forward if compiled else module.forward
 
 
-def _compile_region(region: Region, options: CompileOptions, interpret: bool, dump: Dump) -> Runner:
+def _compile_region(region: Region, options: CompileOptions, cpu_target: str, interpret: bool, dump: Dump) -> Runner:
     region = region.optimised(pipeline.optimise(region.graph, options, dump, pipeline.Weights(can_repack=False)))
     on_gpu = region.device.type == "cuda"
-    (asked,) = options.target
-    target = TARGETS[target_name(region.device) if on_gpu or asked == "auto" else choice("target", asked, (*TARGETS,))]
+    target = TARGETS[target_name(region.device) if on_gpu or cpu_target == "auto" else cpu_target]
 
     def plan(guard: sympy.Range) -> Executable:
         harness = Harness([Stage("forward", [guard], TOKENS)])

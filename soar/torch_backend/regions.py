@@ -25,6 +25,8 @@ from soar.targets import TARGETS
 from soar.torch_backend.flattening import DTYPES, KNOWN, RESHAPES, Flattener, is_mutation
 
 MAX_GROUP = 1 << 16  # one program holds all the values that it reduces
+# A kernel's expression is a tree, built by recursion. Each step of a loop that reads its last value twice doubles it.
+MAX_DEPTH, MAX_TERMS = 100, 1 << 12
 HAS_NO_EFFECT = KNOWN | MOVEMENTS | {"getitem"}  # unless it works in place
 
 
@@ -154,7 +156,7 @@ def _lower(flat: Flattener) -> Region:
             raise _Declined(node, reason) from None
         if isinstance(values[copy], View):
             attribute(values[copy].node, _module_path(node), source_lines(node))
-            _check_groups(node, values[copy].node)
+            _check_size(node, values[copy].node)
     ports = [_port(f"output{number}", node, flat.copies[node]) for number, node in enumerate(results)]
     graph = Graph({port.name: values[flat.copies[port.source]].materialise() for port in ports})
     settle_outputs(graph, {port.name: FLOATS[port.dtype] for port in ports})
@@ -182,9 +184,19 @@ def _check_results(results: list[fx.Node], flat: Flattener) -> None:
         taken.append(value.untyped_storage())
 
 
-def _check_groups(node: fx.Node, lowered: Node) -> None:
-    if any(each.attrs.get("group", 0) > MAX_GROUP for each in in_order([lowered])):
-        raise _Declined(node, f"reduces over more than {MAX_GROUP} values")
+def _check_size(node: fx.Node, lowered: Node) -> None:
+    """Declines an op that reduces too many values, or would make a kernel's expression too large."""
+    depths: dict[Node, int] = {}
+    terms: dict[Node, int] = {}
+    for each in in_order([lowered]):
+        if each.attrs.get("group", 0) > MAX_GROUP:
+            raise _Declined(node, f"reduces over more than {MAX_GROUP} values")
+        inlined = [] if each.op == "linear" else each.inputs
+        reads = 4 if each.op == "norm" else 1  # a LayerNorm names its input four times
+        depths[each] = 1 + max((depths[source] for source in inlined), default=0)
+        terms[each] = 1 + reads * sum(terms[source] for source in inlined)
+    if depths[lowered] > MAX_DEPTH or terms[lowered] > MAX_TERMS:
+        raise _Declined(node, "ends a chain of ops that is too long for one kernel")
 
 
 def _leaf(placeholder: fx.Node) -> View | Node:

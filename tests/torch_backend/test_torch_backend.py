@@ -104,6 +104,20 @@ def test_the_parts_around_an_unknown_op_are_compiled_and_the_dump_says_why(compi
     ]
 
 
+@pytest.mark.parametrize(
+    ("step", "steps"), [(lambda x: x.sin() + x.cos(), 30), pytest.param(torch.sin, 500, marks=slow)]
+)
+def test_a_long_loop_is_split_into_kernels_that_can_be_built(step, steps, tmp_path):
+    def function(x):
+        for _ in range(steps):
+            x = step(x)
+        return x
+
+    compiler = Compiler(tmp_path, interpret=True)
+    compiler.check(function, (compiler.randn(3, WIDTH),))
+    assert "too long for one kernel" in compiler.summary
+
+
 def test_a_region_is_dumped_as_a_model_is(compiler):
     compiler.check(MlpBlock(), (compiler.randn(3, WIDTH),))
     folder = compiler.folder / "graph_0_0" / "region_0"
@@ -133,6 +147,7 @@ def test_control_flow_and_random_numbers_stay_with_torch(compiler):
     [
         ({"options": {"dumps": "x"}}, "must be one of dump, "),
         ({"options": {"disable_pass": "pack_weights"}}, "A pass to disable"),
+        ({"options": {"target": ["sm80", "sm90"]}}, "target must be one of"),
         ({"mode": "max-autotune"}, "has no modes"),
     ],
 )
