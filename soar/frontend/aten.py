@@ -88,7 +88,8 @@ def _transpose(call: TracedOp) -> Node:
 
 
 def _copy(call: TracedOp) -> Any:
-    exact = FLOATS.keys() | (set() if call.first_example.is_floating_point() else {torch.int32, torch.int64})
+    source = call.traced.all_input_nodes[0].meta["val"]
+    exact = FLOATS.keys() | (set() if source.is_floating_point() else {torch.int32, torch.int64})
     if call.example.dtype not in exact:
         raise Unsupported(f"rounds to {call.example.dtype}")
     if call.name == "dropout" and call.arg(1, "p") and call.arg(2, "train"):

@@ -12,7 +12,7 @@ from soar import ops
 from soar.frontend import aten, capture
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
-from soar.frontend.traced import FLOATS, RowCount, TracedOp, op_name, readers
+from soar.frontend.traced import FLOATS, RowCount, TracedOp, is_mutation, op_name, readers
 from soar.frontend.views import Unsupported, View, layout
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, Graph, Node
@@ -60,7 +60,7 @@ def _refusal(where: str, reason: object) -> SoarError:
 
 def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Drops export's assertions, and whatever only they or nothing read."""
-    live = {node for node in graph.nodes if node.op == "output" or _mutates(node)}
+    live = {node for node in graph.nodes if node.op == "output" or is_mutation(node)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
@@ -108,7 +108,7 @@ def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precisio
         return part
     if _schema(traced) is None:
         raise Unsupported("computes values from the number of tokens" if call.has(RowCount) else aten.UNKNOWN)
-    if _mutates(traced) and ("out" in traced.kwargs or not _is_private(traced.all_input_nodes[0])):
+    if is_mutation(traced) and ("out" in traced.kwargs or not _is_private(traced.all_input_nodes[0])):
         raise Unsupported("changes a tensor in place that is also used elsewhere")
     return precision.lower(call)
 
@@ -116,10 +116,6 @@ def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precisio
 def _schema(traced: fx.Node) -> Any:
     """Returns the signature of a tensor op, through a private attribute of torch, or None for any other node."""
     return getattr(traced.target, "_schema", None)
-
-
-def _mutates(traced: fx.Node) -> bool:
-    return bool(_schema(traced) and _schema(traced).is_mutable)
 
 
 def _is_private(traced: fx.Node) -> bool:

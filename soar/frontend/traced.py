@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from soar import ops
 from soar.frontend.views import Unsupported, View, layout
@@ -41,10 +41,6 @@ class TracedOp:
         return self.traced.meta["val"]
 
     @property
-    def first_example(self) -> Tensor:
-        return self.traced.all_input_nodes[0].meta["val"]
-
-    @property
     def dtype(self) -> str:
         if self.example.dtype not in FLOATS:
             raise Unsupported(f"computes in {self.example.dtype}")
@@ -73,6 +69,10 @@ class TracedOp:
 def op_name(traced: fx.Node) -> str:
     """Returns an op's plain name, which is `add` for both aten.add.Tensor and aten.add_.Tensor."""
     return getattr(traced.target, "__name__", "").partition(".")[0].removesuffix("_")
+
+
+def is_mutation(traced: fx.Node) -> bool:
+    return isinstance(traced.target, torch._ops.OpOverload) and traced.target._schema.is_mutable
 
 
 def readers(traced: fx.Node) -> list[fx.Node]:

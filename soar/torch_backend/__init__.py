@@ -19,7 +19,7 @@ from soar.dump import Dump
 from soar.dump.folder import SUMMARY, DumpFolder
 from soar.frontend.aten import TRANSPOSES
 from soar.frontend.origins import brief, source_lines
-from soar.frontend.traced import op_name
+from soar.frontend.traced import is_mutation, op_name
 from soar.frontend.views import Unsupported
 from soar.options import CompileOptions
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
@@ -28,7 +28,6 @@ from soar.runtime.checks import boolean, choice
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import TOKENS
 from soar.targets import TARGETS
-from soar.torch_backend.flattening import is_mutation
 from soar.torch_backend.regions import Region, find_regions, target_name
 from soar.torch_backend.runners import KernelRunner, ReferenceRunner, Runner
 from soar.torch_backend.tracing import marked_dynamic, trace

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols, free_unbacked_symbols, statically_known_true
 
 from soar.frontend.aten import COMPARISONS, COPIES
-from soar.frontend.traced import op_name
+from soar.frontend.traced import is_mutation, op_name
 from soar.frontend.views import Unsupported
 from soar.runtime.graph.pointwise import POINTWISE
 
@@ -170,10 +170,6 @@ class Flattener:
         if free_unbacked_symbols(number) or not self._dynamic.isdisjoint(free_symbols(number)):
             raise Unsupported("has a dynamic size outside its leading dimensions")
         return float(number) if isinstance(number, float | SymFloat) else int(number)
-
-
-def is_mutation(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _leading_shape(node: fx.Node) -> Shape:

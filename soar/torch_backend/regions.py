@@ -16,13 +16,13 @@ from soar.frontend.aten import MOVEMENTS, TRANSPOSES
 from soar.frontend.lower import attribute, lower_op
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
-from soar.frontend.traced import FLOATS, op_name
+from soar.frontend.traced import FLOATS, is_mutation, op_name
 from soar.frontend.views import Unsupported, View, layout
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import settle_outputs
 from soar.runtime.graph import Graph, Node, in_order
 from soar.targets import TARGETS
-from soar.torch_backend.flattening import DTYPES, KNOWN, RESHAPES, Flattener, is_mutation
+from soar.torch_backend.flattening import DTYPES, KNOWN, RESHAPES, Flattener
 
 MAX_GROUP = 1 << 16  # one program holds all the values that it reduces
 # A kernel's expression is a tree, built by recursion. Each step of a loop that reads its last value twice doubles it.
