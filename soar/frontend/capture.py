@@ -7,12 +7,14 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from pathlib import Path
 from typing import Any, TextIO, cast
 
 import torch
 from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 
+from soar.frontend.origins import short_path
 from soar.runtime.errors import SoarError
 
 
@@ -107,5 +109,6 @@ def _reason(error: Exception) -> str:
         return "its code loops or branches on the number of tokens"
     if raised := re.search(r"raised exception (.+)", str(error)):
         summary = raised[1]
-    frames = re.findall(r'File "(?![^"]*/torch/).*?([^/"]+)", line (\d+), in (\w+)', str(error))
+    stack = re.findall(r'File "([^"]+)", line (\d+), in (\w+)', str(error))
+    frames = [(Path(file).name, *rest) for file, *rest in stack if not short_path(file).startswith("torch/")]
     return f"TorchDynamo reports {summary!r}" + (" at {}:{}, in {}".format(*frames[-1]) if frames else "")

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
+from soar.frontend.capture import _reason
 from soar.frontend.origins import short_path
 from soar.runtime.artifact.reader import GRAPH, Artifact
 
@@ -45,3 +47,8 @@ def test_a_path_starts_at_the_top_of_its_package(tmp_path):
     assert short_path(str(tmp_path / "top" / "inner" / "model.py")) == "top/inner/model.py"
     assert short_path(str(tmp_path / "script.py")) == "script.py"
     assert short_path("../home/me/script.py") == "script.py"
+
+
+def test_a_refusal_names_a_model_whose_folder_is_called_torch(tmp_path):
+    frames = f'File "{tmp_path}/torch/model.py", line 3, in forward\nFile "{torch.__file__}", line 9, in inner'
+    assert _reason(RuntimeError(f"Failed\n{frames}")).endswith("at model.py:3, in forward")
