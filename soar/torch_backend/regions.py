@@ -8,22 +8,25 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import SymFloat, SymInt, Tensor, fx
+from torch import SymBool, SymFloat, SymInt, Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from soar import ops
 from soar.frontend.aten import MOVEMENTS, TRANSPOSES
 from soar.frontend.lower import attribute, lower_op
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
-from soar.frontend.traced import FLOATS, op_name
+from soar.frontend.traced import FLOATS, is_mutation, op_name
 from soar.frontend.views import Unsupported, View, layout
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.rewrite import settle_outputs
 from soar.runtime.graph import Graph, Node, in_order
 from soar.targets import TARGETS
-from soar.torch_backend.flattening import DTYPES, KNOWN, RESHAPES, Flattener, is_mutation
+from soar.torch_backend.flattening import DTYPES, KNOWN, RESHAPES, Flattener
 
 MAX_GROUP = 1 << 16  # one program holds all the values that it reduces
+# A kernel's expression is a tree, built by recursion. Each step of a loop that reads its last value twice doubles it.
+MAX_DEPTH, MAX_TERMS = 100, 1 << 12
 HAS_NO_EFFECT = KNOWN | MOVEMENTS | {"getitem"}  # unless it works in place
 
 
@@ -135,7 +138,7 @@ def _can_run_first(node: fx.Node, members: Collection[fx.Node]) -> bool:
 
 
 def _is_number(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), int | float | SymInt | SymFloat)
+    return isinstance(node.meta.get("val"), int | float | SymInt | SymFloat | SymBool)
 
 
 def _lower(flat: Flattener) -> Region:
@@ -153,7 +156,7 @@ def _lower(flat: Flattener) -> Region:
             raise _Declined(node, reason) from None
         if isinstance(values[copy], View):
             attribute(values[copy].node, _module_path(node), source_lines(node))
-            _check_groups(node, values[copy].node)
+            _check_size(node, values[copy].node)
     ports = [_port(f"output{number}", node, flat.copies[node]) for number, node in enumerate(results)]
     graph = Graph({port.name: values[flat.copies[port.source]].materialise() for port in ports})
     settle_outputs(graph, {port.name: FLOATS[port.dtype] for port in ports})
@@ -176,12 +179,24 @@ def _check_results(results: list[fx.Node], flat: Flattener) -> None:
             raise _Declined(node, f"gives a tensor of {value.dtype}")
         if not value.is_contiguous():
             raise _Declined(node, "gives a tensor that is not contiguous")
+        if statically_known_true(value.untyped_storage().nbytes() > value.numel() * value.element_size()):
+            raise _Declined(node, "gives a part of another tensor, which needs no kernel")
         taken.append(value.untyped_storage())
 
 
-def _check_groups(node: fx.Node, lowered: Node) -> None:
-    if any(each.attrs.get("group", 0) > MAX_GROUP for each in in_order([lowered])):
-        raise _Declined(node, f"reduces over more than {MAX_GROUP} values")
+def _check_size(node: fx.Node, lowered: Node) -> None:
+    """Declines an op that reduces too many values, or would make a kernel's expression too large."""
+    depths: dict[Node, int] = {}
+    terms: dict[Node, int] = {}
+    for each in in_order([lowered]):
+        if each.attrs.get("group", 0) > MAX_GROUP:
+            raise _Declined(node, f"reduces over more than {MAX_GROUP} values")
+        inlined = [] if each.op == "linear" else each.inputs
+        reads = 4 if each.op == "norm" else 1  # a LayerNorm names its input four times
+        depths[each] = 1 + max((depths[source] for source in inlined), default=0)
+        terms[each] = 1 + reads * sum(terms[source] for source in inlined)
+    if depths[lowered] > MAX_DEPTH or terms[lowered] > MAX_TERMS:
+        raise _Declined(node, "ends a chain of ops that is too long for one kernel")
 
 
 def _leaf(placeholder: fx.Node) -> View | Node:
