@@ -12,7 +12,7 @@ PYTEST_ARGS ?=
 GATE ?= build/gate
 GATE_TARGET ?= sm90
 GATE_TRITON ?=
-MODEL_TESTS = tests/models tests/frontend tests/passes/test_rule_counts.py tests/runtime/text/test_text.py
+MODEL_TESTS = tests/models tests/frontend tests/torch_backend tests/passes/test_rule_counts.py tests/runtime/text/test_text.py
 
 IS_SUPPORTED = -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for each in python3.12 python3.11 python3; do \

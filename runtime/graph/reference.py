@@ -122,7 +122,7 @@ def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, val
 
 
 REFERENCES: dict[str, Operation] = {
-    "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32),
+    "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32, device="cpu"),
     "lookup": lambda node, table, index: table[index[:, 0]],
     "linear": linear,
     "quantise": lambda node, matrix: format_of(node.attrs).encode(node.attrs["role"], matrix),

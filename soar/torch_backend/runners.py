@@ -4,6 +4,7 @@ Nothing of an operand's value is kept between calls, so a weight that changes, o
 """
 
 import copy
+import ctypes
 import tempfile
 import threading
 from abc import ABC, abstractmethod
@@ -56,11 +57,13 @@ class Runner(ABC):
     def _dense(self, value: Tensor | float, port: Port) -> Tensor:
         """Returns an operand as kernels read it. It copies only one that is strided, misaligned or in another dtype."""
         if port.is_number:
-            return torch.full([1], value, dtype=port.dtype, device=self.region.device)  # type: ignore[arg-type]
+            rounded = ctypes.c_float(float(value)).value  # infinite if too large, which `full` would refuse
+            return torch.full([1], rounded, dtype=port.dtype, device=self.region.device)
         assert isinstance(value, Tensor)
         if port.is_transposed:
             value = value.T
-        if value.is_contiguous() and value.dtype is port.dtype and not value.data_ptr() % ALIGNMENT:
+        is_plain = value.is_contiguous() and not value.is_neg()  # a negated view keeps its sign outside its memory
+        if is_plain and value.dtype is port.dtype and not value.data_ptr() % ALIGNMENT:
             return value
         return value.to(port.dtype, memory_format=torch.contiguous_format, copy=True)
 

@@ -312,6 +312,25 @@ def a_changing_factor_keeps_its_precision(compiler):
     compiler.check(lambda x, factor: (x * factor).sin(), (x, 100.2), (x, 200.4))
 
 
+def a_factor_beyond_float32(compiler):
+    x = compiler.randn(3, WIDTH)
+    compiler.check(lambda x, factor: x * factor, (x, 0.5), (x, 1.5), (x, 1e39))
+
+
+def a_negated_view(compiler):
+    compiler.check(wave, (torch._neg_view(compiler.randn(3, WIDTH)),))
+
+
+@torch.no_grad()
+def another_default_device(compiler):
+    x = compiler.randn(3, WIDTH)
+    for default in "meta", compiler.device:
+        with torch.device(default):
+            got = compiler.compile(wave)(x)
+        assert_like(got, wave(x))
+    compiler.assert_all_compiled()
+
+
 def a_truth_value_that_changes(compiler):
     compiler.check(lambda x: x * (len(x) > 3), (compiler.randn(3, WIDTH),), (compiler.randn(5, WIDTH),), dynamic=True)
     compiler.assert_all_compiled()
@@ -420,6 +439,9 @@ HAZARDS = (
     autocast,
     numbers_that_change,
     a_changing_factor_keeps_its_precision,
+    a_factor_beyond_float32,
+    a_negated_view,
+    another_default_device,
     a_truth_value_that_changes,
     blocks_without_gradients,
     rows_that_depend_on_data,
