@@ -52,7 +52,7 @@ class Apply:
 
 @dataclass(frozen=True)
 class Reduce:
-    """A mean or a sum over the columns of the tile."""
+    """A mean, a sum or a maximum over the columns of the tile."""
 
     function: Literal["mean", "sum", "amax"]
     operand: "Expr"

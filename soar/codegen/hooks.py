@@ -58,7 +58,7 @@ class Fused:
     def __init__(self, nodes: Sequence[Node], users: dict[Node, list[Node]]) -> None:
         self.nodes, self._users = list(nodes), users
         self.core = next((node for node in nodes if node.traits.kind == "core"), None)
-        self.stored = [node for node in nodes if not users[node] or any(user not in nodes for user in users[node])]
+        self.stored = [node for node in nodes if any(user not in nodes for user in users[node])]
 
     def is_callers(self, node: Node) -> bool:
         """Whether a value is in memory of the graph's caller, as an input or an output is."""
