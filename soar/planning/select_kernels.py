@@ -1,12 +1,18 @@
 """Chooses a schedule and tile sizes for each fused kernel in each bucket."""
 
+from dataclasses import replace
+
 from soar.codegen import schedules
 from soar.planning.bucket_shapes import Bucket
 from soar.targets import Target
 
 
 def select_kernels(buckets: list[Bucket], target: Target) -> list[Bucket]:
-    for bucket in buckets:
-        bucket.calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
-        bucket.calls = [*bucket.opening, *(call for calls in bucket.calls_of.values() for call in calls)]
-    return buckets
+    return [with_calls(bucket, target) for bucket in buckets]
+
+
+def with_calls(bucket: Bucket, target: Target) -> Bucket:
+    """Returns a copy of the bucket with the launches that run it on a target."""
+    calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
+    calls = [*bucket.opening, *(call for each in calls_of.values() for call in each)]
+    return replace(bucket, calls=calls, calls_of=calls_of)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from soar.codegen.hooks import any_layer
 from soar.codegen.kernels.matmul.problem import MatmulProblem
-from soar.codegen.schedules import Problem, Tiles, candidates, choose, emit, problems
-from soar.codegen.source import Call
+from soar.codegen.schedules import Problem, Tiles, candidates, choose, problems
 from soar.planning.bucket_shapes import Bucket
 from soar.planning.plan_memory import lasting_values
+from soar.planning.select_kernels import with_calls
 from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -52,21 +52,16 @@ def contests(buckets: list[Bucket], target: Target, max_length: int) -> Iterator
     """Yields a contest for each distinct problem, those with the fewest rows first."""
     seen = set()
     for bucket in sorted(buckets, key=lambda bucket: bucket.rows):
-        own = list(bucket.opening)
         found = (each for fused in bucket.kernels for each in problems(fused, bucket.stage, bucket.rows, target))
         for problem in found:
             if problem not in seen:
                 seen.add(problem)
                 present = choose(problem, target)
                 entries = {
-                    tiles: replace(bucket, calls=own + model_calls(bucket, _choosing(tiles, problem, target)))
+                    tiles: with_calls(bucket, _choosing(tiles, problem, target))
                     for tiles in dict.fromkeys([present, *candidates(problem, target)])
                 }
                 yield Contest(problem, _steps(problem, bucket, max_length), entries)
-
-
-def model_calls(bucket: Bucket, target: Target) -> list[Call]:
-    return [call for fused in bucket.kernels for call in emit(fused, bucket.stage, bucket.rows, target)]
 
 
 def _choosing(tiles: Tiles, problem: Problem, target: Target) -> Target:

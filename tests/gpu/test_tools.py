@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import soar
+from soar.codegen import schedules
 from soar.codegen.kernels.matmul.matvec import MatvecTiles
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
@@ -25,10 +26,10 @@ def folder(tmp_path):
 @pytest.mark.whole_gpu
 def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog):
     """The wrong kernel launches one program where it needs many, so it would win on time."""
-    wrong, model_calls = MatvecTiles(2, 128), trials.model_calls
+    wrong, emit = MatvecTiles(2, 128), schedules.emit
 
-    def calls_with_a_fault(bucket, target):
-        calls = model_calls(bucket, target)
+    def calls_with_a_fault(fused, stage, rows, target):
+        calls = emit(fused, stage, rows, target)
         is_wrong = wrong in target.tiles.values()
         return [replace(call, programs=call.programs // call.programs) for call in calls] if is_wrong else calls
 
@@ -36,7 +37,7 @@ def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog
     monkeypatch.setattr(
         trials, "candidates", lambda problem, target: [wrong] * problem.key.startswith("matmul") * (problem.rows == 1)
     )
-    monkeypatch.setattr(trials, "model_calls", calls_with_a_fault)
+    monkeypatch.setattr(schedules, "emit", calls_with_a_fault)
     target = replace(TARGETS[choose_backend("cuda")[1]], decode_buckets=(1,), mixed_buckets=(8192,))
     soar.compile(folder, tmp_path / "artifact", target=target, random_weights=True, tune=True)
     winners = json.loads((tmp_path / f"cache/tiles/{target.name}.json").read_text())
