@@ -27,7 +27,7 @@ def step_input(name: str) -> Node:
 
 
 def weight(name: str, shape: tuple[int, ...], dtype: str) -> Node:
-    """A stored vector, or a matrix [outputs, inputs]."""
+    """A stored vector, or a matrix [outputs, inputs]. Experts' matrices are one matrix [experts * outputs, inputs]."""
     return Node("weight", [], shape, dtype, {"name": name})
 
 
@@ -87,14 +87,52 @@ def _with_width(node: Node, width: int) -> tuple[str | int, ...]:
 
 
 def lookup(table: Node, index: Node) -> Node:
-    """For each row, the row of `table` that `index` names. The table is a weight or an activation."""
-    return Node("lookup", [table, index], (index.rows, table.shape[1]), table.dtype)
+    """For each row, the rows of `table` that `index` names, side by side. The table is a weight or an activation."""
+    return Node("lookup", [table, index], (index.rows, index.width * table.shape[1]), table.dtype)
+
+
+def topk(x: Node, group: int, count: int) -> Node:
+    """The places of the `count` largest within each `group` neighbouring columns, the largest first.
+
+    A NaN is the largest of all, and of equal values the first wins.
+    """
+    assert x.width % group == 0 and 0 < count <= group
+    return Node("topk", [x], (x.rows, x.width // group * count), "int32", {"group": group})
+
+
+def gather(x: Node, index: Node, group: int) -> Node:
+    """Within each `group` neighbouring columns of x, those that its equal share of `index` names."""
+    assert x.width % group == 0 and index.width % (x.width // group) == 0
+    return Node("gather", [x, index], index.shape, x.dtype, {"group": group})
+
+
+def scatter(x: Node, index: Node, values: Node) -> Node:
+    """x, with `values` in the columns that `index` names. Those must differ, unless there is only one value."""
+    assert values.width in (1, index.width)
+    return Node("scatter", [x, index, values], (index.rows, x.width), "float32")
 
 
 def linear(x: Node, matrix: Node) -> Node:
     """x times the transpose of a weight or of a `dequantise`, in that matrix's dtype."""
     assert x.width == matrix.shape[1]
     return Node("linear", [x, matrix], (x.rows, matrix.width), matrix.dtype)
+
+
+def indexed_linear(x: Node, matrix: Node, ids: Node, experts: int, shares: Node | None = None) -> Node:
+    """A `linear` for each column of `ids`, which is a slot, by the expert that it names. The results lie side by side.
+
+    `matrix` holds the experts' matrices, one under another. The slots read the same x, or each its own part of it.
+    With `shares`, which has a factor for each slot, the result is the weighted sum of the slots instead.
+    Constant ids give each head of x a matrix of its own.
+    """
+    assert x.width in (matrix.shape[1], ids.width * matrix.shape[1]) and matrix.width % experts == 0
+    width = matrix.width // experts * (1 if shares else ids.width)
+    inputs = [x, matrix, ids, shares] if shares else [x, matrix, ids]
+    return Node("linear", inputs, (x.rows, width), matrix.dtype, {"experts": experts})
+
+
+def is_indexed(node: Node) -> bool:
+    return node.op == "linear" and "experts" in node.attrs
 
 
 def operand_dtype(core: Node) -> str:

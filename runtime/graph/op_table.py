@@ -15,11 +15,12 @@ class Op(NamedTuple):
     boundary    nothing, since it only names a value that the graph takes or gives
     static      the compiler or the loader, or a kernel as it reads its weights
     row         the row template, or the hooks of another
+    routing     the routing template, which holds a whole row in registers
     core        a schedule of its own, into which row ops are fused
     collective  the links between the ranks of a split model
     """
 
-    kind: Literal["boundary", "static", "row", "core", "collective"]
+    kind: Literal["boundary", "static", "row", "routing", "core", "collective"]
     inlines: bool = False  # whether a row kernel may compute it inside its reader, and store nothing
     keeps_integers: bool = False  # whether it takes integers as they are. Other ops convert them to float32.
     in_place: bool = False  # whether its result overwrites its first input
@@ -46,6 +47,9 @@ OPS = {
     "norm": Op("row", inlines=True),
     "rotary": Op("row", inlines=True),
     "write_kv": Op("row", keeps_integers=True, uses_cache=True),
+    "topk": Op("routing"),
+    "gather": Op("routing", keeps_integers=True),
+    "scatter": Op("routing", keeps_integers=True),
     "linear": Op("core"),
     "attention": Op("core"),  # until `page_attention` replaces it
     "paged_attention": Op("core", uses_cache=True),

@@ -63,7 +63,33 @@ def take(node: Node, x: Tensor) -> Tensor:
     return x.index_select(axis, torch.from_numpy(columns.index))
 
 
-def linear(node: Node, x: Tensor, weight: Tensor) -> Tensor:
+def topk(node: Node, x: Tensor) -> Tensor:
+    groups = x.unflatten(1, (-1, node.attrs["group"]))
+    order = groups.sort(dim=2, descending=True, stable=True).indices  # torch.topk leaves the order of ties open
+    return order[..., : node.width // groups.shape[1]].flatten(1).int()
+
+
+def gather(node: Node, x: Tensor, index: Tensor) -> Tensor:
+    groups = x.expand(len(index), -1).unflatten(1, (-1, node.attrs["group"]))
+    return groups.gather(2, index.long().unflatten(1, (groups.shape[1], -1))).flatten(1)
+
+
+def scatter(node: Node, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
+    return x.float().expand(len(index), -1).scatter(1, index.long(), values.float().expand(index.shape))
+
+
+def linear(node: Node, x: Tensor, weight: Tensor, ids: Tensor | None = None, shares: Tensor | None = None) -> Tensor:
+    if ids is None:
+        return _product(x, weight)
+    experts, ids = weight.unflatten(0, (node.attrs["experts"], -1)), ids.long().expand(len(x), -1)
+    inputs = x.unflatten(1, (-1, weight.shape[1])).expand(*ids.shape, -1)
+    slots = x.new_empty(*ids.shape, experts.shape[1])
+    for expert in ids.unique():
+        slots[ids == expert] = _product(inputs[ids == expert], experts[expert])
+    return slots.flatten(1) if shares is None else (slots * shares[..., None]).sum(1)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
     """Multiplies by a matrix. Some BLAS builds use one thread for one row, so that becomes a batch of parts."""
     if 1 < len(x) <= FEW_ROWS:
         return (weight @ x.T).T.contiguous()
@@ -123,7 +149,10 @@ def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, val
 
 REFERENCES: dict[str, Operation] = {
     "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32, device="cpu"),
-    "lookup": lambda node, table, index: table[index[:, 0]],
+    "lookup": lambda node, table, index: table[index].flatten(1),
+    "topk": topk,
+    "gather": gather,
+    "scatter": scatter,
     "linear": linear,
     "quantise": lambda node, matrix: format_of(node.attrs).encode(node.attrs["role"], matrix),
     "dequantise": lambda node, *parts: format_of(node.attrs).decode(*parts),
@@ -191,7 +220,7 @@ class Routine:
 
 def weight_value(node: Node, tensors: Mapping[str, Tensor]) -> Tensor:
     tensor = tensors[node.attrs["name"]]
-    return tensor.T if node.attrs.get("transposed") else tensor.reshape(node.shape)
+    return (tensor.mT if node.attrs.get("transposed") else tensor).reshape(node.shape)
 
 
 def static_value(root: Node, tensors: Mapping[str, Tensor]) -> Tensor:
