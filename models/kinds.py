@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from soar.runtime.errors import SoarError
 
-WHAT_RUNS = "SOAR runs the dense, text-only causal language models of transformers."
+WHAT_RUNS = "SOAR runs the text-only causal language models of transformers."
 OTHER_MEDIA = "vision|image|video|audio|vq"  # in the names of a config's sections
 RECURRENT_LAYERS = frozenset({"linear_attention", "conv", "hybrid", "hybrid_sliding"})
 
@@ -53,8 +53,6 @@ def _kind_of_config(config: PreTrainedConfig) -> str | None:
 
 
 def _kind_of_structure(lm: PreTrainedModel) -> str | None:
-    if experts := _first(lm, "[Ee]xperts$"):
-        return f"is a mixture-of-experts model, with experts in {experts}"
     if place := _recurrence(lm):
         return f"is a state-space or recurrent model, with more than keys and values to keep in {place}"
     if not any(hasattr(sys.modules[type(module).__module__], "ALL_ATTENTION_FUNCTIONS") for module in lm.modules()):

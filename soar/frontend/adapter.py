@@ -1,4 +1,4 @@
-"""Makes a transformers model capturable, through its public attention interface and without editing it."""
+"""Makes a transformers model capturable, through its interfaces for attention and experts, without editing it."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
 
 from soar.frontend.capture import attention
+from soar.frontend.experts import experts_forward
 from soar.models.checkpoint import bind_weights
 from soar.models.kinds import skeleton
 from soar.models.rotary import fix_frequencies
@@ -26,7 +28,9 @@ class CausalLM(torch.nn.Module):
         _refuse_what_the_graph_hides(config.get_text_config(decoder=True))
         AttentionInterface.register(IMPLEMENTATION, _attention)
         AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-        self.lm = skeleton(config, dtype=getattr(torch, dtype), attn_implementation=IMPLEMENTATION)
+        ExpertsInterface.register(IMPLEMENTATION, experts_forward)
+        implementations = {"attn_implementation": IMPLEMENTATION, "experts_implementation": IMPLEMENTATION}
+        self.lm = skeleton(config, dtype=getattr(torch, dtype), **implementations)
         if dtype == "float32":
             self.lm.float()  # some layers make their weights in 16 bits, whatever the model's dtype
         self.cap = fix_frequencies(self.lm)

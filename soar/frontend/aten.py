@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
+from soar.frontend import filling, masks, routing
 from soar.frontend.traced import FLOATS, RowCount, TracedOp, as_view
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View, layout, share_source
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
@@ -25,7 +26,6 @@ MOVEMENTS = frozenset(
 )
 # They change no value here: soar.frontend.precision adds the rounding of a cast.
 COPIES = frozenset({"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"})
-COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
 POWERS = {1: [], 2: ["square"], 0.5: ["sqrt"], -0.5: ["rsqrt"], -1: ["reciprocal"], 4: ["square", "square"]}
 UNKNOWN = "is not an op that SOAR knows to work on each token alone"
 
@@ -34,16 +34,18 @@ def lower_call(call: TracedOp) -> Any:
     """Returns what an op becomes: a View, a matrix, a constant, a RowCount, or a list of those."""
     if call.name == "sym_size":
         return RowCount()
-    if "empty" in call.name:
+    if "empty" in call.name and not (call.name in filling.EMPTIES and call.has(View)):
         raise Unsupported("makes a tensor to be filled in place")
     if not call.has(View, Node, RowCount):
         return _evaluate(call)
-    if call.has(RowCount) and call.name not in SHAPINGS:
+    if call.has(RowCount) and call.name not in SHAPINGS | filling.FACTORIES:
         raise Unsupported("computes values from the number of tokens")
     if call.target.namespace not in ("aten", "soar"):
         raise Unsupported(UNKNOWN)
     if call.name in MOVEMENTS:
         return _move(call)
+    if any(map(filling.is_unwritten, call.args[1 if call.name == "copy" else 0 :])) and "_scatter" not in call.name:
+        raise Unsupported("reads a tensor that may not have been filled in")
     if call.name in COPIES:
         return _copy(call)
     return LOWERINGS.get(call.name, _pointwise)(call)
@@ -89,6 +91,8 @@ def _transpose(call: TracedOp) -> Node:
 
 def _copy(call: TracedOp) -> Any:
     source = call.traced.all_input_nodes[0].meta["val"]
+    if call.example.dtype == torch.bool and not isinstance(call.args[0], Tensor):
+        return call.args[0] if source.dtype == torch.bool else masks.to_mask(call)
     exact = FLOATS.keys() | (set() if source.is_floating_point() else {torch.int32, torch.int64})
     if call.example.dtype not in exact:
         raise Unsupported(f"rounds to {call.example.dtype}")
@@ -151,7 +155,9 @@ def _clamp(call: TracedOp) -> View:
     return x
 
 
-def _extreme(call: TracedOp) -> View:
+def _extreme(call: TracedOp) -> View | list[View]:
+    if call.target is torch.ops.aten.max.dim:
+        return routing.largest(call)
     if not isinstance(call.arg(1, "other"), View | Node | Tensor):
         raise Unsupported(UNKNOWN)
     return _bound(call, call.name[:3], *call.args)
@@ -173,28 +179,9 @@ def _is_finite(node: Node) -> bool:
     return node.op in ("weight", "linear")
 
 
-def _compare(call: TracedOp) -> View:
-    """Lowers a comparison to 1.0 or 0.0, since the graph has no truth values. One with zero is the step function."""
-    larger, smaller = call.args if call.name in ("gt", "ge") else call.args[::-1]
-    or_equal = call.name in ("ge", "le")
-    if ops.scalar_value(as_view(call.args[1]).node) != 0:
-        return call.apply("ge" if or_equal else "gt", larger, smaller, dtype="float32")
-    difference = call.apply("sub", larger, smaller, dtype="float32")
-    return call.apply("heaviside", difference, float(or_equal), dtype="float32")
-
-
 def _reduce(call: TracedOp) -> View:
     x, group = as_view(call.args[0]).grouped(call.arg(1, "dim") or ())
     return call.result(ops.reduce(call.name, x, group, call.dtype))
-
-
-def _last_axis(call: TracedOp, axes: Any) -> tuple[Node, int]:
-    """Returns an op's first operand and the size of its last axis, if that is the one axis that the op names."""
-    view = as_view(call.args[0])
-    x, group = view.grouped(axes or ())
-    if [axis % view.labels.ndim for axis in axes] != [view.labels.ndim - 1]:
-        raise Unsupported("works along an axis other than the last")
-    return x, group
 
 
 def _with_reduction(function: str, x: Node, reduction: str, group: int) -> Node:
@@ -205,14 +192,14 @@ def _with_reduction(function: str, x: Node, reduction: str, group: int) -> Node:
 
 
 def _softmax(call: TracedOp) -> View:
-    x, group = _last_axis(call, [call.args[1]])
+    x, group = as_view(call.args[0]).along_last([call.args[1]])
     powers = ops.pointwise("exp", [_with_reduction("sub", x, "amax", group)], "float32")
     return call.result(replace(_with_reduction("div", powers, "sum", group), dtype=call.dtype))
 
 
 def _variance(call: TracedOp) -> View:
     axes = call.arg(1, "dim")
-    x, group = _last_axis(call, None if isinstance(axes, bool) else axes)
+    x, group = as_view(call.args[0]).along_last(() if isinstance(axes, bool) else axes or ())
     correction = call.kwargs.get("correction", call.arg(2, "unbiased"))
     squares = ops.pointwise("square", [_with_reduction("sub", x, "mean", group)], "float32")
     total = call.result(ops.reduce("sum", squares, group, "float32"))
@@ -259,6 +246,8 @@ def _outer(call: TracedOp) -> View:
 
 def _look_up(call: TracedOp, table: Any, rows: Any) -> View:
     index, offset = as_view(rows).materialise(), 0
+    if routing.choices(index):
+        return routing.pick(call, table, rows)
     if index.op == "add":
         index, offset = index.inputs[0], int(ops.scalar_value(index.inputs[1]) or 0)
     if not isinstance(table, Node) or index.op != "input" or index.rows != TOKENS or offset < 0:
@@ -268,7 +257,7 @@ def _look_up(call: TracedOp, table: Any, rows: Any) -> View:
 
 def _index(call: TracedOp) -> View:
     x, (*skipped, rows) = call.args
-    if isinstance(x, Node) and not skipped:
+    if not skipped and (isinstance(x, Node) or routing.choices(as_view(rows).node)):
         return _look_up(call, x, rows)
     index = as_view(rows).materialise()
     if index.op != "input" or index.rows != LOGIT_ROWS or any(each is not None for each in skipped):
@@ -298,13 +287,15 @@ def _bypass(call: TracedOp) -> View:
     raise Unsupported("attends outside transformers' attention interface or soar.attention")
 
 
-LOWERINGS: dict[str, Callable[[TracedOp], View]] = {
+LOWERINGS: dict[str, Callable[[TracedOp], Any]] = {
+    **filling.LOWERINGS,
+    **masks.LOWERINGS,
+    **routing.LOWERINGS,
     "add": _add,
     "rsub": _subtract_from,
     "pow": _power,
     "clamp": _clamp,
     **dict.fromkeys(("max", "min", "maximum", "minimum"), _extreme),
-    **dict.fromkeys(COMPARISONS, _compare),
     "gelu": lambda call: call.apply("gelu_tanh" if call.arg(1, "approximate") == "tanh" else "gelu", call.args[0]),
     "mean": _reduce,
     "sum": _reduce,

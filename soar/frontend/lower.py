@@ -10,9 +10,11 @@ from torch.export.graph_signature import InputKind, InputSpec
 
 from soar import ops
 from soar.frontend import aten, capture
+from soar.frontend.experts import is_indexed_linear
+from soar.frontend.in_place import changes_others, functionalise
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
-from soar.frontend.traced import FLOATS, RowCount, TracedOp, is_mutation, op_name, readers
+from soar.frontend.traced import FLOATS, MAX_VECTOR, RowCount, TracedOp, op_name, readers, schema
 from soar.frontend.views import Unsupported, View, layout
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, Graph, Node
@@ -25,6 +27,7 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
 
     `buffers` has the values that no checkpoint holds. `prefix` is dropped from the names of weights and modules.
     """
+    functionalise(program.graph)
     *nodes, output = _live_nodes(program.graph)
     if not any(capture.is_attention(traced) for traced in nodes):
         raise _refusal("the model", "has no layer that uses transformers' attention interface or soar.attention")
@@ -60,7 +63,7 @@ def _refusal(where: str, reason: object) -> SoarError:
 
 def _live_nodes(graph: fx.Graph) -> list[fx.Node]:
     """Drops export's assertions, and whatever only they or nothing read."""
-    live = {node for node in graph.nodes if node.op == "output" or is_mutation(node)}
+    live = {node for node in graph.nodes if node.op == "output" or changes_others(node)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(node.all_input_nodes)
@@ -72,7 +75,7 @@ def _is_weight(spec: InputSpec) -> bool:
 
 
 def _stored(name: str, spec: InputSpec, traced: fx.Node, program: ExportedProgram, buffers: Mapping[str, Any]) -> Any:
-    """Returns a constant Tensor, or else a weight: a Node for a matrix, and a View for any other."""
+    """Returns a constant Tensor, or else a weight: a Node for a matrix or for experts, and a View for any other."""
     example = traced.meta["val"]
     if not _is_weight(spec):
         value = buffers.get(name, program.constants.get(str(spec.target)))
@@ -83,8 +86,10 @@ def _stored(name: str, spec: InputSpec, traced: fx.Node, program: ExportedProgra
         return value
     if example.dtype not in FLOATS:
         raise Unsupported(f"is a weight in {example.dtype}")
-    if example.ndim == 2:
-        return ops.weight(name, tuple(example.shape), FLOATS[example.dtype])
+    if example.ndim == 2 or (example.ndim == 3 and all(map(is_indexed_linear, readers(traced)))):
+        return ops.weight(name, (example.shape[:-1].numel(), example.shape[-1]), FLOATS[example.dtype])
+    if example.ndim > 2 and example.numel() > MAX_VECTOR:
+        raise Unsupported("is a stack of matrices that is used outside transformers' experts interface")
     return View.of(ops.weight(name, (example.numel(),), FLOATS[example.dtype]), example.shape, None)
 
 
@@ -106,33 +111,11 @@ def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precisio
     if traced.target is operator.getitem:
         precision.note(traced, part := call.args[0][call.args[1]])
         return part
-    if _schema(traced) is None:
+    if schema(traced) is None:
         raise Unsupported("computes values from the number of tokens" if call.has(RowCount) else aten.UNKNOWN)
-    if is_mutation(traced) and ("out" in traced.kwargs or not _is_private(traced.all_input_nodes[0])):
+    if changes_others(traced):
         raise Unsupported("changes a tensor in place that is also used elsewhere")
     return precision.lower(call)
-
-
-def _schema(traced: fx.Node) -> Any:
-    """Returns the signature of a tensor op, through a private attribute of torch, or None for any other node."""
-    return getattr(traced.target, "_schema", None)
-
-
-def _is_private(traced: fx.Node) -> bool:
-    """Whether a tensor has one reader, and so has each tensor whose memory it may share."""
-    if len(readers(traced)) > 1 or _schema(traced) is None:
-        return False
-    name, sources = op_name(traced), traced.all_input_nodes
-    if _schema(traced).returns[0].alias_info is not None or name in ("_unsafe_view", "type_as", "dropout"):
-        return _is_private(sources[0])
-    return all(_is_private(source) for source in sources if _shares_memory(traced, source))
-
-
-def _shares_memory(*nodes: fx.Node) -> bool:
-    first, second = (traced.meta.get("val") for traced in nodes)
-    return (
-        isinstance(first, Tensor) and isinstance(second, Tensor) and first.untyped_storage() is second.untyped_storage()
-    )
 
 
 def _module_path(traced: fx.Node) -> str:

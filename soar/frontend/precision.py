@@ -13,20 +13,21 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
-from soar.frontend.aten import COMPARISONS, COPIES, MOVEMENTS, TRANSPOSES, lower_call
+from soar.frontend.aten import COPIES, MOVEMENTS, TRANSPOSES, lower_call
+from soar.frontend.masks import COMPARISONS
 from soar.frontend.traced import FLOATS, TracedOp, op_name, readers
 from soar.frontend.views import Unsupported, View
 from soar.runtime.graph import Node
 
 HALVES = (torch.float16, torch.bfloat16)
 LOOKUPS = frozenset({"embedding", "index"})
-MOVES = MOVEMENTS | COPIES | LOOKUPS
-PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "attention"})
+MOVES = MOVEMENTS | COPIES | LOOKUPS | {"gather", "slice_scatter", "select_scatter"}
+PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "indexed_linear", "attention"})
 SUMS = PRODUCTS | {"mean", "sum", "var", "softmax", "layer_norm", "rms_norm"}
 # The last bit of an operand can change their whole result.
 SENSITIVE = frozenset({"sin", "cos", "floor", "heaviside", *COMPARISONS})
 # Torch's other ops take a single number at its full precision.
-ROUND_NUMBERS = frozenset({"add", "sub", "rsub", *COMPARISONS})
+ROUND_NUMBERS = frozenset({"add", "sub", "rsub", "masked_fill", *COMPARISONS})
 # What they give is small, however late the position.
 ENCODINGS = LOOKUPS | {"sin", "cos", "log"}
 NEEDS_FLOAT64 = "needs float64, and kernels compute in float32. Use float32, or look up a table that __init__ computes"

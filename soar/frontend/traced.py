@@ -71,6 +71,11 @@ def op_name(traced: fx.Node) -> str:
     return getattr(traced.target, "__name__", "").partition(".")[0].removesuffix("_")
 
 
+def schema(traced: fx.Node) -> Any:
+    """Returns the signature of a tensor op, through a private attribute of torch, or None for any other node."""
+    return getattr(traced.target, "_schema", None)
+
+
 def is_mutation(traced: fx.Node) -> bool:
     return isinstance(traced.target, torch._ops.OpOverload) and traced.target._schema.is_mutable
 

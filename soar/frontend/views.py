@@ -58,9 +58,12 @@ class View:
             raise Unsupported("computes with an empty tensor")
         return ops.take(self.node, self.columns().numpy())
 
+    def expanded(self, shape: Sequence[int], token_axis: int | None) -> "View":
+        return View.checked(self.node, self.labels.expand(shape), token_axis)
+
     def broadcast(self, shape: Sequence[int], token_axis: int | None) -> Node:
         """Returns the view as an operand of a pointwise op whose result has this shape."""
-        view = View.checked(self.node, self.labels.expand(shape), token_axis)
+        view = self.expanded(shape, token_axis)
         return self.node if self.node.width == 1 else view.materialise()
 
     def grouped(self, axes: Sequence[int]) -> tuple[Node, int]:
@@ -75,6 +78,13 @@ class View:
         order = [axis for axis in range(self.labels.ndim) if axis not in axes] + axes
         group = math.prod(self.labels.shape[axis] for axis in axes)
         return ops.take(self.node, self.columns().permute(order).numpy()), group
+
+    def along_last(self, axes: Sequence[int]) -> tuple[Node, int]:
+        """Returns the same, for an op that SOAR knows only along the last axis."""
+        node, group = self.grouped(axes)
+        if [axis % self.labels.ndim for axis in axes] != [self.labels.ndim - 1]:
+            raise Unsupported("works along an axis other than the last")
+        return node, group
 
 
 def _for_each_token(node: Node, columns: Tensor, token_axis: int | None) -> Tensor:

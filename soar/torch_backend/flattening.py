@@ -16,13 +16,14 @@ from torch import SymFloat, SymInt, Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_symbols, free_unbacked_symbols, statically_known_true
 
-from soar.frontend.aten import COMPARISONS, COPIES
+from soar.frontend.aten import COPIES
+from soar.frontend.masks import ORDERINGS
 from soar.frontend.traced import is_mutation, op_name
 from soar.frontend.views import Unsupported
 from soar.runtime.graph.pointwise import POINTWISE
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-BROADCASTS = frozenset({*POINTWISE, *COMPARISONS, "rsub", "pow", "clamp"})
+BROADCASTS = frozenset({*POINTWISE, *ORDERINGS, "rsub", "pow", "clamp"})
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"})
 ALONG_AXES = frozenset(
     {"mean", "sum", "amax", "var", "softmax", "cat", "concat", "stack", "flip"}

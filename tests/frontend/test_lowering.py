@@ -84,6 +84,17 @@ def in_place(m, x):
     return heads(y).relu_(), functional.silu(x * 3, inplace=True)
 
 
+def through_slices(m, x):
+    y = x * 2
+    earlier, part = y.exp(), y[..., 2:6]
+    doubled = y[..., :3].mul_(2)
+    y[0, :, 1::4] = x[0, :, :1]
+    y /= y.abs().sum(-1, keepdim=True)
+    filled = x.new_empty(*x.shape[:2], 2, 12)
+    filled[:, :, 0], filled[:, :, 1] = x, y
+    return y, earlier, part, doubled, filled
+
+
 FAITHFUL = {
     "views": lambda m, x: (
         heads(x).transpose(2, 3),
@@ -132,6 +143,12 @@ FAITHFUL = {
     "functions": each_function,
     "copies": lambda m, x: (x.double().exp().float(), functional.dropout(x, 0.5, False), x.detach().contiguous()),
     "in place": in_place,
+    "through slices": through_slices,
+    "masks": lambda m, x: (
+        x * m.positions.bool().float()[..., None],
+        x.masked_fill(~(x > 0) | (m.positions == 2)[..., None], 3.0),
+        torch.where((x.relu() != 0) & (x < 1), x, torch.ones_like(x)),
+    ),
 }
 
 
@@ -150,10 +167,10 @@ def test_a_chain_of_views_is_one_take_that_knows_its_module():
     assert graph.outputs["logits"].inputs[0].module == graph.outputs["logits"].inputs[0].inputs[0].module == "block"
 
 
-def changes_a_view(m, x):
-    y = x * 2
-    y[..., :3].mul_(0)
-    return y
+def fills_a_part(m, x):
+    y = x.new_empty(x.shape)
+    y[..., :11] = x[..., 1:]
+    return y.exp()
 
 
 def changes_the_base(m, x):
@@ -199,13 +216,11 @@ REFUSED = {  # the block, the op, and the reason
     ),
     "arange": (lambda m, x: x + torch.arange(x.shape[1], device=x.device)[:, None], "arange", COUNTS),
     "division by the length": (lambda m, x: x / x.shape[1], "div", COUNTS),
-    "a view in place": (changes_a_view, "mul_", "in place"),
     "a base in place": (changes_the_base, "add_", "in place"),
     "an alias in place": (changes_an_alias, "add_", "in place"),
     "out": (writes_to_out, "clamp", "in place"),
     "a weight in place": (lambda m, x: x * m.vector.add_(1), "add_", "in place"),
     "a cast to integers": (lambda m, x: x.int().float(), "to", "rounds to torch.int32"),
-    "a cast to bool": (lambda m, x: x * m.positions.bool().float()[..., None], "to", "rounds to torch.bool"),
     "a cast to FP8": (lambda m, x: x.to(torch.float8_e4m3fn).float(), "to", "rounds to torch.float8"),
     "a view of the bits": (lambda m, x: x.half().view(torch.bfloat16).float(), "view", "another type"),
     "products of integers": (lambda m, x: x * (m.positions * m.positions)[..., None], "mul", "torch.int64"),
@@ -222,8 +237,8 @@ REFUSED = {  # the block, the op, and the reason
     "complex numbers": (lambda m, x: x * torch.cat([m.vector[:6], m.table[0, :6] * 1j]).abs(), "cat", "complex"),
     "a sum of nothing": (lambda m, x: x[..., :0].sum(2, keepdim=True), "sum", "empty"),
     "a buffer in place": (lambda m, x: x * torch.atleast_1d(m.table).mul_(2)[0], "mul_", "in place"),
-    "the largest over tokens": (lambda m, x: x - x.max(1, keepdim=True).values, "max", UNKNOWN),
-    "filling": (lambda m, x: x.new_empty(x.shape).copy_(x), "new_empty", "filled in place"),
+    "the largest over tokens": (lambda m, x: x - x.max(1, keepdim=True).values, "max", MIXES),
+    "half filled": (fills_a_part, "exp", "may not have been filled"),
     "an odd power": (lambda m, x: x**1.5, "pow", "power"),
 }
 

@@ -38,10 +38,56 @@ MORE_FAMILIES = {  # as changes for `tiny_config`, with each family's own featur
     "stablelm": GROUPED | {"qk_layernorm": True, "use_parallel_residual": True},
     "glm4": SIZED,
 }
+ROUTED = GROUPED | {"intermediate_size": 48, "num_experts_per_tok": 3}
+ROUTED_IN_GROUPS = GROUPED | {
+    "moe_intermediate_size": 48,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 16,
+}
+GEMMA4_EXPERTS = (
+    SIZED
+    | BOTH_KINDS
+    | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 48}
+    | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "vocab_size_per_layer_input": 101}
+)
+EXPERT_FAMILIES = {  # likewise, with an odd number of experts. What follows a colon names a variant.
+    "mixtral": ROUTED | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen2_moe": ROUTED | {"num_experts": 7, "moe_intermediate_size": 48, "shared_expert_intermediate_size": 80},
+    "qwen3_moe": ROUTED | {"num_experts": 7, "moe_intermediate_size": 48, "head_dim": 32, "norm_topk_prob": True},
+    "olmoe": ROUTED | {"num_experts": 7},
+    "granitemoe": ROUTED | {"num_local_experts": 7, "residual_multiplier": 0.5, "attention_multiplier": 0.2},
+    "gpt_oss": ROUTED | BOTH_KINDS | {"num_local_experts": 7, "head_dim": 16, "max_position_embeddings": 131072},
+    "glm4_moe": ROUTED_IN_GROUPS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": ROUTED_IN_GROUPS | LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 48},
+    "deepseek_v3": ROUTED_IN_GROUPS | LATENT,
+    "gemma4_text": GEMMA4_EXPERTS
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    "gemma4_text:shared": GEMMA4_EXPERTS
+    | {"num_hidden_layers": 4, "layer_types": BOTH_KINDS["layer_types"] * 2}
+    | {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8},
+}
 
 
 def tiny_config(family, **changes):
     return AutoConfig.for_model(family, **TINY | FAMILIES.get(family, {}) | changes)
+
+
+def expert_config(name, **changes):
+    """Returns the tiny config of one of EXPERT_FAMILIES."""
+    return tiny_config(name.partition(":")[0], **EXPERT_FAMILIES[name] | changes)
 
 
 def random_model(config, seed=0, device="cpu"):
@@ -51,9 +97,13 @@ def random_model(config, seed=0, device="cpu"):
     bias, rotation or page. Here projections amplify, so that attention is peaked.
     """
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager")
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
     generator = torch.Generator(device).manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    stored = model.state_dict().keys()  # of buffers, such as the bias with which a router chooses
+    buffers = [(name, each) for name, each in model.named_buffers() if name in stored and each.is_floating_point()]
+    for name, parameter in (*model.named_parameters(), *buffers):
         noise = torch.randn(parameter.shape, generator=generator, device=device)
         if parameter.ndim == 1:
             values = 0.3 * noise + (0 if name.endswith("bias") else 1)
