@@ -39,6 +39,7 @@ class Load:
     paired: bool = False  # whether there is one column for each pair of the tile's
     row_index: Pointer | None = None  # the row to read for each of the tile's
     padding: tuple[int, float] | None = None  # the innermost loop has only so many values, and then this one
+    index_width: int = 1  # the rows that `row_index` names for each of the tile's. Columns run through them in turn.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from soar import ops
 from soar.codegen.expr import (
@@ -33,18 +34,44 @@ Operand = Node | Columns  # what a pointer points to: a value of the graph, or t
 
 
 @dataclass(frozen=True)
+class Indexing:
+    """How an indexed matmul picks its matrices. See `ops.indexed_linear`."""
+
+    experts: int
+    picks: int  # of each row
+    x_per_pick: bool  # whether each pick has its own part of x
+    is_summed: bool
+    # Ids are settled if an earlier matmul that this one depends on has waited for them, and else fresh.
+    ids: Literal["constant", "settled", "fresh"]
+
+    @classmethod
+    def of(cls, matmul: Node) -> "Indexing":
+        x, matrix, ids, *shares = matmul.inputs
+        age = "constant" if ids.is_static else "settled" if _follows_matmul_by(ids, x) else "fresh"
+        return cls(matmul.attrs["experts"], ids.width, x.width > matrix.shape[1], bool(shares), age)
+
+
+def _follows_matmul_by(ids: Node, node: Node) -> bool:
+    """Whether a node's first operands lead back to a matmul with these ids."""
+    while node.traits.kind == "row":
+        node = next(source for source in node.inputs if not source.is_static)
+    return ops.is_indexed(node) and node.inputs[2] is ids
+
+
+@dataclass(frozen=True)
 class Hooks:
     """All that a matmul or row template needs to know of a kernel, tile sizes apart."""
 
-    pointers: tuple[Pointer, ...]
+    pointers: tuple[Pointer, ...]  # a matmul's start with its input, its weights, and any ids and shares
     sections: tuple[Section, ...]
     origin: tuple[str, ...]  # module paths, with * for the layer
-    matrix: tuple[int, ...] = ()  # the shape of a matmul's weights; `pointers` then starts with its input and weights
+    matrix: tuple[int, ...] = ()  # the shape of a matmul's weights, or one expert's
     load: Expr = INPUT  # what is multiplied
     eps: float | None = None  # of the RMSNorm that scales each row of the product
     dtype: str = ""  # in which a matmul multiplies
     weight_format: WeightFormat = DENSE
     x_is_padded: bool = True  # whether a matmul may read its input up to a whole tile of rows
+    indexing: Indexing | None = None
 
     @property
     def weight_parts(self) -> slice:
@@ -67,12 +94,16 @@ class Fused:
     @cached_property
     def prologue(self) -> list[Node]:
         """The nodes that compute a matmul's input."""
-        return self.nodes[: self.nodes.index(self.core)] if self.core else []
+        wanted = set(self.core.inputs if self.core else ())
+        for node in reversed(self.nodes):
+            wanted.update(node.inputs if node in wanted else ())
+        return [node for node in self.nodes if node in wanted]
 
     @cached_property
     def apart(self) -> "tuple[Fused, Fused]":
         """The prologue as a kernel of its own, and the rest."""
-        return Fused(self.prologue, self._users), Fused(self.nodes[len(self.prologue) :], self._users)
+        rest = [node for node in self.nodes if node not in self.prologue]
+        return Fused(self.prologue, self._users), Fused(rest, self._users)
 
     @cached_property
     def origin(self) -> tuple[str, ...]:
@@ -111,14 +142,17 @@ class _Translator:
         weight_format = ops.weight_format(matrix)
         for part, role in zip(matrix.inputs or [matrix], weight_format.roles, strict=True):
             self._pointer(part, role)
+        for operand, role in zip(core.inputs[2:], ("ids", "shares"), strict=False):
+            self._pointer(operand, role)
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
             load = apply("mul", load, self._load(gain, "gain", paired=False))
         ranges, stores = {core: range(core.width)}, defaultdict(list)
-        for node in self.fused.nodes[len(self.fused.prologue) + 1 :]:
-            section = section_of(node, ranges)
-            assert isinstance(section, range), section
-            ranges[node] = section
+        for node in self.fused.nodes:
+            if not ranges.keys().isdisjoint(node.inputs):
+                section = section_of(node, ranges)
+                assert isinstance(section, range), section
+                ranges[node] = section
         for node in self.fused.stored:
             stores[ranges[node]].append(self._store(node, self._value(node, node, ranges[node].step == 2)))
         sections = tuple(Section(columns, tuple(each)) for columns, each in stores.items())
@@ -126,12 +160,13 @@ class _Translator:
             tuple(self._pointers.values()),
             sections,
             self.fused.origin,
-            matrix.shape,
+            (matrix.width // core.attrs.get("experts", 1), matrix.shape[1]),
             load,
             eps=norm.attrs["eps"] if norm else None,
             dtype=matrix.dtype,
             weight_format=weight_format,
             x_is_padded=not self.fused.is_callers(x),
+            indexing=Indexing.of(core) if ops.is_indexed(core) else None,
         )
 
     def _pointer(self, operand: Operand, role: str, key: object = None) -> Pointer:
@@ -162,12 +197,12 @@ class _Translator:
                 return ACCUMULATOR
             case "take" if node.inputs[0] is self.fused.core:
                 return Half(ACCUMULATOR, bool(node.attrs["columns"].index[0] % 2)) if paired else ACCUMULATOR
+            case "take" if node.inputs[0] in self.fused.nodes and node.inputs[0].op == "lookup":
+                return self._lookup(node.inputs[0], paired, node.attrs["columns"])
             case "take":
                 return self._load(node.inputs[0], _role(node.inputs[0], reader), paired, node.attrs["columns"])
             case "lookup":
-                table, index = map(ops.stored_as, node.inputs)
-                pointer, rows = self._pointer(table, "table"), self._pointer(index, index.attrs["name"])
-                return Load("entry", pointer, _in_order(node.width), node.width, paired, rows)
+                return self._lookup(node, paired)
             case "write_kv":
                 value, scales = self._value(node.inputs[0], node, paired), node.inputs[2:]
                 return apply("div", value, self._load(scales[0], "kv_scale", paired)) if scales else value
@@ -188,9 +223,17 @@ class _Translator:
         if (value := ops.scalar_value(node)) is not None and repr(value) != "-0.0":  # which would pass for 0.0
             return Constant(value)
         pointer = self._pointer(node, role)
-        index = _in_order(node.width) if columns is None else columns.strided or self._pointer(columns, "columns")
+        index = self._columns(node, columns)
         name = "value" + pointer.role[1:] if role == "x" else pointer.role
         return Load(name, pointer, index, None if node.is_static else node.width, paired)
+
+    def _lookup(self, node: Node, paired: bool, columns: Columns | None = None) -> Expr:
+        table, index = map(ops.stored_as, node.inputs)
+        pointer, rows = self._pointer(table, "table"), self._pointer(index, index.attrs.get("name", "index"))
+        return Load("entry", pointer, self._columns(node, columns), table.shape[1], paired, rows, None, index.width)
+
+    def _columns(self, source: Node, columns: Columns | None) -> Strided | Pointer:
+        return _in_order(source.width) if columns is None else columns.strided or self._pointer(columns, "columns")
 
     def _rotary(self, node: Node, x: Expr) -> Expr:
         angles, pairs = node.inputs[1], node.attrs["head_size"] // 2

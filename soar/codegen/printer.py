@@ -31,7 +31,7 @@ from soar.runtime.graph.pointwise import POINTWISE
 # A hook may not rebind a template's variable: Triton would take it for a change of type.
 TEMPLATE_NAMES = (
     *("acc", "x", "weights", "rows", "live", "col", "pair", "tile", "k", "squares", "part", "lane", "half"),
-    *("word", "begin", "end", "exceptions"),
+    *("word", "begin", "end", "exceptions", "pick", "expert", "share", "place", "product"),
 )
 
 
@@ -110,10 +110,10 @@ class Printer:
     def _call(self, expr: Apply) -> str:
         formula = POINTWISE[expr.function].triton
         operands = [
-            self._named(operand, "y") if formula.count(f"{{{i}}}") > 1 else f"({self.text(operand)})"
+            self._named(operand, "y") if formula.count(f"{{{i}}}") > 1 else self.text(operand)
             for i, operand in enumerate(expr.operands)
         ]
-        return ast.unparse(ast.parse(formula.format(*operands)))  # drops the parentheses that are not needed
+        return pointwise_text(expr.function, operands)
 
     def _reduce(self, expr: Reduce) -> str:
         values = self.text(expr.operand)
@@ -165,14 +165,21 @@ class Printer:
         if isinstance(load.columns, Pointer):
             column = self._bind("source_col", f"tl.load({load.columns} + {lane}{mask_arguments(inside, other=0)})")
         else:
-            column = _formula(load.columns, lane)
+            column = column_formula(load.columns, lane)
         masks, other = [inside if lane in column or "source_col" in column else None], 0.0
         if load.padding and isinstance(load.columns, Strided):
             masks.append(f"{lane} % {load.columns.loops[-1][0]} < {load.padding[0]}")
             other = load.padding[1]
+        row = rows
+        if load.row_index and load.index_width > 1:
+            column = self._bind("source_col", column)
+            at = f"{load.row_index} + {rows} * {load.index_width} + {column} // {load.stride}"
+            row = self._bind(load.row_index.role, f"tl.load({at}{mask_arguments(live, *masks, other=0)})")
+            column = f"{column} % {load.stride}"
+        elif load.row_index:
+            row = self._row_values(load.row_index, load.row_index.role, load.paired)
         terms = [str(load.pointer), column]
         if load.stride is not None:
-            row = self._row_values(load.row_index, load.row_index.role, load.paired) if load.row_index else rows
             terms.insert(1, _row_start(row, load.pointer, load.stride))
             masks.insert(0, live)
         cast = "" if load.pointer.dtype == "float32" else ".to(tl.float32)"
@@ -251,7 +258,7 @@ def formula(expr: Expr, names: dict[str, str]) -> str:
         case Apply(name="normed"):
             return f"norm({formula(_normalised(expr), names)})"
         case Apply(function="add" | "sub" | "mul" | "div"):
-            return ast.unparse(ast.parse(POINTWISE[expr.function].triton.format(*(f"({text})" for text in inner))))
+            return pointwise_text(expr.function, inner)
         case Apply() | Reduce():
             return f"{expr.function}({', '.join(inner)})"
         case Half():
@@ -264,7 +271,7 @@ def _is_one_column(expr: Expr) -> bool:
     """Whether Triton holds the value as one number a row, which stands for all columns of the tile."""
     match expr:
         case Load(columns=Strided() as columns):
-            return "col" not in _formula(columns, "col")
+            return "col" not in column_formula(columns, "col")
         case Apply():
             return all(map(_is_one_column, expr.operands))
     return isinstance(expr, Constant | Reduce)
@@ -275,7 +282,13 @@ def _normalised(normed: Apply) -> Expr:
     return x.operands[0] if isinstance(x, Apply) and x.name == "centred" else x
 
 
-def _formula(columns: Strided, lane: str) -> str:
+def pointwise_text(function: str, operands: Iterable[str]) -> str:
+    """Returns a function of `POINTWISE` as code, with only the parentheses that it needs."""
+    return ast.unparse(ast.parse(POINTWISE[function].triton.format(*(f"({text})" for text in operands))))
+
+
+def column_formula(columns: Strided, lane: str) -> str:
+    """Returns code for the source of the column `lane`."""
     terms, inner = list[str](), 1
     for depth, (size, stride) in reversed(list(enumerate(columns.loops))):
         if stride and size > 1:

@@ -5,17 +5,20 @@ from typing import Any, NamedTuple
 
 from soar import ops
 from soar.codegen.hooks import Fused
-from soar.codegen.kernels import attention, collectives, dequantise, matmul, rowwise
+from soar.codegen.kernels import attention, collectives, dequantise, indexed, matmul, routing, rowwise
 from soar.codegen.kernels.attention.problem import AttentionProblem
 from soar.codegen.kernels.attention.specialised import SpecialisedAttention
 from soar.codegen.kernels.attention.tiled import TiledAttention
+from soar.codegen.kernels.indexed.grouped import GroupedMatmul
+from soar.codegen.kernels.indexed.matvec import IndexedMatvec
+from soar.codegen.kernels.indexed.problem import IndexedProblem
 from soar.codegen.kernels.matmul.matvec import Matvec
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tiled import TiledMatmul
 from soar.codegen.kernels.schedule import Schedule
 from soar.codegen.source import Call
-from soar.runtime.graph import COLLECTIVES
+from soar.runtime.graph import COLLECTIVES, Node
 from soar.targets import Target
 
 Problem = MatmulProblem | AttentionProblem
@@ -29,6 +32,7 @@ class ScheduledOp(NamedTuple):
 
 SCHEDULED_OPS = {
     MatmulProblem.op: ScheduledOp(matmul.problems, (Matvec(), SpecialisedMatmul(), TiledMatmul())),
+    IndexedProblem.op: ScheduledOp(indexed.problems, (IndexedMatvec(), GroupedMatmul())),
     AttentionProblem.op: ScheduledOp(attention.problems, (SpecialisedAttention(), TiledAttention())),
 }
 SCHEDULES = {schedule.name: schedule for each in SCHEDULED_OPS.values() for schedule in each.schedules}
@@ -41,6 +45,8 @@ def emit(fused: Fused, stage: str, rows: int, target: Target) -> list[Call]:
         return [call for each, tiles in chosen.items() for call in schedule_of(tiles).emit(fused, each, tiles, target)]
     if fused.nodes[0].op in COLLECTIVES:
         return collectives.emit(fused, target)
+    if any(node.traits.kind == "routing" for node in fused.nodes):
+        return [routing.emit(fused, rows, target)]
     if ops.dequantises_rows(fused.nodes[0]):
         return [dequantise.emit_lookup(fused, target)]
     return [rowwise.emit(fused, rows, target)]
@@ -48,7 +54,11 @@ def emit(fused: Fused, stage: str, rows: int, target: Target) -> list[Call]:
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> Sequence[Problem]:
     """Returns the problems for which a kernel needs tiles. One with no matmul or attention has none."""
-    return SCHEDULED_OPS[fused.core.op].problems(fused, stage, rows, target) if fused.core else []
+    return scheduled_op(fused.core).problems(fused, stage, rows, target) if fused.core else []
+
+
+def scheduled_op(core: Node) -> ScheduledOp:
+    return SCHEDULED_OPS[IndexedProblem.op if ops.is_indexed(core) else core.op]
 
 
 def choose(problem: Problem, target: Target) -> Tiles:

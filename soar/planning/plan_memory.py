@@ -11,13 +11,12 @@ from typing import Any
 import networkx as nx
 import sympy
 
-from soar.codegen.sizes import ceil_div
+from soar.codegen.sizes import ceil_div, check_indexable
 from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
 from soar.ops import stored_as
 from soar.planning.bucket_shapes import Bucket, Harness
 from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program
 from soar.runtime.cache.spec import cache_buffer
-from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.columns import Columns
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -159,8 +158,7 @@ def _share_slots(lifetimes: dict[Node | Scratch, range], sizes: dict[Node | Scra
 
 
 def _node_bytes(node: Node, rows: int) -> int:
-    if rows * node.width >= 2**31:  # kernels index activations with 32 bits
-        raise SoarError(f"For this model, max_num_batched_tokens must be under {2**31 // node.width // 1024 * 1024}.")
+    check_indexable(rows, node.width)
     return rows * node.width * ITEM_BYTES[node.dtype]
 
 

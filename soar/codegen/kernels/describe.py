@@ -36,9 +36,11 @@ def formulas(hooks: Hooks) -> list[str]:
     lines = []
     if hooks.matrix:
         weight = f"{hooks.weight_format.name}(weight)" if hooks.weight_format.is_quantised else "weight"
-        lines.append(f"acc = {formula(hooks.load, {'x': 'x' if hooks.eps is None else 'norm(x)'})} @ {weight}.T")
+        x = formula(hooks.load, {"x": "x" if hooks.eps is None else "norm(x)"})
+        product = f"{x} @ {weight}{'[ids]' if hooks.indexing else ''}.T"
+        lines.append(f"acc = sum(shares * {product})" if hooks.indexing and hooks.indexing.is_summed else f"acc = {product}")
     for section in hooks.sections:
-        whole = not hooks.matrix or section.columns.stop - section.columns.start == hooks.matrix[0]
+        whole = not hooks.matrix or section.columns.stop - section.columns.start >= hooks.matrix[0]
         acc = "acc" if whole else f"acc[{section.columns.start}:{section.columns.stop}]"
         for store in section.stores:
             name = ("keys", "values")[store.part] + "[slots]" if isinstance(store, CacheStore) else store.pointer.role

@@ -57,7 +57,7 @@ def schedule_lines(graph: Graph, buckets: list[Bucket], target: Target) -> Itera
             continue
         problems = [each for bucket in body for each in schedules.problems(fused, bucket.stage, bucket.rows, target)]
         yield f"  {_op_text(fused.core)}"
-        for schedule in schedules.SCHEDULED_OPS[fused.core.op].schedules:
+        for schedule in schedules.scheduled_op(fused.core).schedules:
             if rows := {each.rows for each in problems if type(schedules.choose(each, target)) is schedule.tiles_type}:
                 yield f"      {schedule.name}: rows {' and '.join(_runs(rows, {each.rows for each in problems}))}"
             else:

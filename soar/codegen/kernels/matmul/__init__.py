@@ -5,23 +5,29 @@ from dataclasses import replace
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
+from soar.formats.base import DENSE
 from soar.runtime.errors import SoarError
 from soar.targets import Target, targets_with
 
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[MatmulProblem]:
     """Returns the one problem of a matmul. It is the dense one where the weights are dequantised first."""
+    stored = as_stored(fused, rows, target)
+    if stored.weight_format.is_quantised and dequantises_first(stored, target):
+        return [replace(stored, weight_format=DENSE, casts_x=False)]
+    return [stored]
+
+
+def as_stored(fused: Fused, rows: int, target: Target) -> MatmulProblem:
+    """Returns the problem of multiplying by the weights in their own format."""
     assert fused.core
     hooks, _ = fused.translation
-    n, k = hooks.matrix
-    dense = MatmulProblem(rows, n, k, hooks.dtype, bool(fused.prologue), deterministic=target.deterministic)
-    if not hooks.weight_format.is_quantised:
-        return [replace(dense, weight_format=hooks.weight_format)]
-    if (feature := hooks.weight_format.needs) and not getattr(target, feature):
+    (n, k), weights = hooks.matrix, hooks.weight_format
+    if (feature := weights.needs) and not getattr(target, feature):
         remedy = f"Use --target {targets_with(feature)}, or weights in 16 bits."
         raise SoarError(f"{target.name} cannot read {feature.upper()}. {remedy}")
-    stored = replace(dense, weight_format=hooks.weight_format, casts_x=fused.core.inputs[0].dtype != hooks.dtype)
-    return [dense if dequantises_first(stored, target) else stored]
+    casts_x = weights.is_quantised and fused.core.inputs[0].dtype != hooks.dtype
+    return MatmulProblem(rows, n, k, hooks.dtype, bool(fused.prologue), weights, target.deterministic, casts_x)
 
 
 def dequantises_first(problem: MatmulProblem, target: Target) -> bool:

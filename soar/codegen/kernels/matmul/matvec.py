@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import sympy
 
@@ -29,7 +29,10 @@ class MatvecTiles:
     norm_first: ClassVar[bool] = False
 
 
-class Matvec(MatmulSchedule[MatvecTiles]):
+T = TypeVar("T", bound=MatvecTiles)
+
+
+class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
     name = "matvec"
     tiles_type = MatvecTiles
 
@@ -68,7 +71,7 @@ class Matvec(MatmulSchedule[MatvecTiles]):
         return [Call(_source(product.hooks, tiles, target.pdl), programs, tuple(product.arguments))]
 
 
-def fit(tiles: MatvecTiles, problem: MatmulProblem) -> MatvecTiles:
+def fit(tiles: T, problem: MatmulProblem) -> T:
     """Returns tiles whose step takes whole groups of columns, and whole blocks that share a scale."""
     return replace(tiles, k=max(tiles.k, problem.weight_format.column_group, problem.weight_format.scale_block or 1))
 

@@ -19,6 +19,8 @@ def template_values(hooks: Hooks, block_n: int, k_step: int, scope: Scope) -> di
         "dtype": hooks.dtype,
         "N": n,
         "K": k,
+        "col_tiles": ceil_div(n, block_n),
+        "stored_rows": n * (hooks.indexing.experts if hooks.indexing else 1),
         "ragged": ragged,
         "at_exceptions": _load_hook(hooks, Scope(scope.shape, None, "exception_k", prefix="exception_")),
         "sections": print_sections(hooks, block_n, scope),
@@ -35,13 +37,19 @@ def _load_hook(hooks: Hooks, scope: Scope) -> dict[str, object]:
 
 def print_sections(hooks: Hooks, block_n: int, scope: Scope) -> list[PrintedSection]:
     """Prints the stores, guarded ones first: Triton compares what an `if` defines with any earlier variable."""
-    sections = [_section(section, hooks.matrix[0], block_n, scope) for section in hooks.sections]
+    sections = [_section(section, hooks, block_n, scope) for section in hooks.sections]
     return sorted(sections, key=lambda section: not section.guard)
 
 
-def _section(section: Section, n: int, block_n: int, scope: Scope) -> PrintedSection:
-    start, stop = section.columns.start, section.columns.stop
-    width, first = (block_n // 2, "half_col") if scope.accumulator == "half" else (block_n, "first_col")
+def _section(section: Section, hooks: Hooks, block_n: int, scope: Scope) -> PrintedSection:
+    """In an indexed matmul, `first_col` is a row of the stacked weights, and `first_out` the same within one matrix.
+
+    Unless the picks are summed, a section covers the whole of every pick, and each row of the tile has its own `pick`.
+    """
+    n, by_pick = hooks.matrix[0], bool(hooks.indexing and not hooks.indexing.is_summed)
+    start, stop = (0, n) if by_pick else (section.columns.start, section.columns.stop)
+    first = "first_out" if hooks.indexing else "first_col"
+    width, first = (block_n // 2, "half_col") if scope.accumulator == "half" else (block_n, first)
     origin = f"{first} - {start}" if start else first
     lines, masks = [], {}
     for lane, mask, step, is_used in (
@@ -56,6 +64,8 @@ def _section(section: Section, n: int, block_n: int, scope: Scope) -> PrintedSec
             lines.append(f"{lane} = {first_lane} + {scope.lanes(paired=step == 2)}")
         if is_used and tests:
             lines.append(f"{mask} = {tests}")
+        if is_used and by_pick:
+            lines.append(f"{lane} += pick * {n // step}")
     scope = replace(scope, inside=masks["inside"], pair_inside=masks["pair_inside"])
     guard = between(first, start // width * width, stop, ceil_div(n, block_n) * block_n - width + 1)
     return PrintedSection(guard, lines + print_stores(section, scope))

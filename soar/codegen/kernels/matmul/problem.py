@@ -64,11 +64,12 @@ class MatmulTiles(Protocol):
         """Whether a fused RMSNorm runs as a row kernel before the matmul."""
 
 
+P = TypeVar("P", bound=MatmulProblem)
 T = TypeVar("T", bound=MatmulTiles)
 
 
-class MatmulSchedule(Schedule[MatmulProblem, T]):
-    def emit(self, fused: Fused, problem: MatmulProblem, tiles: T, target: Target) -> list[Call]:
+class MatmulSchedule(Schedule[P, T]):
+    def emit(self, fused: Fused, problem: P, tiles: T, target: Target) -> list[Call]:
         calls = []
         if problem.normed and tiles.norm_first:
             norm, fused = fused.apart
@@ -85,7 +86,7 @@ class MatmulSchedule(Schedule[MatmulProblem, T]):
         return calls + self.emit_product(product, problem, tiles, target)
 
     @abstractmethod
-    def emit_product(self, product: Product, problem: MatmulProblem, tiles: T, target: Target) -> list[Call]: ...
+    def emit_product(self, product: Product, problem: P, tiles: T, target: Target) -> list[Call]: ...
 
 
 def _with_dense_weights(hooks: Hooks) -> Hooks:

@@ -52,7 +52,7 @@ class RingTiles:
         return ceil_div(problem.rows, self.m) * ceil_div(problem.n, self.n) * self.split
 
 
-class SpecialisedMatmul(MatmulSchedule[RingTiles]):
+class SpecialisedMatmul(MatmulSchedule[MatmulProblem, RingTiles]):
     name = "specialised_matmul"
     tiles_type = RingTiles
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import TypeVar
 
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.codegen.sizes import ceil_div, power_of_two
@@ -33,6 +34,8 @@ class BlockTiles:
         """Returns how many tiles cover the result."""
         return ceil_div(problem.rows, self.m) * ceil_div(problem.n, self.n)
 
+
+T = TypeVar("T", bound=BlockTiles)
 
 MANY_ROW_TILES = (
     BlockTiles(128, 256, 64, warps=8, stages=4, tma=True),
@@ -87,7 +90,7 @@ def _with_tails(rows: int) -> list[BlockTiles]:
     return [BlockTiles(*shape, flipped=True, tma=True) for shape in shapes if fitting and shape[0] < 256]
 
 
-def fit(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> BlockTiles:
+def fit(tiles: T, problem: MatmulProblem, target: Target) -> T:
     """Returns the nearest tiles that are legal for the problem and fit the target's shared memory."""
     size, weights = ITEM_BYTES[problem.dtype], problem.weight_format
     if problem.deterministic:
@@ -119,7 +122,7 @@ def fit(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> BlockTiles
     return replace(tiles, stages=max(1, min(tiles.stages, stages)))
 
 
-def _in_one_order(tiles: BlockTiles, problem: MatmulProblem) -> BlockTiles:
+def _in_one_order(tiles: T, problem: MatmulProblem) -> T:
     """Returns tiles that use the tensor cores, which add 16 columns at a time, first to last, whatever the tile."""
     tiles = replace(tiles, m=max(tiles.m, 16), split=1, norm_first=True)
     if problem.weight_format.is_quantised:  # smaller tiles take another instruction, for which Triton reorders columns

@@ -20,7 +20,7 @@ from soar.runtime.artifact.plan import Argument
 from soar.targets import Target
 
 
-class TiledMatmul(MatmulSchedule[BlockTiles]):
+class TiledMatmul(MatmulSchedule[MatmulProblem, BlockTiles]):
     name = "tiled_matmul"
     tiles_type = BlockTiles
 
@@ -102,7 +102,7 @@ def _source(hooks: Hooks, tiles: BlockTiles, many_row_tiles: bool, pdl: bool) ->
         scope = Scope(("BLOCK_M", "HALF_N"), "live", accumulator="half")
     values = template_values(hooks, tiles.n, tiles.k * tiles.split, scope)
     values |= {"tiles": tiles, "many_row_tiles": many_row_tiles, "streams_weights": not many_row_tiles}
-    values |= {"sizes": _sizes(hooks, tiles, many_row_tiles), "col_tiles": ceil_div(hooks.matrix[0], tiles.n)}
+    values["sizes"] = _sizes(hooks, tiles, many_row_tiles)
     if tiles.tail:
         assert tiles.flipped and tiles.tma and not (tiles.persistent or tiles.halves) and hooks.eps is None
         values["tail_sections"] = print_sections(hooks, tiles.n, Scope(("TAIL_M", "BLOCK_N"), "live", prefix="tail_"))

@@ -1,0 +1,146 @@
+"""The schedule for any number of rows. A tile holds rows that picked the same expert, and gathers them from x."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+
+import sympy
+
+from soar.codegen.hooks import Hooks
+from soar.codegen.kernels.describe import name_of, pointer_parameters
+from soar.codegen.kernels.indexed import sum_picks
+from soar.codegen.kernels.indexed.matvec import IndexedMatvec
+from soar.codegen.kernels.indexed.problem import IndexedProblem
+from soar.codegen.kernels.matmul import tile_rules
+from soar.codegen.kernels.matmul.printing import template_values
+from soar.codegen.kernels.matmul.problem import MatmulSchedule, Product
+from soar.codegen.printer import Scope
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import Call, Descriptor, Scratch, Signature, Source, Value, descriptor_type, render
+from soar.runtime.artifact.plan import Argument
+from soar.targets import Target
+
+MOST_SCANNED = 1024  # ids that it pays for every program to read
+SORT_BLOCK, SORT_WARPS = 8192, 16
+
+
+@dataclass(frozen=True)
+class GroupedTiles(tile_rules.BlockTiles):
+    """Here `tma` is for the weights alone."""
+
+    sorts_first: bool = False  # an earlier launch lists each expert's rows. Otherwise, each program scans the ids.
+
+
+class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
+    name = "grouped_matmul"
+    tiles_type = GroupedTiles
+
+    def declines(self, problem: IndexedProblem, target: Target) -> str | None:
+        return None if IndexedMatvec().declines(problem, target) else "one row would waste the tensor cores"
+
+    def default(self, problem: IndexedProblem, target: Target) -> GroupedTiles:
+        m = _height(problem)
+        if target.is_interpreted:
+            n, k = (min(power_of_two(size), 1024) for size in (problem.n, problem.k))
+            return fit(GroupedTiles(64, n, k, sorts_first=problem.rows > 64), problem, target)
+        if problem.dtype == "float32":
+            tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
+        elif m <= 64:
+            n = 128 if problem.indexing.ids != "constant" and problem.rows > 4 else 64
+            tiles = GroupedTiles(m, n, 128, stages=3, flipped=True, tma=True)
+        else:
+            tiles = GroupedTiles(m, 128, 64, warps=8, stages=3, tma=True)
+        return fit(replace(tiles, norm_first=True), problem, target)
+
+    def candidates(self, problem: IndexedProblem, target: Target) -> Iterator[GroupedTiles]:
+        """Yields no tiles for float32, like the tiled matmul."""
+        m = _height(problem)
+        if problem.dtype == "float32":
+            return
+        shapes = []
+        if m <= 64:
+            for (n, k, stages), tma in product(((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)):
+                shapes.append(GroupedTiles(m, n, k, 4, stages, flipped=True, tma=tma))
+            shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]
+        if m >= 64:
+            for (height, n, warps, stages), flipped in product(LARGE_TILES, (False, True)):
+                shapes.append(GroupedTiles(height, n, 64, warps, stages, flipped=flipped, tma=True))
+        for tiles, sorts_first in product(shapes, (False, True) if problem.assignments >= 256 else (False,)):
+            yield fit(replace(tiles, sorts_first=sorts_first, norm_first=True), problem, target)
+
+    def emit_product(self, product: Product, problem: IndexedProblem, tiles: GroupedTiles, target: Target) -> list[Call]:
+        before, after = [], []
+        if problem.indexing.is_summed:
+            product, summing = sum_picks.apart(product, problem.rows, target)
+            after.append(summing)
+        hooks, arguments, count = product
+        arguments = [*arguments, count]
+        if tiles.tma:
+            arguments[1] = Descriptor.of(arguments[1], problem.k)
+        experts, scanned = problem.indexing.experts, 0
+        if problem.indexing.ids == "constant":
+            row_tiles = problem.indexing.picks * ceil_div(problem.rows, tiles.m)
+        elif tiles.sorts_first:  # each expert's last tile may hold as little as one row
+            row_tiles = (problem.assignments + min(experts, problem.assignments) * (tiles.m - 1)) // tiles.m
+            before.append(_sort(problem, arguments[hooks.weight_parts.stop], count, target))
+            arguments[hooks.weight_parts.stop] = before[0].arguments[1]
+        else:
+            row_tiles, scanned = experts, power_of_two(problem.assignments)
+        programs = sympy.Integer(row_tiles * ceil_div(problem.n, tiles.n))
+        return [*before, Call(_source(hooks, tiles, scanned, target.pdl), programs, tuple(arguments)), *after]
+
+
+LARGE_TILES = (64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)
+
+
+def _height(problem: IndexedProblem) -> int:
+    """Returns the rows of a tile that holds all of most experts' rows, so that their weights are read once."""
+    usual = ceil_div(problem.assignments, problem.indexing.experts)
+    return max(16, min(power_of_two(min(3 * usual // 2, problem.rows)), 128))
+
+
+def fit(tiles: GroupedTiles, problem: IndexedProblem, target: Target) -> GroupedTiles:
+    """Returns the nearest tiles that are legal for the problem."""
+    weights = problem.weight_format
+    tiles = replace(
+        tiles,
+        n=min(tiles.n, power_of_two(problem.n)),
+        flipped=tiles.flipped or weights.is_quantised,
+        tma=tiles.tma and not weights.is_packed,
+        sorts_first=(tiles.sorts_first or problem.assignments > MOST_SCANNED) and problem.indexing.ids != "constant",
+    )
+    return tile_rules.fit(tiles, problem, target)
+
+
+def _sort(problem: IndexedProblem, ids: Value, count: Argument, target: Target) -> Call:
+    """Returns the launch that lists each expert's assignments. Any one expert has room for all of them."""
+    experts = problem.indexing.experts
+    lists = Scratch(sympy.Integer(4 * experts * (1 + problem.assignments)))
+    block = 1024 if problem.assignments <= 1024 else SORT_BLOCK
+    source = _sort_source(experts, problem.indexing.picks, block, target.pdl)
+    return Call(source, sympy.Integer(experts), (ids, lists, count))
+
+
+@cache
+def _sort_source(experts: int, picks: int, block: int, pdl: bool) -> Source:
+    signature = Signature("sort_by_expert", dict.fromkeys(("ids_ptr", "lists_ptr", "count_ptr"), "*i32"), pdl)
+    warps = min(block // 256, SORT_WARPS)
+    return render("indexed/sort_by_expert", signature, warps, experts=experts, picks=picks, block=block)
+
+
+@cache
+def _source(hooks: Hooks, tiles: GroupedTiles, scanned: int, pdl: bool) -> Source:
+    """`scanned` is the number of ids that a program reads, if it reads them."""
+    assert hooks.indexing
+    renamed = {"ids_ptr": "lists_ptr"} if tiles.sorts_first else {}
+    renamed |= {"weight_ptr": "weight_desc"} if tiles.tma else {}
+    parameters = {renamed.get(name, name): kind for name, kind in pointer_parameters(hooks.pointers).items()}
+    if tiles.tma:
+        parameters["weight_desc"] = descriptor_type(hooks.pointers[1].dtype, tiles.n, tiles.k)
+    signature = Signature(name_of("grouped_matmul", hooks), parameters | {"count_ptr": "*i32"}, pdl)
+    values = template_values(hooks, tiles.n, tiles.k, Scope(("BLOCK_M", "BLOCK_N"), "live"))
+    values |= {"tiles": tiles, "many_row_tiles": False, "streams_weights": bool(scanned), "scanned": scanned}
+    values["padded_experts"] = power_of_two(hooks.indexing.experts)
+    template = "scanned" if scanned else "sorted" if tiles.sorts_first else "by_head"
+    return render(f"indexed/{template}", signature, tiles.warps, tiles.stages, **values)

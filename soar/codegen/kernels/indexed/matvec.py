@@ -1,0 +1,79 @@
+"""The schedule for one row, which reads just the matrices that the row picks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+
+import sympy
+
+from soar.codegen.hooks import Hooks
+from soar.codegen.kernels.describe import name_of, pointer_parameters, uses_pairs
+from soar.codegen.kernels.indexed import sum_picks
+from soar.codegen.kernels.indexed.problem import IndexedProblem
+from soar.codegen.kernels.matmul.matvec import Matvec, MatvecTiles, fit
+from soar.codegen.kernels.matmul.printing import template_values
+from soar.codegen.kernels.matmul.problem import MatmulSchedule, Product
+from soar.codegen.printer import Scope
+from soar.codegen.sizes import ceil_div, power_of_two
+from soar.codegen.source import Call, Signature, Source, render
+from soar.targets import Target
+
+
+@dataclass(frozen=True)
+class PickTiles(MatvecTiles):
+    """A program takes `n` rows of one pick's matrix, or of every pick's if it adds them up."""
+
+
+class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
+    name = "indexed_matvec"
+    tiles_type = PickTiles
+
+    def declines(self, problem: IndexedProblem, target: Target) -> str | None:
+        return Matvec().declines(problem, target)
+
+    def default(self, problem: IndexedProblem, target: Target) -> PickTiles:
+        tiles = PickTiles(**vars(Matvec().default(problem, target)))
+        if target.is_interpreted:
+            return replace(tiles, n=min(tiles.n, 64))
+        if _sums_picks(problem):  # a warp for each pick
+            warps = min(power_of_two(problem.indexing.picks), 8)
+            return fit(PickTiles(1, min(power_of_two(problem.k), 1024), warps), problem)
+        return replace(tiles, n=16, warps=2) if problem.k <= 256 else tiles
+
+    def candidates(self, problem: IndexedProblem, target: Target) -> Iterator[PickTiles]:
+        if not _sums_picks(problem):
+            yield from (PickTiles(**vars(tiles)) for tiles in Matvec().candidates(problem, target))
+            return
+        for n, k, warps in product((1, 2, 4), (256, 512, 1024, 2048), (4, 8)):
+            a_thread = power_of_two(problem.indexing.picks) * n * k // (32 * warps)
+            if k <= max(power_of_two(problem.k), 256) and 8 <= a_thread <= 64 and problem.k <= 16 * k:
+                yield fit(PickTiles(n, k, warps), problem)
+
+    def emit_product(self, product: Product, problem: IndexedProblem, tiles: PickTiles, target: Target) -> list[Call]:
+        summing = []
+        if problem.indexing.is_summed and not _sums_picks(problem):
+            product, call = sum_picks.apart(product, problem.rows, target)
+            summing.append(call)
+        if any(map(uses_pairs, product.hooks.sections)):
+            tiles = replace(tiles, n=max(tiles.n, 2))
+        programs = ceil_div(problem.n, tiles.n) * (1 if _sums_picks(problem) else problem.indexing.picks)
+        source = _source(product.hooks, tiles, target.pdl)
+        return [Call(source, sympy.Integer(programs), tuple(product.arguments)), *summing]
+
+
+def _sums_picks(problem: IndexedProblem) -> bool:
+    """Whether a program adds up the picks. A format's exceptions can be read only for neighbouring rows."""
+    return problem.indexing.is_summed and not problem.weight_format.has_exceptions
+
+
+@cache
+def _source(hooks: Hooks, tiles: PickTiles, pdl: bool) -> Source:
+    assert hooks.indexing
+    signature = Signature(name_of("indexed_matvec", hooks), pointer_parameters(hooks.pointers), pdl)
+    is_summed = hooks.indexing.is_summed
+    values = template_values(hooks, tiles.n, tiles.k, Scope(("1", "BLOCK_OUT" if is_summed else "BLOCK_N"), None))
+    if is_summed:
+        values |= {"listed_rows": "picked_rows", "padded_picks": power_of_two(hooks.indexing.picks)}
+    template = "indexed/summed_matvec" if is_summed else "indexed/matvec"
+    return render(template, signature, tiles.warps, tiles=tiles, streams_weights=True, **values)
