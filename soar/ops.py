@@ -119,10 +119,10 @@ def linear(x: Node, matrix: Node) -> Node:
 
 
 def indexed_linear(x: Node, matrix: Node, ids: Node, experts: int, shares: Node | None = None) -> Node:
-    """A `linear` for each column of `ids`, which is a slot, by the expert that it names. The results lie side by side.
+    """A `linear` for each column of `ids`, which is a pick, by the expert that it names. The results lie side by side.
 
-    `matrix` holds the experts' matrices, one under another. The slots read the same x, or each its own part of it.
-    With `shares`, which has a factor for each slot, the result is the weighted sum of the slots instead.
+    `matrix` holds the experts' matrices, one under another. The picks read the same x, or each its own part of it.
+    With `shares`, which has a factor for each pick, the result is the weighted sum of the picks instead.
     Constant ids give each head of x a matrix of its own.
     """
     assert x.width in (matrix.shape[1], ids.width * matrix.shape[1]) and matrix.width % experts == 0
@@ -133,6 +133,28 @@ def indexed_linear(x: Node, matrix: Node, ids: Node, experts: int, shares: Node 
 
 def is_indexed(node: Node) -> bool:
     return node.op == "linear" and "experts" in node.attrs
+
+
+def picks_apart(matmul: Node) -> int:
+    """Returns how many results of equal width lie side by side in a matmul's. Only an indexed one has several."""
+    return matmul.inputs[2].width if len(matmul.inputs) == 3 else 1
+
+
+def rows_of_every_expert(matmul: Node, columns: np.ndarray) -> np.ndarray:
+    """Returns the rows of a matmul's weights that make some columns of any one pick, along the last axis."""
+    experts = matmul.attrs.get("experts", 1)
+    firsts = np.arange(experts)[:, None] * (matmul.inputs[1].width // experts)
+    return (firsts + columns[..., None, :]).reshape(*columns.shape[:-1], -1)
+
+
+def columns_of_one_pick(matmul: Node, columns: np.ndarray) -> np.ndarray | None:
+    """Returns some columns of a matmul within one pick, if along the last axis they are the same of each in turn."""
+    picks = picks_apart(matmul)
+    if columns.shape[-1] % picks:
+        return None
+    size = matmul.width // picks
+    within = columns.reshape(*columns.shape[:-1], picks, -1) - np.arange(picks)[:, None] * size
+    return None if np.ptp(within, axis=-2).any() else within[..., 0, :]
 
 
 def operand_dtype(core: Node) -> str:

@@ -15,6 +15,7 @@ from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
 from soar.passes.fuse_norms import fuse_norms
 from soar.passes.fuse_pointwise import fuse_pointwise
+from soar.passes.fuse_routing import fuse_routing
 from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
@@ -28,7 +29,9 @@ from soar.passes.recipes import Checkpoint
 from soar.passes.recognise_norms import recognise_norms
 from soar.passes.recognise_rotary import recognise_rotary
 from soar.passes.rewrite import Report
+from soar.passes.route_in_float32 import route_in_float32
 from soar.passes.split_across_ranks import split_across_ranks
+from soar.passes.sum_experts import sum_experts
 from soar.planning.bucket_shapes import Harness, bucket_shapes
 from soar.planning.executable import Executable
 from soar.planning.language_model import engine_harness
@@ -69,6 +72,8 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(recognise_norms),
         _optional(recognise_rotary),
         _optional(pick_rows_early),
+        _required(route_in_float32),
+        _optional(sum_experts),
         _required(split_across_ranks, when=ranks > 1, ranks=ranks),  # here, so that each rank's shares are merged
         _optional(merge_projections, when=can_repack),
         _optional(interleave_weights, when=can_repack),
@@ -76,6 +81,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _required(inline_weight_arithmetic, when=not can_repack),
         _required(pack_weights),
         _optional(fuse_norms),
+        _optional(fuse_routing),
         _optional(fuse_epilogues),
         _optional(fuse_pointwise),
         _required(quantise_weights, when=weight_format is not None, **quantising),

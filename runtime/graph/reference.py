@@ -83,10 +83,10 @@ def linear(node: Node, x: Tensor, weight: Tensor, ids: Tensor | None = None, sha
         return _product(x, weight)
     experts, ids = weight.unflatten(0, (node.attrs["experts"], -1)), ids.long().expand(len(x), -1)
     inputs = x.unflatten(1, (-1, weight.shape[1])).expand(*ids.shape, -1)
-    slots = x.new_empty(*ids.shape, experts.shape[1])
+    picks = x.new_empty(*ids.shape, experts.shape[1])
     for expert in ids.unique():
-        slots[ids == expert] = _product(inputs[ids == expert], experts[expert])
-    return slots.flatten(1) if shares is None else (slots * shares[..., None]).sum(1)
+        picks[ids == expert] = _product(inputs[ids == expert], experts[expert])
+    return picks.flatten(1) if shares is None else (picks * shares[..., None]).sum(1)
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

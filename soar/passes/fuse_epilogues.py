@@ -4,6 +4,7 @@ the KV write.
 
 from collections import deque
 
+from soar import ops
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node
@@ -15,6 +16,8 @@ def fuse_epilogues(graph: Graph, report: Report) -> Graph:
     for matmul in fusion.nodes:
         if matmul.op == "linear":
             _grow(matmul, fusion, report)
+        if ops.is_indexed(matmul):
+            _inline_biases(matmul, fusion, report)
     return graph
 
 
@@ -51,10 +54,29 @@ def _grow(matmul: Node, fusion: Fusion, report: Report) -> None:
                 report.note("epilogue", node, f"it reduces over {node.attrs['group']} columns, which may span tiles")
             continue
         section = section_of(node, sections)
+        if isinstance(section, range) and ops.picks_apart(matmul) > 1 and not _fills_every_pick(node, section, matmul):
+            section = "a tile's rows are of different picks, so it must treat every pick alike"
         if report.record(rule, node, section if isinstance(section, str) else fusion.merge(matmul, node)):
             assert isinstance(section, range)
             sections[node] = section
             candidates.extend(fusion.readers(node))
+
+
+def _fills_every_pick(node: Node, section: range, matmul: Node) -> bool:
+    uses_pairs = section.step == 2 or node.op == "rotary"
+    is_odd = matmul.width // ops.picks_apart(matmul) % 2
+    return (section.start, section.stop) == (0, matmul.width) and not (uses_pairs and is_odd)
+
+
+def _inline_biases(matmul: Node, fusion: Fusion, report: Report) -> None:
+    """Looks experts' biases up where the epilogue adds them, perhaps through a take."""
+    ids = matmul.inputs[2]
+    for lookup in (each for each in fusion.users[ids] if each.op == "lookup" and each.inputs[0].is_static):
+        takes = [user for user in fusion.users[lookup] if user.op == "take" and user.kernel != matmul.kernel]
+        readers = [user for each in (lookup, *takes) for user in fusion.users[each] if user not in takes]
+        if all(user.kernel == matmul.kernel and user.op in POINTWISE for user in readers):
+            for node in (*takes, lookup):
+                report.record("bias", node, fusion.merge(matmul, node))
 
 
 def _rule_name(node: Node, sections: dict[Node, range]) -> str | None:

@@ -3,22 +3,29 @@
 The norm's scale is one factor a row, so the matmul can sum the squares as it reads, and scale its result.
 """
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from soar.passes.analysis.fusion import Fusion
+from soar.passes.analysis.routing import routers
 from soar.passes.matcher import match, op
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node
 
 NORM = op("norm", name="norm")
-PATTERNS = op("linear", op("mul", NORM, "gain"), "matrix"), op("linear", NORM, "matrix")
+NORMED = op("mul", NORM, "gain"), NORM
 BIASED = op("linear", op("add", op("mul", NORM, "gain"), "bias"), "matrix")
 
 
 def fuse_norms(graph: Graph, report: Report) -> Graph:
+    _copy_norms_of_routers(graph)
     fusion = Fusion(graph)
-    for node in fusion.nodes:
-        for found in (found for pattern in PATTERNS for found in match(pattern, node)):
-            prologue = list(dict.fromkeys([node.inputs[0], found.captures["norm"]]))
-            if report.record("norm_into_matmul", node, _obstacle(prologue, found.captures.get("gain"), fusion)):
+    for node in (node for node in fusion.nodes if node.op == "linear"):
+        for prologue, gain in _norms_before(node):
+            obstacle = _obstacle(prologue, gain, fusion)
+            if prologue[0].width > node.inputs[1].shape[1]:
+                obstacle = "each pick reads only a part of the row"
+            if report.record("norm_into_matmul", node, obstacle):
                 for part in prologue:
                     fusion.merge(node, part)
         for found in (found for found in match(BIASED, node) if found.captures["bias"].is_static):
@@ -26,6 +33,25 @@ def fuse_norms(graph: Graph, report: Report) -> Graph:
                 "norm_into_matmul", node, _obstacle([found.captures["norm"]], None, fusion) or "the norm has a bias"
             )
     return graph
+
+
+def _norms_before(matmul: Node) -> Iterator[tuple[list[Node], Node | None]]:
+    """Yields the nodes of the norm that a matmul reads, the last first, and its gain."""
+    for found in (found for pattern in NORMED for found in match(pattern, matmul.inputs[0])):
+        yield list(dict.fromkeys([matmul.inputs[0], found.captures["norm"]])), found.captures.get("gain")
+
+
+def _copy_norms_of_routers(graph: Graph) -> None:
+    """Gives a router and the matmuls beside it a norm each. They cannot be merged, and a shared norm is a launch."""
+    users = graph.users()
+    for router in routers(graph.nodes()):
+        readers = users[router.inputs[0]]
+        are_matmuls = all(each.op == "linear" and each.inputs[0] is router.inputs[0] for each in readers)
+        for prologue, _ in _norms_before(router) if are_matmuls else ():
+            for reader in readers[1:]:
+                last, norm = prologue[0], replace(prologue[-1], inputs=list(prologue[-1].inputs))
+                gained = replace(last, inputs=[norm if each is prologue[-1] else each for each in last.inputs])
+                reader.inputs[0] = norm if last is prologue[-1] else gained
 
 
 def _obstacle(prologue: list[Node], gain: Node | None, fusion: Fusion) -> str | None:

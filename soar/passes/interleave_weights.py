@@ -40,17 +40,26 @@ def _order_in_groups(take: Node, group: int) -> np.ndarray | None:
 def take_before_arithmetic(m: Match) -> Outcome:
     """Moves takes towards the matmul, past its bias and a norm of each head."""
     x, readers = m["x"], m.users[m["x"]]
-    if x.op in ("linear", "take") or not _follows_matmul(x) or not _share_out(readers):
+    if x.op in ("linear", "take") or not (matmul := _matmul_before(x)) or not _share_out(readers):
+        return None
+    if any(ops.columns_of_one_pick(matmul, take.attrs["columns"].index) is None for take in readers):
         return None
     if x.op == "norm" and any(_order_in_groups(take, x.attrs["group"]) is None for take in readers):
         return "it would mix the groups of a norm"
     return {take: _on_columns(x, take) for take in readers}
 
 
-def _follows_matmul(node: Node) -> bool:
-    activations = [source for source in node.inputs if not source.is_static]
+def _matmul_before(node: Node) -> Node | None:
+    if node.op == "linear":
+        return node
+    activations = [source for source in node.inputs if not source.is_static and not _is_bias_of_experts(source)]
     passes_through = (node.op in ("norm", "take") or node.op in POINTWISE) and len(activations) == 1
-    return node.op == "linear" or (passes_through and _follows_matmul(activations[0]))
+    return _matmul_before(activations[0]) if passes_through else None
+
+
+def _is_bias_of_experts(node: Node) -> bool:
+    source, _ = ops.untake(node)
+    return source.op == "lookup" and source.inputs[1].traits.kind == "routing"
 
 
 def _share_out(readers: list[Node]) -> bool:
@@ -66,23 +75,29 @@ def _on_columns(node: Node, take: Node) -> Node:
     return replace(node, inputs=inputs, shape=take.shape)
 
 
-@rule(op("linear", "x", "matrix"))
+@rule(op("linear"))
 def order_rows_by_reader(m: Match) -> Outcome:
+    """Orders the rows of the weights. Experts are all ordered alike, so readers must treat all picks alike."""
     readers = m.users[m.root]
     if not readers or not _share_out(readers):
         return None
     readers = sorted(readers, key=lambda reader: reader.attrs["columns"].index.min())
-    if len(readers) == 2 and readers[0].width == readers[1].width and _meet(readers[0], readers[1], m.users):
-        places = [np.arange(half, 2 * readers[0].width, 2) for half in (0, 1)]
-    else:
-        ends = np.cumsum([reader.width for reader in readers])
-        places = np.split(np.arange(ends[-1]), ends[:-1])
-    order = np.concatenate([reader.attrs["columns"].index for reader in readers])[np.argsort(np.concatenate(places))]
-    if np.array_equal(order, np.arange(m.root.width)):
+    picks = ops.picks_apart(m.root)
+    found = (ops.columns_of_one_pick(m.root, reader.attrs["columns"].index) for reader in readers)
+    wanted = [columns for columns in found if columns is not None]
+    if len(wanted) < len(readers):
         return None
-    ordered = ops.linear(m["x"], ops.take(m["matrix"], order))
-    ordered.module = m.root.module
-    return {reader: ops.take(ordered, place) for reader, place in zip(readers, places, strict=True)}
+    places = np.split(np.arange(sum(map(len, wanted))), np.cumsum([len(columns) for columns in wanted])[:-1])
+    if len(readers) > 1 and readers[0].width == readers[1].width and _meet(readers[0], readers[1], m.users):
+        places[:2] = (np.arange(half, 2 * len(wanted[0]), 2) for half in (0, 1))
+    order = np.concatenate(wanted)[np.argsort(np.concatenate(places))]
+    if np.array_equal(order, np.arange(m.root.width // picks)):
+        return None
+    x, matrix, *indexing = m.root.inputs
+    inputs = [x, ops.take(matrix, ops.rows_of_every_expert(m.root, order)), *indexing]
+    ordered = replace(m.root, inputs=inputs, shape=(m.root.rows, picks * len(order)), lines=())
+    firsts = np.arange(picks)[:, None] * len(order)
+    return {reader: ops.take(ordered, firsts + place) for reader, place in zip(readers, places, strict=True)}
 
 
 def _meet(first: Node, second: Node, users: dict[Node, list[Node]]) -> bool:

@@ -2,7 +2,8 @@
 
 A block, such as attention or an MLP, leaves the residual stream by some matmuls and returns to it by another. That
 closing matmul is split by its inputs, and an all-reduce adds up the ranks' results. `Shares` splits the rest of the
-block to suit. The head is split by vocabulary, and the embedding by width.
+block to suit. The head is split by vocabulary, and the embedding by width. Experts are split inside each one, and
+every rank routes for itself.
 """
 
 import logging
@@ -11,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from soar import ops
+from soar.passes.analysis.routing import routing
 from soar.passes.analysis.shares import Shares, StaysWhole
 from soar.passes.matcher import op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
@@ -43,15 +45,17 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
             return f"its width, {m.root.width}, is no multiple of {ranks}"
         return ops.all_gather(ops.lookup(ops.shard_inputs(m["table"], ranks), m["index"]), ranks)
 
-    @rule(op("linear", "x", "matrix"))
+    @rule(op("linear"))
     def split_block(m: Match) -> Outcome:
         if m.root not in closing:
             return None
+        x, matrix, *indexing = m.root.inputs
+        by_pick = np.arange(x.width).reshape(-1, ranks, matrix.shape[1] // ranks)
         try:
-            x = shares.of(m["x"], np.arange(m["x"].width).reshape(ranks, -1))
+            x = shares.of(x, by_pick.swapaxes(0, 1).reshape(ranks, -1))
         except StaysWhole as reason:
             return str(reason)
-        return ops.all_reduce(replace(m.root, inputs=[x, ops.shard_inputs(m["matrix"], ranks)], dtype="float32"))
+        return ops.all_reduce(replace(m.root, inputs=[x, ops.shard_inputs(matrix, ranks), *indexing], dtype="float32"))
 
     @rule(op("linear", "x", "matrix"))
     def split_head(m: Match) -> Outcome:
@@ -72,7 +76,8 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
 def _find_blocks(nodes: list[Node], tokens: set[Node], heads: set[Node]) -> tuple[set[Node], set[Node]]:
     """Returns the nodes inside blocks, and the matmuls that close them. Tokens reach the stream by no matmul."""
     stream, inner, closing = set[Node](), set[Node](), set[Node]()
-    for node in (node for node in nodes if node.rows == TOKENS and node not in heads):
+    outside = heads | routing(nodes)
+    for node in (node for node in nodes if node.rows == TOKENS and node not in outside):
         if node.op == "linear":
             (closing if node.inputs[0] in inner else inner).add(node)
         elif node in tokens or any(source in stream or source in closing for source in node.inputs):
@@ -91,7 +96,7 @@ def _check_size(ranks: int, cores: list[Node]) -> None:
 
 def _obstacle(ranks: int, cores: list[Node]) -> str | None:
     for core in cores:
-        width = core.inputs[0].width
+        width = core.inputs[1].shape[1] if core.op == "linear" else core.inputs[0].width
         if core.op == "attention":
             heads, kv_heads = width // core.attrs["head_size"], core.attrs["kv_heads"]
             if heads % ranks or (kv_heads % ranks and ranks % kv_heads):

@@ -38,7 +38,9 @@ def formulas(hooks: Hooks) -> list[str]:
         weight = f"{hooks.weight_format.name}(weight)" if hooks.weight_format.is_quantised else "weight"
         x = formula(hooks.load, {"x": "x" if hooks.eps is None else "norm(x)"})
         product = f"{x} @ {weight}{'[ids]' if hooks.indexing else ''}.T"
-        lines.append(f"acc = sum(shares * {product})" if hooks.indexing and hooks.indexing.is_summed else f"acc = {product}")
+        lines.append(
+            f"acc = sum(shares * {product})" if hooks.indexing and hooks.indexing.is_summed else f"acc = {product}"
+        )
     for section in hooks.sections:
         whole = not hooks.matrix or section.columns.stop - section.columns.start >= hooks.matrix[0]
         acc = "acc" if whole else f"acc[{section.columns.start}:{section.columns.stop}]"

@@ -33,7 +33,7 @@ class Shares:
     def _compute(self, node: Node, index: np.ndarray) -> Node:
         match node.op:
             case "linear":
-                return _like(node, index, node.inputs[0], _choose(node.inputs[1], index))
+                return _matmul(node, index)
             case "take":
                 columns, places = _cover(node, node.attrs["columns"].index[index])
                 return ops.take(self.of(node.inputs[0], columns), places)
@@ -71,13 +71,34 @@ class Shares:
         return ops.take(part, places)
 
 
+def _matmul(node: Node, index: np.ndarray) -> Node:
+    """Builds a share of a matmul. A rank has the same rows of every expert."""
+    x, matrix, *indexing = node.inputs
+    columns = ops.columns_of_one_pick(node, index)
+    if columns is None:
+        raise _spans_ranks(node)
+    return _like(node, index, x, _choose(matrix, ops.rows_of_every_expert(node, columns)), *indexing)
+
+
 def _choose(whole: Node, index: np.ndarray) -> Node:
     """Returns columns of a value that every rank has, such as a weight or the cosines of rotary."""
     source, columns = ops.untake(whole)
     index = columns[index]
     if (index != index[0]).any() and source.is_static and ops.weight_names(source):
         return ops.shard(source, index)
+    if (index != index[0]).any() and source.op == "lookup" and source.inputs[0].is_static:
+        return _look_up_pieces(source, index)
     return ops.take(source, _on_every_rank(whole, index))
+
+
+def _look_up_pieces(lookup: Node, index: np.ndarray) -> Node:
+    """Returns columns of a lookup, such as of experts' biases, if rank r wants only the r-th piece of each row."""
+    (table, ids), ranks = lookup.inputs, len(index)
+    piece, rest = divmod(table.shape[1], ranks)
+    if rest or (index // piece % ranks != np.arange(ranks)[:, None]).any():
+        raise _spans_ranks(lookup)
+    within = _on_every_rank(lookup, index // table.shape[1] * piece + index % piece)
+    return ops.take(ops.lookup(ops.shard_inputs(table, ranks), ids), within)
 
 
 def _cover(node: Node, index: np.ndarray, group: int = 1) -> tuple[np.ndarray, np.ndarray]:

@@ -60,7 +60,9 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             return
         shapes = []
         if m <= 64:
-            for (n, k, stages), tma in product(((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)):
+            for (n, k, stages), tma in product(
+                ((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)
+            ):
                 shapes.append(GroupedTiles(m, n, k, 4, stages, flipped=True, tma=tma))
             shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]
         if m >= 64:
@@ -69,7 +71,9 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         for tiles, sorts_first in product(shapes, (False, True) if problem.assignments >= 256 else (False,)):
             yield fit(replace(tiles, sorts_first=sorts_first, norm_first=True), problem, target)
 
-    def emit_product(self, product: Product, problem: IndexedProblem, tiles: GroupedTiles, target: Target) -> list[Call]:
+    def emit_product(
+        self, product: Product, problem: IndexedProblem, tiles: GroupedTiles, target: Target
+    ) -> list[Call]:
         before, after = [], []
         if problem.indexing.is_summed:
             product, summing = sum_picks.apart(product, problem.rows, target)
