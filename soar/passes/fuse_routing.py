@@ -1,4 +1,4 @@
-"""Fuses all the arithmetic between a router and its experts into one launch, such as softmax, top-k and renormalising."""
+"""Fuses the arithmetic between a router and its experts into one launch, such as softmax, top-k and renormalising."""
 
 from collections import deque
 

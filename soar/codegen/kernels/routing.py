@@ -1,6 +1,6 @@
 """The routing kernel. A program holds whole rows in registers, so one launch can rank scores and renormalise them.
 
-Its values are tiles [rows, width padded to a power of two] of float32, which holds any index exactly. Padding lanes hold
+Its values are float32, which holds any index exactly, and their widths are padded to a power of two. Padding lanes hold
 anything, so each op that crosses lanes masks them.
 """
 
