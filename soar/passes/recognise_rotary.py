@@ -8,12 +8,14 @@ import numpy as np
 
 from soar import ops
 from soar.passes.canonicalise import compose_takes, merge_equal_nodes
-from soar.passes.matcher import maybe, op
+from soar.passes.matcher import Found, match, maybe, op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
 from soar.runtime.graph import Graph, Node
 
 STRAIGHT = op("mul", "x", op("take", name="cos"))
 CROSSED = op("mul", op("take", op("concat"), name="partner"), op("take", name="sin"))
+FIRST_HALF = op("sub", op("mul", "x1", "cos"), op("mul", "x2", "sin"))
+SECOND_HALF = op("add", op("mul", "x2", "cos"), op("mul", "x1", "sin"))
 
 
 @rule(op("add", STRAIGHT, CROSSED))
@@ -31,12 +33,45 @@ def rotary(m: Match) -> Outcome:
     order = np.stack([first, second], 1).ravel()
     if not np.array_equal(np.sort(order), np.arange(len(own))) or not np.array_equal(partner[second], own[first]):
         return "its columns do not form pairs"
-    in_turn = np.tile(np.arange(cos.width).repeat(2), len(order) // (2 * cos.width))
-    if sin.width != cos.width or not all(np.array_equal(index[order], in_turn) for index in (angle, sin_angle)):
+    turned = _turned(ops.take(source, own[order]), m.root.dtype, (cos, angle[order]), (sin, sin_angle[order]))
+    return turned if isinstance(turned, str) else ops.take(turned, np.argsort(order))
+
+
+@rule(FIRST_HALF)
+def rotary_by_halves(m: Match) -> Outcome:
+    """Matches x1 * cos - x2 * sin, where the model also computes x2 * cos + x1 * sin."""
+    nearby = (user for product in m.users[m["x1"]] for user in m.users[product])
+    twin = next((node for node in nearby if any(match(SECOND_HALF, node, Found(m.captures, ())))), None)
+    (source, first), (other, second) = ops.untake(m["x1"]), ops.untake(m["x2"])
+    (cos, angle), (sin, sin_angle) = ops.untake(m["cos"]), ops.untake(m["sin"])
+    if twin is None or other is not source or any(node.is_static for node in (source, cos, sin)):
+        return None
+    if not len(first) == len(second) == len(angle) == len(sin_angle):
+        return "its columns do not form pairs"
+    pairs = ops.take(source, np.stack([first, second], 1))
+    turned = _turned(pairs, m.root.dtype, (cos, angle.repeat(2)), (sin, sin_angle.repeat(2)))
+    if isinstance(turned, str):
+        return turned
+    return {half: ops.take(turned, np.arange(odd, pairs.width, 2)) for odd, half in enumerate((m.root, twin))}
+
+
+@rule(op("concat"))
+def rejoin_halves(m: Match) -> Outcome:
+    sources, columns = zip(*map(ops.untake, m.root.inputs), strict=True)
+    if len(set(sources)) > 1 or sources[0].op != "rotary":
+        return None
+    return ops.take(sources[0], np.concatenate(columns))
+
+
+def _turned(pairs: Node, dtype: str, *functions: tuple[Node, np.ndarray]) -> Node | str:
+    """Returns the rotary of `pairs`, given the cosines and then the sines, each with the angle of every column."""
+    (cos, _), (sin, _) = functions
+    in_turn = np.tile(np.arange(cos.width).repeat(2), pairs.width // (2 * cos.width))
+    if sin.width != cos.width or not all(np.array_equal(angle, in_turn) for _, angle in functions):
         return "the pairs of a head do not take the angles in turn"
     angles = ops.concat([cos, sin])
     angles.module, angles.lines = cos.module, cos.lines
-    return ops.take(ops.rotary(ops.take(source, own[order]), angles, 2 * cos.width, m.root.dtype), np.argsort(order))
+    return ops.rotary(pairs, angles, 2 * cos.width, dtype)
 
 
 def _signed_columns(node: Node, source: Node) -> tuple[np.ndarray, np.ndarray] | None:
@@ -76,4 +111,6 @@ def partial_rotary(m: Match) -> Outcome:
 
 
 def recognise_rotary(graph: Graph, report: Report) -> Graph:
-    return merge_equal_nodes(rewrite(graph, [rotary, partial_rotary, compose_takes], report))
+    return merge_equal_nodes(
+        rewrite(graph, [rotary, rotary_by_halves, rejoin_halves, partial_rotary, compose_takes], report)
+    )
