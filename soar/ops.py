@@ -207,28 +207,50 @@ def rotary(x: Node, angles: Node, head_size: int, dtype: str) -> Node:
 
 
 def attention(
-    q: Node, k: Node, v: Node, head_size: int, scale: float, window: int | None, softcap: float | None, dtype: str
+    q: Node,
+    k: Node,
+    v: Node,
+    head_size: int,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    dtype: str,
+    **extras: Node,
 ) -> Node:
-    """Causal attention within one sequence, over the last `window` tokens."""
-    attrs = {"kv_heads": k.width // head_size, "head_size": head_size}
-    return Node("attention", [q, k, v], q.shape, dtype, attrs | {"scale": scale, "window": window, "softcap": softcap})
+    """Causal attention within one sequence, over the last `window` tokens. Values may have a head size of their own.
+
+    The `extras` may be `sinks`, a static score for each query head that takes its share of the softmax and has no
+    value; and `value_queries`, whose products with the values are added to those of q with the keys.
+    """
+    kv_heads = k.width // head_size
+    attrs = {"kv_heads": kv_heads, "head_size": head_size, "value_size": v.width // kv_heads}
+    attrs |= {"scale": scale, "window": window, "softcap": softcap, "extras": tuple(extras)}
+    return Node("attention", [q, k, v, *extras.values()], (q.rows, q.width // k.width * v.width), dtype, attrs)
 
 
-def write_kv(x: Node, slots: Node, layer: int, part: int, head_size: int, dtype: str) -> Node:
-    """Stores each row at its slot in the pool, as a layer's KEYS or VALUES.
+def write_kv(whole: Node, part: int, slots: Node, layer: int) -> Node:
+    """Stores the KEYS or VALUES of the attention `whole` in a layer of the pool, each row at its slot.
 
     If the pool is in FP8, a third input has a scale for each column, which the row is divided by.
     """
-    return Node("write_kv", [x, slots], x.shape, dtype, {"layer": layer, "part": part, "head_size": head_size})
+    x, widths = whole.inputs[1 + part], [each.width for each in whole.inputs[1:3]]
+    attrs = {"layer": layer, "part": part, "head_size": x.width // whole.attrs["kv_heads"], "slot_width": sum(widths)}
+    return Node("write_kv", [x, slots], x.shape, whole.dtype, attrs)
 
 
 def paged_attention(whole: Node, keys: Node, values: Node) -> Node:
     """The attention `whole`, for each sequence of a step, over what `write_kv` has put in the pool.
 
-    If that is in FP8, two more inputs have the scales of keys and values, and `operands` is their dtype once loaded.
+    If that is in FP8, the extras include `key_scale` and `value_scale`, and `operands` is its dtype once loaded.
     """
-    attrs = whole.attrs | {"layer": keys.attrs["layer"]}
-    return Node("paged_attention", [whole.inputs[0], keys, values], whole.shape, whole.dtype, attrs)
+    inputs = [whole.inputs[0], keys, values, *whole.extras.values()]
+    return Node("paged_attention", inputs, whole.shape, whole.dtype, whole.attrs | {"layer": keys.attrs["layer"]})
+
+
+def transpose_heads(matrix: Node, heads: int) -> Node:
+    """A matrix that stacks one for each head, with each of those transposed."""
+    shape = heads * matrix.shape[1], matrix.width // heads
+    return Node("transpose_heads", [matrix], shape, matrix.dtype, {"heads": heads})
 
 
 def shard(static: Node, index: np.ndarray) -> Node:

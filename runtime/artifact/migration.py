@@ -40,8 +40,8 @@ def _migrate_model(model: Json, nodes: list[Json]) -> Json:
     dtypes = model.pop("cache_dtypes", None) or [model["dtype"]] * len(model["caches"])
     windows = {node["attrs"]["layer"]: node["attrs"]["window"] for node in nodes if node["op"] == "paged_attention"}
     caches = [
-        {"heads": heads, "head_size": head_size, "dtype": dtypes[layer], "window": windows[layer]}
-        for layer, (heads, head_size) in enumerate(model["caches"])
+        {"heads": heads, "head_size": size, "value_size": size, "dtype": dtypes[layer], "window": windows[layer]}
+        for layer, (heads, size) in enumerate(model["caches"])
     ]
     return model | {"caches": caches}
 
@@ -87,8 +87,19 @@ def migrate_graph(stored: Any, version: int) -> Json:
     """Format 1 stored only a list of nodes, of which the last was the logits."""
     if version == FORMAT:
         return stored
-    nodes = _with_dequantise(stored)
+    nodes = _with_dequantise([_with_value_size(node) for node in stored])
     return {"nodes": nodes, "outputs": {LOGITS: len(nodes) - 1}}
+
+
+def _with_value_size(node: Json) -> Json:
+    """In format 1 values had the size of keys, and attention's only extras were the scales of an FP8 pool."""
+    attrs = node["attrs"]
+    if node["op"] == "write_kv":
+        attrs = attrs | {"slot_width": 2 * node["shape"][1]}
+    if node["op"] == "paged_attention":
+        extras = ["key_scale", "value_scale"] if len(node["inputs"]) > 3 else []
+        attrs = attrs | {"value_size": attrs["head_size"], "extras": extras}
+    return node | {"attrs": attrs}
 
 
 def _with_dequantise(nodes: list[Json]) -> list[Json]:

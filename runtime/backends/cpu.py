@@ -20,8 +20,8 @@ class HostCache:
 
     def __init__(self, specs: list[CacheSpec], pages: int) -> None:
         self.layers = [
-            torch.empty(parts, heads, pages * tokens, size, dtype=torch.float32)
-            for parts, heads, tokens, size in (spec.page_shape for spec in specs)
+            [torch.empty(heads, pages * tokens, size, dtype=torch.float32) for heads, tokens, size in spec.part_shapes]
+            for spec in specs
         ]
         self.spans: list[tuple[slice, Tensor | slice]] = []  # of the step: its rows, and the slots that they see
 
@@ -30,10 +30,10 @@ class HostCache:
         part[:, slots[:, 0]] = values.unflatten(1, (len(part), -1)).transpose(0, 1)
         return values
 
-    def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor:
-        layer, out = self.layers[node.attrs["layer"]], queries.new_empty(queries.shape)
+    def attend(self, node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+        (keys, values), out = self.layers[node.attrs["layer"]], queries.new_empty(len(queries), node.width)
         for rows, slots in self.spans:
-            out[rows] = reference.attend(node, queries[rows], *layer[:, :, slots])
+            out[rows] = reference.attend(node, queries[rows], keys[:, slots], values[:, slots], sinks)
         return out
 
 

@@ -1,6 +1,5 @@
 """What one layer of a model keeps for a sequence between steps."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -20,21 +19,27 @@ class PagedKV:
 
     heads: int
     head_size: int
+    value_size: int
     dtype: str
     window: int | None = None  # the layer attends to this many of the latest tokens, or else to all
 
     @property
-    def page_shape(self) -> tuple[int, int, int, int]:
-        return 2, self.heads, PAGE_TOKENS, self.head_size  # keys, then values
+    def part_shapes(self) -> list[tuple[int, int, int]]:
+        """The shapes of a page's keys and of its values, which follow them."""
+        return [(self.heads, PAGE_TOKENS, size) for size in (self.head_size, self.value_size)]
+
+    @property
+    def page_items(self) -> int:
+        return self.heads * PAGE_TOKENS * (self.head_size + self.value_size)
 
     @property
     def page_bytes(self) -> int:
-        return math.prod(self.page_shape) * ITEM_BYTES[self.dtype]
+        return self.page_items * ITEM_BYTES[self.dtype]
 
     @property
     def max_pages(self) -> int:
         """The most pages that kernels can reach. TMA sees the layer as a matrix, and its coordinates have 32 bits."""
-        return 2**31 // math.prod(self.page_shape[:-1]) - 1
+        return 2**31 * min(self.head_size, self.value_size) // self.page_items - 1
 
     def bytes_read(self, context: int) -> int:
         """Returns the bytes that the layer reads to decode one token of a sequence."""
@@ -50,7 +55,7 @@ def cache_specs(graph: Graph) -> list[CacheSpec]:
     dtypes = {node.attrs["layer"]: node.dtype for node in nodes if node.op == "write_kv"}
     layers = {node.attrs["layer"]: node.attrs for node in nodes if node.op == "paged_attention"}
     return [
-        PagedKV(attrs["kv_heads"], attrs["head_size"], dtypes[layer], attrs["window"])
+        PagedKV(attrs["kv_heads"], attrs["head_size"], attrs["value_size"], dtypes[layer], attrs["window"])
         for layer, attrs in sorted(layers.items())
     ]
 

@@ -49,6 +49,12 @@ class Node:
         """The number of columns. For a weight, the number of columns that it produces or applies to."""
         return self.shape[0] if self.is_static else self.shape[1]
 
+    @property
+    def extras(self) -> dict[str, "Node"]:
+        """The optional inputs, which come last, by the names that the attribute `extras` gives them."""
+        names = self.attrs.get("extras", ())
+        return dict(zip(names, self.inputs[len(self.inputs) - len(names) :], strict=True))
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)} {self.module}>"
 

@@ -35,6 +35,7 @@ OPS = {
     "literal": Op("static"),
     "quantise": Op("static"),
     "dequantise": Op("static"),
+    "transpose_heads": Op("static"),
     "shard": Op("static"),
     "shard_inputs": Op("static"),
     **dict.fromkeys(POINTWISE, Op("row", inlines=True)),

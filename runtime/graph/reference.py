@@ -23,7 +23,8 @@ class Cache(Protocol):
 
     def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor: ...
 
-    def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor: ...
+    def attend(self, node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+        """Runs `attend` on each sequence. `keys` and `values` are what `write` returned in this step."""
 
 
 class Collectives(Protocol):
@@ -47,9 +48,11 @@ class WholeSequences:
     def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor:
         return values
 
-    def attend(self, node: Node, queries: Tensor, *written: Tensor) -> Tensor:
-        sequences = zip(*(each.split(self._lengths) for each in (queries, *written)), strict=True)
-        return torch.cat([attention(node, *sequence) for sequence in sequences])
+    def attend(self, node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+        keys, values = (each.unflatten(1, (node.attrs["kv_heads"], -1)).transpose(0, 1) for each in (keys, values))
+        lengths = self._lengths
+        sequences = zip(queries.split(lengths), keys.split(lengths, 1), values.split(lengths, 1), strict=True)
+        return torch.cat([attend(node, *sequence, sinks) for sequence in sequences])
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -113,38 +116,50 @@ def rotary(node: Node, x: Tensor, angles: Tensor) -> Tensor:
     return x
 
 
-def attention(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def attention(node: Node, queries: Tensor, *others: Tensor) -> Tensor:
     """Computes attention within one whole sequence."""
-    heads = (node.attrs["kv_heads"], node.attrs["head_size"])
-    return attend(node, queries, keys.unflatten(1, heads).transpose(0, 1), values.unflatten(1, heads).transpose(0, 1))
+    return paged_attention(node, WholeSequences([len(queries)]), queries, *others)
 
 
-def attend(node: Node, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attends from a sequence's last queries [count, width] to its keys and values [KV heads, length, head size]."""
-    count, (kv_heads, length, head_size) = len(queries), keys.shape
+def attend(node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+    """Attends from a sequence's last queries to its keys and values, which are [KV heads, length, size].
+
+    `queries` is [count, KV heads, group, size]. What it has beyond the keys' size scores the values.
+    """
+    (count, kv_heads, group, size), (_, length, head_size) = queries.shape, keys.shape
     window, softcap = node.attrs["window"], node.attrs["softcap"]
-    grouped = queries.reshape(count, kv_heads, -1, head_size).permute(1, 2, 0, 3).flatten(1, 2)
-    scores = (grouped * node.attrs["scale"]) @ keys.mT
+    grouped = queries.permute(1, 2, 0, 3).flatten(1, 2) * node.attrs["scale"]
+    scores = grouped[..., :head_size] @ keys.mT
+    if size > head_size:
+        scores += grouped[..., head_size:] @ values.mT
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if count > 1 or window:
         age = torch.arange(length - count, length)[:, None] - torch.arange(length)
         scores.unflatten(1, (-1, count)).masked_fill_((age < 0) | (age >= (window or length)), -torch.inf)
-    return (scores.softmax(-1) @ values).unflatten(1, (-1, count)).permute(2, 0, 1, 3).flatten(1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(kv_heads, group, 1).repeat_interleave(count, 1)], 2)
+    return (scores.softmax(-1)[..., :length] @ values).unflatten(1, (-1, count)).permute(2, 0, 1, 3).flatten(1)
 
 
 def write_kv(node: Node, cache: Cache, x: Tensor, slots: Tensor, scales: Tensor | None = None) -> Tensor:
     return cache.write(node, x.float() if scales is None else (x / scales).to(torch.float8_e4m3fn).float(), slots)
 
 
-def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, values: Tensor, *scales: Tensor) -> Tensor:
-    if not scales:
-        return cache.attend(node, queries, keys, values)
-    heads, size = node.attrs["kv_heads"], node.attrs["head_size"]
-    of_keys, of_values = (
-        each.view(heads, 1, size).expand(-1, node.width // len(each), -1).flatten() for each in scales
+def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, values: Tensor, *others: Tensor) -> Tensor:
+    extras, kv_heads = dict(zip(node.extras, others, strict=True)), node.attrs["kv_heads"]
+
+    def scaled(x: Tensor, size: str, scale: str) -> Tensor:
+        """Returns x by KV head and query head, times the scales of an FP8 pool."""
+        x = x.unflatten(1, (kv_heads, -1, node.attrs[size]))
+        return x * extras[scale].view(kv_heads, 1, -1) if scale in extras else x
+
+    queries = scaled(queries, "head_size", "key_scale")
+    if "value_queries" in extras:
+        queries = torch.cat([queries, scaled(extras["value_queries"], "value_size", "value_scale")], 3)
+    return scaled(cache.attend(node, queries, keys, values, extras.get("sinks")), "value_size", "value_scale").flatten(
+        1
     )
-    return cache.attend(node, queries * of_keys, keys, values) * of_values
 
 
 REFERENCES: dict[str, Operation] = {
@@ -157,6 +172,7 @@ REFERENCES: dict[str, Operation] = {
     "quantise": lambda node, matrix: format_of(node.attrs).encode(node.attrs["role"], matrix),
     "dequantise": lambda node, *parts: format_of(node.attrs).decode(*parts),
     "literal": lambda node: widened(node.attrs["tensor"]),
+    "transpose_heads": lambda node, matrix: matrix.unflatten(0, (node.attrs["heads"], -1)).mT.flatten(0, 1),
     "take": take,
     "concat": lambda node, *parts: torch.cat(parts, 0 if node.is_static else 1),
     "mean": lambda node, x: x.unflatten(1, (node.width, -1)).mean(2),

@@ -97,6 +97,7 @@ class CacheStore:
     slots: Pointer
     part: int
     head_size: int
+    slot_width: int  # of a token's keys and values together
 
 
 @dataclass(frozen=True)

@@ -187,7 +187,8 @@ class _Translator:
         if node.op != "write_kv":
             return Store(value, self._pointer(node, "out"), node.width, offset)
         slots = self._pointer(node.inputs[1], "slots")
-        return CacheStore(value, self._pointer(node, "kv"), slots, node.attrs["part"], node.attrs["head_size"])
+        layout = (node.attrs[name] for name in ("part", "head_size", "slot_width"))
+        return CacheStore(value, self._pointer(node, "kv"), slots, *layout)
 
     def _value(self, node: Node, reader: Node, paired: bool) -> Expr:
         if node not in self.fused.nodes:

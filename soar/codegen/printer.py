@@ -231,9 +231,11 @@ def strides(sections: Iterable[Section]) -> dict[str, int]:
 
 def _pool_strides(store: CacheStore, section: Section) -> dict[str, int]:
     """Returns the sizes of a layer of the pool. If a kernel writes several, they are numbered as its pointers are."""
-    part = len(section.columns) * PAGE_TOKENS  # the keys of a page, or its values
-    sizes = {"PAGE_STRIDE": 2 * part, "VALUES_OFFSET": part}
-    sizes |= {"HEAD_STRIDE": PAGE_TOKENS * store.head_size, "HEAD_SIZE": store.head_size}
+    width = len(section.columns)
+    key_width = store.slot_width - width if store.part else width
+    head = "VALUE" if width != key_width else "HEAD"
+    sizes = {"PAGE_STRIDE": PAGE_TOKENS * store.slot_width, "VALUES_OFFSET": PAGE_TOKENS * key_width}
+    sizes |= {f"{head}_STRIDE": PAGE_TOKENS * store.head_size, f"{head}_SIZE": store.head_size}
     return {name + store.pointer.role.removeprefix("kv"): size for name, size in sizes.items()}
 
 

@@ -98,6 +98,7 @@ def _attention(
     attention_mask: Tensor | int | str | None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # the sinks
     **others: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask  # some models pass it by that name
@@ -108,4 +109,5 @@ def _attention(
         unsupported.append("later tokens")
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attention(q, k, v, scale, None if unsupported else mask, softcap, ", ".join(unsupported))[None], None
+    window = None if unsupported else mask
+    return attention(q, k, v, scale, window, softcap, s_aux, ", ".join(unsupported))[None], None

@@ -268,7 +268,7 @@ def _index(call: TracedOp) -> View:
 
 
 def _attention(call: TracedOp) -> View:
-    q, k, v, scale, window, softcap, unsupported = call.args
+    q, k, v, scale, window, softcap, sinks, unsupported = call.args
     if unsupported:
         raise Unsupported(f"also takes {unsupported}")
     if not scale > 0:  # kernels scale the scores after they have masked them
@@ -276,11 +276,14 @@ def _attention(call: TracedOp) -> View:
     if not all(isinstance(x, View) and x.token_axis == 0 and x.node.rows == TOKENS for x in (q, k, v)):
         raise Unsupported("attends over something other than the tokens")
     (_, heads, size), (_, kv_heads, key_size) = q.labels.shape, k.labels.shape
-    if k.labels.shape != v.labels.shape or size != key_size or heads % kv_heads:
+    if kv_heads != v.labels.shape[1] or size != key_size or heads % kv_heads:
         raise Unsupported("has queries, keys and values whose heads do not match")
     window = None if window and window >= 2**31 else window  # kernels count tokens in 32 bits
     inputs = q.materialise(), k.materialise(), v.materialise()
-    return call.result(ops.attention(*inputs, size, scale, window, softcap, call.dtype))
+    extras = {} if sinks is None else {"sinks": as_view(sinks).materialise()}
+    if any(extra.shape != (heads,) for extra in extras.values()):
+        raise Unsupported("has sinks that are not one weight for each head")
+    return call.result(ops.attention(*inputs, size, scale, window, softcap, call.dtype, **extras))
 
 
 def _bypass(call: TracedOp) -> View:

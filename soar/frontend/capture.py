@@ -20,17 +20,26 @@ from soar.runtime.errors import SoarError
 
 @torch.library.custom_op("soar::attention", mutates_args=())
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None, unsupported: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    unsupported: str,
 ) -> Tensor:
-    """Marks causal attention in a trace; tensors are [tokens, heads, head size].
+    """Marks causal attention in a trace; tensors are [tokens, heads, head size], and `sinks` has one score a head.
 
     `unsupported` names what else the model's attention takes, so that lowering can refuse it with the module.
     """
     assert not unsupported
-    return plain_attention(q, k, v, scale, window, softcap)
+    return plain_attention(q, k, v, scale, window, softcap, sinks)
 
 
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
     """Computes the same in ordinary torch ops, on any device and with gradients."""
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * scale
@@ -39,7 +48,9 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int |
     positions = torch.arange(len(q), device=q.device)
     age = positions[:, None] - positions
     scores = scores.masked_fill((age < 0) | (age >= (window or len(q))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.float()).to(q.dtype).contiguous()
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(-1, 1, 1).expand(-1, len(q), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v.float()).to(q.dtype).contiguous()
 
 
 @attention.register_fake

@@ -27,21 +27,30 @@ def attention(
     scale: float | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Computes causal attention within one sequence, in the dtype of `v`.
 
-    `q` and the result are [tokens, heads, head size]; `k` and `v` are [tokens, KV heads, head size]. A token sees the
-    last `window` tokens, itself included. Scores are scaled by `scale` (head size ** -0.5), then bounded by `softcap`.
+    `q` is [tokens, heads, head size], and `k` is [tokens, KV heads, head size]. So is `v`, whose head size may differ
+    and is the result's. A token sees the last `window` tokens, itself included. Scores are scaled by `scale` (head
+    size ** -0.5), then bounded by `softcap`. `sinks` [heads] joins each softmax as a score that has no value.
     """
-    if q.ndim != 3 or k.ndim != 3 or k.shape != v.shape or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
+    if (
+        {q.ndim, k.ndim, v.ndim} != {3}
+        or k.shape[:2] != v.shape[:2]
+        or q.shape[2] != k.shape[2]
+        or q.shape[1] % k.shape[1]
+    ):
         raise SoarError("soar.attention takes q [tokens, heads, size], and k and v [tokens, a divisor of heads, size]")
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise SoarError("soar.attention takes sinks of shape [heads]")
     if (window is not None and window < 1) or (softcap is not None and softcap <= 0):
         raise SoarError("soar.attention takes a window and a softcap that are positive, or None")
     scale = q.shape[2] ** -0.5 if scale is None else scale
     q, k = q.to(v.dtype), k.to(v.dtype)
     if torch.compiler.is_exporting():
-        return capture.attention(q, k, v, scale, window, softcap, "")
-    return capture.plain_attention(q, k, v, scale, window, softcap)
+        return capture.attention(q, k, v, scale, window, softcap, sinks, "")
+    return capture.plain_attention(q, k, v, scale, window, softcap, sinks)
 
 
 class OwnModule(nn.Module):

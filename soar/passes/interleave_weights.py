@@ -15,16 +15,16 @@ from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.pointwise import POINTWISE
 
 
-@rule(op("attention", op("take", "q"), op("take", "k"), "v"))
+@rule(op("attention"))
 def skip_head_order(m: Match) -> Outcome:
     """Drops a reordering that queries and keys share, since their dot product is the same in any order."""
-    size = m.root.attrs["head_size"]
-    if m["q"].op != "rotary" or m["k"].op != "rotary":
+    takes = m.root.inputs[:2]
+    if any(take.op != "take" or take.inputs[0].op != "rotary" for take in takes):
         return None
-    orders = [_order_in_groups(take, size) for take in m.root.inputs[:2]]
+    orders = [_order_in_groups(take, m.root.attrs["head_size"]) for take in takes]
     if orders[0] is None or orders[1] is None or (np.vstack([orders[0], orders[1]]) != orders[0][0]).any():
         return "queries and keys order their heads differently"
-    return replace(m.root, inputs=[m["q"], m["k"], m["v"]])
+    return replace(m.root, inputs=[*(take.inputs[0] for take in takes), *m.root.inputs[2:]])
 
 
 def _order_in_groups(take: Node, group: int) -> np.ndarray | None:
@@ -109,6 +109,14 @@ def _meet(first: Node, second: Node, users: dict[Node, list[Node]]) -> bool:
     return bool(reach(first) & reach(second))
 
 
+@rule(op("take", op("norm", "x", name="norm")), shares=True)
+def normalise_again(m: Match) -> Outcome:
+    """Gives a reader its own copy of a norm that another reads in another order, so that one kernel can do both."""
+    if len(m.users[m["norm"]]) == 1 or _order_in_groups(m.root, m["norm"].attrs["group"]) is None:
+        return None
+    return replace(m["norm"], inputs=[replace(m.root, inputs=[m["x"]], dtype=m["x"].dtype)])
+
+
 def interleave_weights(graph: Graph, report: Report) -> Graph:
     graph = rewrite(graph, [skip_head_order, take_before_arithmetic, compose_takes], report)
-    return rewrite(graph, [order_rows_by_reader], report)
+    return rewrite(graph, [order_rows_by_reader, normalise_again], report)

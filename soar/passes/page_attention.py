@@ -1,21 +1,23 @@
 """Turns attention over one whole sequence into attention over the KV pool, for many sequences at once."""
 
-from itertools import count
+from collections.abc import Hashable
 
 from soar import ops
 from soar.passes.matcher import op
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
-from soar.runtime.graph import Graph
+from soar.runtime.graph import Graph, Node
 
 
 def page_attention(graph: Graph, report: Report) -> Graph:
-    slots, layers = ops.step_input("slots"), count()
+    slots = ops.step_input("slots")
+    layers: dict[Hashable, list[Node]] = {}  # the writes of each layer of the pool
 
-    @rule(op("attention", "q", "k", "v"))
+    @rule(op("attention"))
     def read_from_pool(m: Match) -> Outcome:
-        layer, size = next(layers), m.root.attrs["head_size"]
-        keys = ops.write_kv(m["k"], slots, layer, ops.KEYS, size, m.root.dtype)
-        values = ops.write_kv(m["v"], slots, layer, ops.VALUES, size, m.root.dtype)
-        return ops.paged_attention(m.root, keys, values)
+        """Attention that has the keys, values and window of an earlier one reads that one's layer."""
+        key = *m.root.inputs[1:3], m.root.attrs["head_size"], m.root.attrs["window"], m.root.dtype
+        if key not in layers:
+            layers[key] = [ops.write_kv(m.root, part, slots, len(layers)) for part in (ops.KEYS, ops.VALUES)]
+        return ops.paged_attention(m.root, *layers[key])
 
     return rewrite(graph, [read_from_pool], report)

@@ -6,6 +6,7 @@ as it is, and so does one whose keys or values have no bound, or only a very loo
 """
 
 import logging
+from collections import defaultdict
 from functools import partial
 
 import torch
@@ -35,13 +36,17 @@ def quantise_cache(graph: Graph, report: Report, checkpoint: Checkpoint) -> Grap
     """Narrows each layer that suits it. With no checkpoint the weights are random, and keys and values are near 1."""
     assert isinstance(graph, PackedGraph)
     ranges, kept = Ranges(partial(_value_of, graph, checkpoint)), []
-    for attention in (node for node in graph.nodes() if node.op == "paged_attention"):
-        scales = _scales(attention, ranges) if checkpoint else [torch.ones(attention.inputs[1].width)] * 2
-        report.record("cache_to_fp8", attention, scales if isinstance(scales, str) else None)
+    layers = defaultdict(list)  # the attention that reads each
+    for node in (node for node in graph.nodes() if node.op == "paged_attention"):
+        layers[node.attrs["layer"]].append(node)
+    for readers in layers.values():
+        first = readers[0]
+        scales = _scales(readers, ranges) if checkpoint else [torch.ones(write.width) for write in first.inputs[1:3]]
+        report.record("cache_to_fp8", first, scales if isinstance(scales, str) else None)
         if isinstance(scales, str):
-            kept.append(f"The KV cache of {attention.module} stays in {attention.dtype}: {scales}.")
+            kept.append(f"The KV cache of {first.module} stays in {first.dtype}: {scales}.")
         else:
-            _narrow(attention, scales, graph)
+            _narrow(readers, scales, graph)
     if not report.fired:
         raise SoarError(f"No layer of this model suits a kv_cache_dtype of fp8, so leave that out. {kept[0]}")
     for line in kept:
@@ -49,36 +54,45 @@ def quantise_cache(graph: Graph, report: Report, checkpoint: Checkpoint) -> Grap
     return graph
 
 
-def _scales(attention: Node, ranges: Ranges) -> list[Tensor] | str:
+def _scales(readers: list[Node], ranges: Ranges) -> list[Tensor] | str:
     """Returns the scales of keys and of values, or why the layer has none."""
-    written = [write.inputs[0] for write in attention.inputs[1:]]
+    written = [write.inputs[0] for write in readers[0].inputs[1:3]]
     try:
         bounds = [ranges.bound(x) for x in written]
     except Unbounded as error:
         return f"it could saturate FP8, since {error}"
     if any((ranges.bound(x) / ranges.mean_square(x).sqrt()).nanmedian() > MOST_SLACK for x in written):
         return "a scale that rules out saturation would round its usual values towards zero"
-    if not (moved := _score_error(attention, ranges)) <= MOST_SCORE_ERROR:
+    if not (moved := torch.stack([_score_error(attention, ranges) for attention in readers]).max()) <= MOST_SCORE_ERROR:
         return f"its keys are so large that FP8 would move a score by about {moved:.1f}"
     return [torch.exp2((bound * MARGIN / FP8_MAX).log2().ceil().clamp(min=LEAST_EXPONENT)) for bound in bounds]
 
 
-def _score_error(attention: Node, ranges: Ranges) -> float:
-    """Returns what rounding the keys usually does to a score, in the head where that is most."""
-    shape = attention.attrs["kv_heads"], -1, attention.attrs["head_size"]
-    queries, keys = (ranges.mean_square(x).view(shape) for x in (attention.inputs[0], attention.inputs[1].inputs[0]))
-    return ROUNDING * attention.attrs["scale"] * (queries * keys).sum(2).max().sqrt().item()
+def _score_error(attention: Node, ranges: Ranges) -> Tensor:
+    """Returns what rounding the cache usually does to a score, in the head where that is most."""
+    variances = []
+    for queries, write in zip(
+        (attention.inputs[0], attention.extras.get("value_queries")), attention.inputs[1:3], strict=True
+    ):
+        if queries is not None:
+            shape = attention.attrs["kv_heads"], -1, write.attrs["head_size"]
+            squares = ranges.mean_square(queries).view(shape) * ranges.mean_square(write.inputs[0]).view(shape)
+            variances.append(squares.sum(2))
+    return ROUNDING * attention.attrs["scale"] * torch.stack(variances).sum(0).max().sqrt()
 
 
-def _narrow(attention: Node, scales: list[Tensor], graph: PackedGraph) -> None:
-    for part, write, values in zip(("key", "value"), attention.inputs[1:], scales, strict=True):
-        name = f"kv_cache.{write.attrs['layer']}.{part}_scale"
+def _narrow(readers: list[Node], scales: list[Tensor], graph: PackedGraph) -> None:
+    extras = {}
+    for role, write, values in zip(("key_scale", "value_scale"), readers[0].inputs[1:3], scales, strict=True):
+        name = f"kv_cache.{write.attrs['layer']}.{role}"
         graph.recipes[name] = ops.constant(values.numpy())
-        stored = ops.weight(name, (write.width,), "float32")
-        write.inputs, write.dtype = [*write.inputs, stored], FP8
-        attention.inputs = [*attention.inputs, stored]
-    # A GPU widens e4m3 to float16 in one instruction, and to bfloat16 in several.
-    attention.attrs = attention.attrs | {"operands": "float32" if attention.dtype == "float32" else "float16"}
+        extras[role] = ops.weight(name, (write.width,), "float32")
+        write.inputs, write.dtype = [*write.inputs, extras[role]], FP8
+    for attention in readers:
+        # A GPU widens e4m3 to float16 in one instruction, and to bfloat16 in several.
+        operands = "float32" if attention.dtype == "float32" else "float16"
+        attention.inputs = [*attention.inputs, *extras.values()]
+        attention.attrs = attention.attrs | {"operands": operands, "extras": (*attention.attrs["extras"], *extras)}
 
 
 def _value_of(graph: PackedGraph, checkpoint: Checkpoint, static: Node) -> Tensor:

@@ -77,7 +77,7 @@ def test_no_rule_table_or_candidate_changes_the_order_of_a_sum(name):
         found = [
             each
             for kind in kinds
-            for each in choices(AttentionProblem(*kind, 8, 4, size, "bfloat16", deterministic=True))
+            for each in choices(AttentionProblem(*kind, 8, 4, size, size, "bfloat16", deterministic=True))
         ]
         assert len({replace(each, stages=1, tma=False) for each in found}) == 1 and found[0].splits == 1
     assert len({rowwise.choose_tiles(rows, 4096, 128, target) for rows in buckets}) == 1

@@ -148,7 +148,7 @@ def test_later_compiles_use_the_winners_unless_told_not_to(tiny, tmp_path, monke
 def test_older_cards_get_candidates_without_tma(rows):
     problems = (
         MatmulProblem(rows, 6144, 4096, "bfloat16", True),
-        AttentionProblem(rows, "prefill", 8, 4, 128, "bfloat16"),
+        AttentionProblem(rows, "prefill", 8, 4, 128, 128, "bfloat16"),
     )
     for problem in problems:
         found = [schedules.choose(problem, TARGETS["sm86"]), *schedules.candidates(problem, TARGETS["sm86"])]

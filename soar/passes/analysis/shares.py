@@ -60,13 +60,15 @@ class Shares:
 
     def _attention(self, node: Node, index: np.ndarray) -> Node:
         """Builds a share of attention. With fewer KV heads than ranks, several ranks compute the same one."""
-        (q, k, v), size = node.inputs, node.attrs["head_size"]
-        columns, places = _cover(node, index, size)
-        kv_heads, readers = _cover(node, columns[:, ::size] // size // (q.width // k.width))
+        (q, k), head_size, value_size = node.inputs[:2], node.attrs["head_size"], node.attrs["value_size"]
+        columns, places = _cover(node, index, value_size)
+        heads = columns[:, ::value_size] // value_size
+        kv_heads, readers = _cover(node, heads // (q.width // k.width))
         if np.ptp(np.bincount(readers)):
             raise StaysWhole("a rank's KV heads would serve unequal numbers of query heads")
-        kv_columns = _spread(kv_heads, size)
-        part = _like(node, columns, self.of(q, columns), self.of(k, kv_columns), self.of(v, kv_columns))
+        wanted = [_spread(heads, head_size), _spread(kv_heads, head_size), _spread(kv_heads, value_size)]
+        wanted += [_spread(heads, extra.width * value_size // node.width) for extra in node.extras.values()]
+        part = _like(node, columns, *map(self.of, node.inputs, wanted))
         part.attrs = node.attrs | {"kv_heads": kv_heads.shape[1]}
         return ops.take(part, places)
 

@@ -107,7 +107,7 @@ def _results(rig: Rig, trial: Trial, rows: Rows) -> tuple[dict[Node, Tensor], bo
     for node in trial.fused.stored:
         if node.op == "write_kv":
             pool, index = pools.setdefault(node.attrs["layer"], rig.read_pool(node)), rig.pool_index(node, rows.body)
-            results[node] = pool[index].flatten(1)
+            results[node] = pool[index]
             pool[index] = torch.nan
         else:
             results[node] = rig.read(trial.places[node], node, len(_own(node, rows)))

@@ -1,5 +1,6 @@
 """Puts a made-up step on a device, and moves tensors to and from the places that a plan gives them."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -93,21 +94,25 @@ class Rig:
         node = next(iter(parts))
         pool = self.read_pool(node).fill_(torch.nan)
         for part, values in parts.items():
-            pool[self.pool_index(part, np.arange(len(values)))] = values.unflatten(1, (-1, part.attrs["head_size"]))
-        self.write(Argument(_pool_name(node)), node, pool.flatten(1))
+            pool[self.pool_index(part, np.arange(len(values)))] = values
+        self.write(Argument(_pool_name(node)), node, pool)
 
     def clear_pool(self, node: Node) -> None:
         address, nbytes = self.runner.buffers[_pool_name(node)]
         self.runner.device.upload(address, np.full(nbytes, 0xFF, np.uint8))  # NaN, in any float format
 
     def read_pool(self, node: Node) -> Tensor:
-        """Returns the layer that a `write_kv` writes to, as [page, keys or values, head, token, dimension]."""
+        """Returns the layer that a `write_kv` writes to, with a row for each page."""
         pool = self._download(self.runner.buffers[_pool_name(node)], node.dtype)
-        return pool.view(self.runner.pages, *self.runner.model.caches[node.attrs["layer"]].page_shape)
+        return pool.view(-1, self.runner.model.caches[node.attrs["layer"]].page_items)
 
-    def pool_index(self, node: Node, rows: np.ndarray) -> tuple[Tensor, int, slice, Tensor]:
+    def pool_index(self, node: Node, rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Returns where these rows of a `write_kv` lie in what `read_pool` returns."""
+        spec, part = self.runner.model.caches[node.attrs["layer"]], node.attrs["part"]
+        items = torch.arange(spec.page_items).split([math.prod(shape) for shape in spec.part_shapes])[part]
+        by_token = items.view(spec.part_shapes[part]).transpose(0, 1).flatten(1)
         slots = torch.from_numpy(self.slots[rows])
-        return slots // PAGE_TOKENS, node.attrs["part"], slice(None), slots % PAGE_TOKENS
+        return slots[:, None] // PAGE_TOKENS, by_token[slots % PAGE_TOKENS]
 
     def _buffer(self, place: Argument, node: Node, rows: int) -> Buffer:
         address = self.runner.buffers[place.name].address + place.offset

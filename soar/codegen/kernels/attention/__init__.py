@@ -11,19 +11,23 @@ PHASES = {"decode": ["decode"], "split": ["split"], "mixed": ["decode", "prefill
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[AttentionProblem]:
     (node,) = fused.nodes
-    kv_heads, head_size = node.attrs["kv_heads"], node.attrs["head_size"]
+    kv_heads, value_size, window = node.attrs["kv_heads"], node.attrs["value_size"], node.attrs["window"]
     if (fp8 := node.inputs[1].dtype == FP8) and not target.fp8:
         remedy = f"It needs {targets_with('fp8')}, or else leave out --kv-cache-dtype fp8."
         raise SoarError(f"{target.name} cannot read FP8. {remedy}")
+    if stage == "split" and window and window <= target.split_context // 2:
+        stage = "decode"  # so short a context is not worth a merge
     return [
         AttentionProblem(
             rows if phase == "prefill" else min(rows, target.decode_buckets[-1]),
             phase,
             kv_heads,
-            node.width // (kv_heads * head_size),
-            head_size,
+            node.width // (kv_heads * value_size),
+            node.attrs["head_size"],
+            value_size,
             node.dtype,
-            plain=not (node.attrs["window"] or node.attrs["softcap"]),
+            plain=not (window or node.attrs["softcap"]),
+            latent="value_queries" in node.extras,
             fp8=fp8,
             deterministic=target.deterministic,
         )

@@ -25,8 +25,10 @@ class AttentionProblem:
     kv_heads: int
     group: int  # query heads for each KV head
     head_size: int
+    value_size: int
     dtype: str
     plain: bool = True  # whether it has no window and no soft cap
+    latent: bool = False  # whether queries score the values too
     fp8: bool = False  # whether the pool is in FP8
     deterministic: bool = False
 
@@ -38,14 +40,16 @@ class AttentionProblem:
             "fp8": self.fp8,
             "deterministic": self.deterministic,
             f"{self.kv_heads}x{self.group}x{self.head_size}": True,
+            f"values={self.value_size}": self.value_size != self.head_size,
+            "latent": self.latent,
             "limited": self.phase == "prefill" and not self.plain,
             f"{self.phase} rows={self.rows}": True,
         }
         return " ".join(word for word, applies in words.items() if applies)
 
-    def tokens_in(self, height: int, target: Target) -> int:
-        """Returns how many tokens a tile of so many queries holds, with all the heads of a group."""
-        return min(max(1, height // power_of_two(self.group)), target.span_tokens)
+    def tokens_in(self, height: int, target: Target, heads: int = 0) -> int:
+        """Returns how many tokens a tile of so many queries holds, with so many heads or else a whole group."""
+        return min(max(1, height // power_of_two(heads or self.group)), target.span_tokens)
 
 
 class Layer(NamedTuple):
@@ -53,6 +57,7 @@ class Layer(NamedTuple):
 
     kv_heads: int
     head_size: int
+    value_size: int
     scale: float
     window: int | None
     softcap: float | None
@@ -61,30 +66,37 @@ class Layer(NamedTuple):
     q_dtype: str
     pool_dtype: str
     operands: str  # the dtype of the products
+    extras: tuple[str, ...]
+    extra_dtypes: tuple[str, ...]
     origin: tuple[str, ...]
 
     @classmethod
     def of(cls, fused: Fused, problem: AttentionProblem) -> "Layer":
         (node,) = fused.nodes
         queries, pool = node.inputs[:2]
-        settings = [node.attrs[name] for name in ("kv_heads", "head_size", "scale", "window", "softcap")]
+        settings = [node.attrs[name] for name in ("kv_heads", "head_size", "value_size", "scale", "window", "softcap")]
         dtypes = node.dtype, queries.dtype, pool.dtype, ops.operand_dtype(node)
-        return cls._make([*settings, problem.group, *dtypes, fused.origin])
+        extras = tuple(node.extras), tuple(extra.dtype for extra in node.extras.values())
+        return cls._make([*settings, problem.group, *dtypes, *extras, fused.origin])
 
     def input_parameters(self, pool: dict[str, str]) -> dict[str, str]:
         """Returns the parameters that take `input_arguments`, given those for the pool."""
         spans = {"spans_ptr": "*i32", "count_ptr": "*i32", "block_tables_ptr": "*i32", "max_pages": "i32"}
-        return {"q_ptr": pointer_type(self.q_dtype)} | pool | spans
+        extras = {
+            f"{name}_ptr": pointer_type(dtype) for name, dtype in zip(self.extras, self.extra_dtypes, strict=True)
+        }
+        return {"q_ptr": pointer_type(self.q_dtype)} | pool | extras | spans
 
 
 def input_arguments(fused: Fused, problem: AttentionProblem, tma: bool) -> list[Value]:
-    queries, pool, _, *scales = fused.nodes[0].inputs
+    queries, pool, _, *extras = fused.nodes[0].inputs
     spans, count = ("prefill_spans", Step.PREFILLS) if problem.phase == "prefill" else ("decode_spans", Step.DECODES)
     step = Argument(spans), count_of(count), Argument("block_tables"), Argument("max_pages")
-    return [queries, Descriptor(pool, problem.head_size) if tma else pool, *scales, *step]
+    descriptors = [Descriptor(pool, size) for size in dict.fromkeys((problem.head_size, problem.value_size))]
+    return [queries, *(descriptors if tma else [pool]), *extras, *step]
 
 
 def prefill_jobs(problem: AttentionProblem, tokens: int, target: Target) -> sympy.Expr:
-    """Returns how many tiles of so many tokens a full bucket usually has."""
+    """Returns how many tiles of so many tokens a full bucket usually has, if each holds a whole group of heads."""
     spans = sympy.ceiling(ROWS / target.span_tokens) + SPARE_SPANS
     return spans * ceil_div(target.span_tokens, tokens) * problem.kv_heads

@@ -35,6 +35,8 @@ class SpecialisedAttention(Schedule[AttentionProblem, KeyRingTiles]):
             "it takes no window and no soft cap": not problem.plain,
             "it takes keys and values in 16 bits": ITEM_BYTES[problem.dtype] != 2 or problem.fp8,
             "it takes heads of 64 or 128": problem.head_size not in (64, 128),
+            "it takes values of the keys' size, which no query scores": problem.value_size != problem.head_size
+            or problem.latent,
             f"it takes up to {QUERIES} query heads for each KV head": problem.group > QUERIES,
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
@@ -59,5 +61,10 @@ def _source(layer: Layer, tiles: KeyRingTiles, tokens: int, span_tokens: int, pd
     constants = {"KV_HEADS": layer.kv_heads, "GROUP": layer.group, "HEAD_SIZE": layer.head_size}
     constants |= {"PAGE": PAGE_TOKENS, "BLOCK_T": tiles.keys, "STAGES": tiles.stages}
     constants |= {"TOKENS": tokens, "TILES": ceil_div(span_tokens, tokens)}
-    values = {"layer": layer, "constants": constants, "log2_scale": layer.scale / math.log(2)}
+    values = {
+        "layer": layer,
+        "constants": constants,
+        "log2_scale": layer.scale / math.log(2),
+        "log2_e": 1 / math.log(2),
+    }
     return render("attention/specialised", Signature("attend_prefill", parameters, pdl), 4, **values)

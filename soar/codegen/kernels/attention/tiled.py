@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
+from itertools import permutations, product
 
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.attention.problem import AttentionProblem, Layer, input_arguments, prefill_jobs
@@ -24,6 +24,7 @@ from soar.codegen.source import (
 )
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.artifact.state import Step
+from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
 from soar.targets import Target
 
@@ -32,6 +33,8 @@ SPLIT_LOOPS = (128, 4, 1), (128, 4, 3), (64, 4, 3), (64, 4, 5), (32, 2, 3), (32,
 DECODE_LOOPS = (256, 8, 1), (256, 4, 1), *SPLIT_LOOPS, (32, 1, 3)
 # Dequantising takes many instructions, and these spend fewer on the rest.
 FP8_LOOPS = (32, 1, 3), (32, 1, 5), (64, 1, 3), (64, 2, 3), (64, 2, 5), (64, 4, 5)
+MOST_RESULTS = 64 * 512  # of a tile, which take half the registers of eight warps
+MERGED_COLUMNS = 128  # by one program
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class KeyTiles:
     tokens: int = 1  # of queries
     splits: int = 1  # programs that share a context
     tma: bool = False
+    heads: int = 0  # of queries, if not all that share a KV head. It divides their number.
+    prefetch: int = 0  # keys that a program asks L2 for while the kernel before it runs
 
 
 class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
@@ -55,6 +60,8 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         programs = problem.rows * problem.kv_heads
         if problem.deterministic:
             tiles = KeyTiles(64, stages=5, tma=problem.phase == "prefill")
+        elif _is_wide(problem):
+            tiles = _wide_default(problem, target)
         elif problem.phase == "prefill":
             is_tall = programs * problem.group >= 128 * 2 * target.sms and 64 < problem.head_size <= 128
             height = 32 if problem.dtype == "float32" else 128 if is_tall else 64
@@ -77,17 +84,32 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         is_prefill = problem.phase == "prefill"
         source, merge = _sources(Layer.of(fused, problem), tiles, is_prefill, target.span_tokens, target.pdl)
         inputs = input_arguments(fused, problem, tiles.tma)
+        slices = problem.group // (tiles.heads or problem.group)
         if is_prefill:
-            return [Call(source, prefill_jobs(problem, tiles.tokens, target), (*inputs, out))]
-        programs = at_most(ROWS, target.decode_buckets[-1]) * problem.kv_heads * tiles.splits
+            return [Call(source, prefill_jobs(problem, tiles.tokens, target) * slices, (*inputs, out))]
+        programs = at_most(ROWS, target.decode_buckets[-1]) * problem.kv_heads * slices * tiles.splits
         if merge is None:
             return [Call(source, programs, (*inputs, out))]
         heads = ROWS * problem.kv_heads * problem.group
-        shares = Scratch(heads * tiles.splits * problem.head_size * 4), Scratch(heads * tiles.splits * 4)
+        shares = Scratch(heads * tiles.splits * problem.value_size * 4), Scratch(heads * tiles.splits * 4)
+        merges = heads * ceil_div(problem.value_size, MERGED_COLUMNS)
         return [
             Call(source, programs, (*inputs, *shares)),
-            Call(merge, heads, (*shares, Argument("positions"), count_of(Step.TOKENS), out)),
+            Call(merge, merges, (*shares, Argument("positions"), count_of(Step.TOKENS), out)),
         ]
+
+
+def _is_wide(problem: AttentionProblem) -> bool:
+    """Whether a tile of 64 queries has more results than the registers of four warps can hold."""
+    return problem.value_size > 256
+
+
+def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:
+    if problem.phase == "prefill":
+        heads = math.gcd(problem.group, 64)
+        return KeyTiles(32, 8, 3, problem.tokens_in(64, target, heads), tma=True, heads=heads)
+    splits = _splits(problem, target, least=2) if problem.phase == "split" else 1
+    return KeyTiles(32, 8, 3, splits=splits)
 
 
 def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
@@ -111,38 +133,73 @@ def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
 
 
 def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
-    """Returns the nearest tiles that are legal for the problem and fit the target's shared memory."""
-    if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
-        tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target)
-        tiles = KeyTiles(64, stages=tiles.stages, tokens=tokens, tma=tiles.tma)
+    """Returns the nearest tiles that are legal for the problem and fit the target's registers and shared memory."""
     size = ITEM_BYTES[problem.dtype]
-    tma = tiles.tma and target.tma and size == 2 and problem.head_size % (16 if problem.fp8 else 8) == 0
-    row_bytes = power_of_two(problem.head_size) * size
-    room = target.shared_bytes - 2 * power_of_two(max(16, tiles.tokens * problem.group)) * row_bytes
-    while 2 * tiles.keys * row_bytes * tiles.stages > room and tiles.keys > 16:
+    block_d, block_v = power_of_two(problem.head_size), power_of_two(problem.value_size)
+    key_bytes, query_bytes = (block_d + block_v) * size, (block_d + block_v * problem.latent) * size
+    tallest = max(16, min(MOST_RESULTS // block_v, power_of_two(target.shared_bytes // query_bytes + 1) // 4))
+    heads = _most_heads(problem.group, min(tiles.heads or problem.group, tallest))
+    if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
+        tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target, heads)
+        tiles = KeyTiles(
+            32 if _is_wide(problem) else 64, 8 if _is_wide(problem) else 4, tiles.stages, tokens, tma=tiles.tma
+        )
+    tiles = replace(tiles, tokens=min(tiles.tokens, tallest // heads), heads=heads % problem.group)
+    room = target.shared_bytes - 2 * power_of_two(max(16, tiles.tokens * heads)) * query_bytes
+    while tiles.keys * key_bytes * tiles.stages > room and tiles.keys > 16:
         tiles = replace(tiles, stages=2) if tiles.stages > 2 else replace(tiles, keys=tiles.keys // 2)
-    return replace(tiles, tma=tma)
+    tma = tiles.tma and target.tma and _suits_tma(problem)
+    return replace(tiles, tma=tma, prefetch=tiles.prefetch if target.pdl and not tma else 0)
+
+
+def _most_heads(group: int, limit: int) -> int:
+    return max(heads for heads in range(1, limit + 1) if group % heads == 0)
+
+
+def _suits_tma(problem: AttentionProblem) -> bool:
+    """Whether a layer is a matrix of keys and also one of values, each with rows of whole 16 bytes."""
+    sizes = problem.head_size, problem.value_size
+    are_whole_rows = all(problem.kv_heads * PAGE_TOKENS * one % other == 0 for one, other in permutations(sizes))
+    return ITEM_BYTES[problem.dtype] == 2 and are_whole_rows and math.gcd(*sizes) % (16 if problem.fp8 else 8) == 0
 
 
 @cache
 def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl: bool) -> tuple[Source, Source | None]:
     """Returns the kernel, and the one that merges its splits, if it has any."""
-    block_d = power_of_two(max(layer.head_size, 16))
+    block_d, block_v = (power_of_two(max(size, 16)) for size in (layer.head_size, layer.value_size))
+    block_h, heads, keys_of_page = (
+        tiles.heads or layer.group,
+        layer.kv_heads * layer.group,
+        layer.kv_heads * PAGE_TOKENS,
+    )
+    constants: dict[str, float] = {"HEADS": heads, "HEAD_SIZE": layer.head_size, "VALUE_SIZE": layer.value_size}
+    constants |= {"PAGE": PAGE_TOKENS, "PAGE_STRIDE": keys_of_page * (layer.head_size + layer.value_size)}
+    constants |= {"VALUES_OFFSET": keys_of_page * layer.head_size, "BLOCK_H": block_h, "HEAD_TILES": heads // block_h}
+    constants |= {"BLOCK_M": power_of_two(max(tiles.tokens * block_h, 16)), "BLOCK_T": tiles.keys}
+    constants |= {"BLOCK_D": block_d, "BLOCK_V": block_v, "SCALE": (layer.softcap or layer.scale) / math.log(2)}
+    if prefill:
+        constants |= {"TOKENS": tiles.tokens, "TILES": ceil_div(span_tokens, tiles.tokens)}
+    if tiles.splits > 1:
+        constants["SPLITS"] = tiles.splits
+    line = 128 // ITEM_BYTES[layer.pool_dtype]
     values = {
         "layer": layer,
         "tiles": tiles,
         "prefill": prefill,
-        "tiles_per_span": ceil_div(span_tokens, tiles.tokens),
-        "block_m": power_of_two(max(tiles.tokens * layer.group, 16)),
+        "peels": prefill or (tiles.tma and layer.value_size > 128),
+        "constants": constants,
+        "block_h": block_h,
         "block_d": block_d,
+        "block_v": block_v,
+        "lines": (line, ceil_div(block_d, line), ceil_div(block_v, line)),
         "fp8": layer.pool_dtype == FP8,
-        "log2_scale": (layer.softcap or layer.scale) / math.log(2),
+        "log2_e": 1 / math.log(2),
     }
     pool = {"kv_ptr": pointer_type(layer.pool_dtype)}
     if tiles.tma:
         pool = {"kv_desc": descriptor_type(layer.pool_dtype, tiles.keys, block_d)}
-    if layer.pool_dtype == FP8:
-        pool |= {"key_scale_ptr": "*fp32", "value_scale_ptr": "*fp32"}
+    if tiles.tma and layer.value_size != layer.head_size:
+        pool["values_desc"] = descriptor_type(layer.pool_dtype, tiles.keys, block_v)
     inputs = layer.input_parameters(pool)
     out = {"out_ptr": pointer_type(layer.dtype)}
     if tiles.splits == 1:
@@ -150,7 +207,9 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
         return render("attention/tiled", signature, tiles.warps, tiles.stages, **values), None
     shares = {"partial_ptr": "*fp32", "log_weight_ptr": "*fp32"}
     merge = Signature("merge_splits", shares | {"positions_ptr": "*i32", "count_ptr": "*i32"} | out, pdl)
+    columns = min(block_v, MERGED_COLUMNS)
+    merging = {"layer": layer, "tiles": tiles, "columns": columns, "col_tiles": ceil_div(layer.value_size, columns)}
     return (
         render("attention/tiled", Signature("attend_split", inputs | shares, pdl), tiles.warps, tiles.stages, **values),
-        render("attention/merge_splits", merge, 4 if tiles.splits * block_d > 1024 else 1, **values),
+        render("attention/merge_splits", merge, 4 if tiles.splits * columns > 1024 else 1, **merging),
     )
