@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +14,9 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
+from soar.models.conversion import Source, assemble
 from soar.models.files import check_present, read_json
+from soar.models.lazy import Assembly
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.errors import SoarError
 from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
@@ -59,39 +63,59 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
     return held | {key: shards[file][key] for key, file in index.items()}
 
 
-def bind_weights(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Returns a stored tensor for every name in `lm.state_dict()`. Tied names share one."""
-    wanted, stored = lm.state_dict(), _rename(lm, tensors)
-    if unused := _not_ignored(lm, stored.keys() - wanted.keys()):
+def bind_weights(
+    lm: PreTrainedModel, tensors: Mapping[str, StoredTensor], needed: Collection[str] | None = None
+) -> dict[str, Assembly]:
+    """Returns how each name in `lm.state_dict()` is stored, or each of those that are `needed`. Tied names share one.
+
+    A module of which nothing is needed, such as a vision tower, may be stored in any way, or not at all.
+    """
+    state, groups = lm.state_dict(), _tied_groups(lm)
+    wanted = set(state) if needed is None else state.keys() & needed
+    wanted |= {name for names in groups if wanted.intersection(names) for name in names}
+    idle = {path for name in state for path in _lineage(name)} - {path for name in wanted for path in _lineage(name)}
+    stored = _convert(lm, tensors, lambda name: idle.isdisjoint(_lineage(name)))
+    if unused := _not_ignored(lm, stored.keys() - state.keys()):
         raise SoarError(
             f"The checkpoint holds {_some(unused)}, which {type(lm).__name__} would not use. "
             "Check that config.json belongs to these weights, and that they are not quantised."
         )
-    for names in _tied_groups(lm):
+    for names in groups:
         if held := [stored[name] for name in names if name in stored]:
             stored |= dict.fromkeys(names, held[0])
-    if missing := wanted.keys() - stored.keys():
+    if missing := wanted - stored.keys():
         raise SoarError(
             f"The checkpoint lacks {_some(missing)}. Check that it is a whole language model, "
             "and that config.json (tie_word_embeddings, for a missing head) belongs to it."
         )
-    for name, parameter in wanted.items():
-        tensor = stored[name]
-        if parameter.is_floating_point() and tensor.dtype not in (*FLOAT_DTYPES, FP8):
-            raise SoarError(f"{name} is stored as {tensor.dtype}, which SOAR cannot read. Use the unquantised model.")
-        if tensor.shape != tuple(parameter.shape):
-            raise SoarError(
-                f"{name} has shape {tensor.shape} in {tensor.path.name}, but config.json implies "
-                f"{tuple(parameter.shape)}. Check that the config belongs to these weights."
-            )
-    return {name: stored[name] for name in wanted}
+    bound = {name: stored[name] for name in state if name in wanted}
+    for name, assembly in bound.items():
+        _check_fits(name, assembly, state[name])
+    return bound
 
 
 def tied_copies_differ(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> bool:
     """Returns whether the checkpoint stores different values under names that `lm` ties."""
-    stored = _rename(lm, tensors)
-    groups = ([stored[name] for name in names if name in stored] for names in _tied_groups(lm))
+    tied = _tied_groups(lm)
+    stored = _convert(lm, tensors, {name for names in tied for name in names}.__contains__)
+    groups = ([stored[name].parts[0] for name in names if name in stored] for names in tied)
     return any(not _equal(copies[0], other) for copies in groups for other in copies[1:])
+
+
+def _lineage(name: str) -> Iterator[str]:
+    """Yields the path of each module that holds a parameter, and then its own."""
+    return accumulate(name.split("."), "{}.{}".format)
+
+
+def _check_fits(name: str, assembly: Assembly, parameter: torch.Tensor) -> None:
+    for part in assembly.parts:
+        if parameter.is_floating_point() and part.dtype not in (*FLOAT_DTYPES, FP8):
+            raise SoarError(f"{name} is stored as {part.dtype}, which SOAR cannot read. Use the unquantised model.")
+    if assembly.shape != tuple(parameter.shape):
+        raise SoarError(
+            f"{name} has shape {assembly.shape} in {assembly.parts[0].path.name}, but config.json implies "
+            f"{tuple(parameter.shape)}. Check that the config belongs to these weights."
+        )
 
 
 def _read_shard(path: Path) -> dict[str, StoredTensor]:
@@ -113,24 +137,33 @@ def _remedy_for_no_weights(folder: Path) -> str:
     return f"Download the weights, or compile with --random-weights. If they exist only as .bin files, {resave}"
 
 
-def _rename(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """Returns the tensors under the model's names, by transformers' own rules."""
-    rules, wanted, prefix = get_model_conversion_mapping(lm), lm.state_dict(), lm.base_model_prefix
+def _convert(
+    lm: PreTrainedModel, tensors: Mapping[str, StoredTensor], matters: Callable[[str], bool]
+) -> dict[str, Assembly]:
+    """Returns the tensors under those of the model's names that matter, by transformers' own rules."""
+    rules, state, prefix = get_model_conversion_mapping(lm), lm.state_dict(), lm.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    keys: dict[str, str] = {}
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    found: list[tuple[str, str, Assembly]] = []  # a name, a key that it comes from, and how
+    sources: dict[str, list[Source]] = defaultdict(list)
     for key in sorted(tensors, key=dot_natural_key):  # some rules fire only after another has
-        name, converter = rename_source_key(key, renamings, converters, prefix, wanted)
-        if name not in wanted and key in wanted:
-            name, converter = key, None
-        if converter is not None and name in wanted:
-            raise SoarError(
-                f"{key} must be merged or reshaped to give {name}, which SOAR cannot do. Load the model "
-                "with transformers, and save it with save_pretrained(..., save_original_format=False)."
-            )
+        name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if matters(name) and pattern is not None and name in state:
+            sources[name].append(Source(key, pattern, tensors[key]))
+        elif matters(name):
+            # The experts of a layer that the model lacks all have one name.
+            found.append((name, key if pattern is None else name, Assembly.of(tensors[key])))
+    for first, own in sources.items():
+        made = assemble(lm, first, by_pattern[own[0].pattern], own)
+        found += [(name, own[0].key, assembly) for name, assembly in made.items()]
+    keys: dict[str, str] = {}
+    for name, key, _ in found:
         if keys.setdefault(name, key) != key:
             raise SoarError(f"The checkpoint holds {name} twice, as {keys[name]} and {key}. Remove one.")
-    return {name: tensors[key] for name, key in keys.items()}
+    return {name: assembly for name, _, assembly in found}
 
 
 def _not_ignored(lm: PreTrainedModel, unused: set[str]) -> list[str]:

@@ -50,7 +50,7 @@ def read_config(file: Path, name: str) -> PreTrainedConfig:
     """Returns the checked config of the model that the user calls `name`."""
     settings = read_json(file)
     if is_fp8(settings.get("quantization_config")):
-        settings[PUBLISHED_IN_FP8] = bool(settings.pop("quantization_config"))
+        settings[PUBLISHED_IN_FP8] = settings.pop("quantization_config")
     _check_supported(settings, name)
     _check_dtype(settings, file)
     _check_rope(settings, file)

@@ -13,7 +13,7 @@ from soar.models.config import PUBLISHED_IN_FP8, read_config
 from soar.models.files import ADAPTER_FILE, CONFIG_FILE, find_files, read_json
 from soar.models.hub import Snapshot, explain_hub_errors
 from soar.models.kinds import skeleton
-from soar.models.quantised import Scales, split_scales
+from soar.models.quantised import Fp8Tensors, split_scales
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
 
@@ -25,11 +25,7 @@ class ModelFolder:
     path: Path
     config: PreTrainedConfig
     tensors: dict[str, StoredTensor]  # by checkpoint key
-    scales: Scales
-
-    @property
-    def is_fp8(self) -> bool:
-        return bool(self.scales) if self.tensors else getattr(self.config, PUBLISHED_IN_FP8, False)
+    in_fp8: Fp8Tensors
 
 
 def open_model(
@@ -54,12 +50,12 @@ def open_model(
                 snapshot.fetch_weights()
     else:
         raise SoarError(f"The folder '{name}' does not exist. Give a model folder, or a hub id like Qwen/Qwen3-0.6B.")
-    tensors, scales = split_scales(read_checkpoint(path) if weights else {})
+    tensors, in_fp8 = split_scales(read_checkpoint(path) if weights else {}, getattr(config, PUBLISHED_IN_FP8, {}))
     if weights:
         _check_one_set_of_weights(path, config)
     if _has_own_head(config, tensors):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return ModelFolder(path, config, tensors, scales)
+    return ModelFolder(path, config, tensors, in_fp8)
 
 
 def _read_config(path: Path, name: str) -> PreTrainedConfig:

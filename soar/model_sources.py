@@ -16,6 +16,7 @@ from torch import nn
 
 from soar import pipeline
 from soar.dump import Dump
+from soar.export.checkpoint import read_weights
 from soar.export.weights import write_weights
 from soar.formats import FORMATS
 from soar.formats.base import QuantisedFormat
@@ -25,15 +26,13 @@ from soar.frontend.capture import capture
 from soar.frontend.lower import lower
 from soar.frontend.own_module import OwnModule
 from soar.models.folder import ModelFolder, open_model
-from soar.models.quantised import grid
 from soar.models.text import export_text, export_tokenizer
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
-from soar.passes.published_weights import Grids, scales_name
+from soar.passes.published_weights import CODES, SCALES
 from soar.passes.recipes import Checkpoint
 from soar.passes.rewrite import Report
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
-from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.cache.spec import cache_specs
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
@@ -77,24 +76,17 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
     config = folder.config
     dtype = _stored_dtype(folder) if options.dtype == "auto" else options.dtype
     model = CausalLM(config, dtype)
-    checkpoint, grids = read_weights(model, folder) if folder.tensors else ({}, {})
-    weights = pipeline.Weights(checkpoint, grids, weight_format(options.weight_format, dtype, folder.is_fp8))
-    graph = pipeline.optimise(captured_graph(model, dtype), options, dump, weights)
+    graph = captured_graph(model, dtype)
+    needed = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
+    checkpoint, published = read_weights(model, folder, needed, options.tensor_parallel_size or 1)
+    weights = pipeline.Weights(checkpoint, published, weight_format(options.weight_format, dtype, bool(published)))
+    graph = pipeline.optimise(graph, options, dump, weights)
     info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None), options)
     if model.cap and model.cap.length <= info.max_length:
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
         info = replace(info, max_length=model.cap.length)
     write_files = partial(_write_files, info, graph, checkpoint, partial(export_text, folder))
     return Optimised(info, graph, bool(checkpoint), sorted(set(options.disable_pass)), write_files)
-
-
-def read_weights(model: CausalLM, folder: ModelFolder) -> tuple[Checkpoint, Grids]:
-    """Returns what the graph's weights may name, with the scales of those that are in FP8."""
-    tensors = model.tensors(folder.tensors)
-    stored = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
-    scales = {name: folder.scales[tensor] for name, tensor in stored.items() if tensor in folder.scales}
-    named = {scales_name(name): each for name, each in scales.items()}
-    return tensors | named, {name: grid(each) for name, each in scales.items()}
 
 
 def from_module(module: nn.Module, options: CompileOptions, dump: Dump) -> Optimised:
@@ -181,8 +173,8 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, op
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
     length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
-    scales = set(map(scales_name, weights))
-    parameters = sum(math.prod(shape) for name, shape in weights.items() if name not in scales)
+    sizes = {name.removesuffix(CODES): math.prod(shape) for name, shape in weights.items() if not name.endswith(SCALES)}
+    parameters = sum(sizes.values())
     return ModelInfo(name, dtype, vocab_size, length, parameters, cache_specs(graph), options.tensor_parallel_size or 1)
 
 

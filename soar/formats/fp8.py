@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FP8_MAX = 448.0
+MIN_BLOCK = 32  # columns that share a scale
 RANDOM_DEVIATION = 128.0  # of a random matrix, before its scales
 
 
@@ -44,10 +45,8 @@ class Fp8(QuantisedFormat):
         return scales if role == "weight_scale" else (rows / scales).to(torch.float8_e4m3fn).float()
 
     def decode(self, *parts: "Tensor") -> "Tensor":
-        """Cuts the matrix into as many equal blocks as there are scales, so it reads a checkpoint's grid too."""
-        values, scales = parts
-        blocks = values.float().reshape(len(scales), -1, scales.shape[1], values.shape[1] // scales.shape[1])
-        return (blocks * scales[:, None, :, None]).view(values.shape)
+        codes, scales = parts
+        return (codes.float().unflatten(1, (scales.shape[1], -1)) * scales[:, :, None]).flatten(1)
 
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
         scale = shape[1] ** -0.5 / RANDOM_DEVIATION

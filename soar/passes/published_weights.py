@@ -1,64 +1,66 @@
-"""Carries the scales of a checkpoint in FP8 through the merging, reordering and splitting of its matrices."""
+"""Carries the scales of a checkpoint in FP8 through the merging, reordering and splitting of its matrices.
 
-from collections.abc import Mapping
+In a recipe, a published matrix's own name stands for its dequantised values, so every recipe is right as it is. Its
+codes and its scales have names of their own, and this module rewrites a recipe to keep them.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from soar import ops
-from soar.formats.fp8 import Fp8
-from soar.runtime.errors import SoarError
-from soar.runtime.graph import Node
+from soar.formats.fp8 import MIN_BLOCK, Fp8
+from soar.runtime.graph import Node, in_order
 from soar.runtime.graph.dtypes import FP8
 
-Grids = Mapping[str, tuple[int, int]]  # for each matrix that a checkpoint has in FP8, the shape of its scales
+Published = Mapping[str, Fp8]  # the format of each matrix that a checkpoint has in FP8
+Grids = Published
+CODES, SCALES = ":codes", ":scales"  # after the matrix's name. The scales have a row for each of its rows.
+MOVES_ROWS = ("weight", "take", "concat", "shard", "shard_inputs")
 
 
-def scales_name(matrix: str) -> str:
-    """Returns the name by which recipes know a published matrix's scales."""
-    return Fp8().tensor_names(matrix)[1]
+def published_format(width: int, blocks: Iterable[int], ranks: int) -> Fp8:
+    """Returns the format of rows of this width, in whose parts so many columns share a scale.
+
+    Kernels need whole blocks. So if a row or a rank's share of it ends within one, each block becomes several.
+    """
+    if not (blocks := [block for block in blocks if block < width]):
+        return Fp8()
+    block = math.gcd(*blocks, width, 1 << width.bit_length())  # a power of two
+    on_a_rank = math.gcd(block, width // math.gcd(width, ranks))
+    return Fp8(on_a_rank if on_a_rank >= MIN_BLOCK else block)
 
 
-def is_published(recipe: Node, grids: Grids) -> bool:
-    return any(name in grids for name in ops.weight_names(recipe))
+def published_formats(recipe: Node, published: Published) -> set[Fp8 | None]:
+    """Returns the formats of the weights that a recipe reads, with None for any that is not in FP8."""
+    return {published.get(name) for name in ops.weight_names(recipe)}
 
 
-def published_parts(matrix: Node, recipe: Node, users: list[Node], grids: Grids) -> tuple[Fp8, list[Node]]:
-    """Returns the format of a matrix that is made of published ones, and a recipe for each of its parts."""
-    if any(user.op != "linear" for user in users):
-        name = matrix.attrs["name"]
-        raise SoarError(f"{name} is in FP8, which SOAR reads only in a matrix product. Use the unquantised model.")
-    scales = _scales(recipe, grids)
-    return Fp8.with_scales(recipe.shape[1], scales.shape[1]), [replace(recipe, dtype=FP8), scales]
+def published_parts(recipe: Node, published: Published) -> tuple[Fp8, list[Node]] | str:
+    """Returns the format of a matrix that is made of published ones and the recipe of each part, or why it has none."""
+    weight_format, *others = published_formats(recipe, published)
+    if others or weight_format is None:
+        return "it is merged with matrices that are not quantised alike"
+    steps, block = in_order([recipe]), weight_format.block
+    if any(step.op not in MOVES_ROWS or step.attrs.get("transposed") for step in steps):
+        return "it is transposed"
+    if block and (block < MIN_BLOCK or recipe.shape[1] % block):
+        return f"its rows of {recipe.shape[1]} cannot be cut into blocks of {MIN_BLOCK} or more that share a scale"
+    return weight_format, [_codes(recipe), _scales(recipe, block)]
 
 
-def _scales(recipe: Node, grids: Grids) -> Node:
-    """Returns the scales, with a row for each of the matrix's, merged and reordered as those are."""
+def _codes(recipe: Node) -> Node:
     if recipe.op == "weight":
-        name = recipe.attrs["name"]
-        if name not in grids or recipe.attrs.get("transposed"):
-            raise _mixed(recipe)
-        grid = ops.weight(scales_name(name), grids[name], "float32")
-        return ops.take(grid, np.arange(recipe.width) // (recipe.width // grid.width))
-    parts = [_scales(source, grids) for source in recipe.inputs]
-    if recipe.op == "shard_inputs":
-        return _split_scales(recipe, parts[0])
-    if len({part.shape[1] for part in parts}) > 1:
-        raise _mixed(recipe)
-    return replace(recipe, inputs=parts, shape=(recipe.width, parts[0].shape[1]), dtype="float32")
+        return ops.weight(recipe.attrs["name"] + CODES, recipe.shape, FP8)
+    return replace(recipe, inputs=[_codes(source) for source in recipe.inputs], dtype=FP8)
 
 
-def _split_scales(shard: Node, scales: Node) -> Node:
-    ranks, blocks = shard.inputs[0].shape[1] // shard.shape[1], scales.shape[1]
-    if blocks > 1 and blocks % ranks:
-        raise SoarError(
-            f"A row of {ops.weight_names(shard)[0]} has {blocks} blocks of FP8, which {ranks} ranks cannot share. "
-            "Lower tensor_parallel_size, or use the unquantised model."
-        )
-    return scales if blocks == 1 else ops.shard_inputs(scales, ranks)
-
-
-def _mixed(recipe: Node) -> SoarError:
-    name = ops.weight_names(recipe)[0]
-    remedy = "Use --disable-pass merge_projections, or the unquantised model."
-    return SoarError(f"{name} is transposed, or is not quantised like the matrices that it is merged with. {remedy}")
+def _scales(recipe: Node, block: int | None) -> Node:
+    """Returns the scales, merged, reordered and split as the matrix is."""
+    shape = recipe.width, recipe.shape[1] // block if block else 1
+    if recipe.op == "weight":
+        return ops.weight(recipe.attrs["name"] + SCALES, shape, "float32")
+    parts = [_scales(source, block) for source in recipe.inputs]
+    if recipe.op == "shard_inputs" and not block:  # every rank needs the row's one scale
+        return parts[0]
+    return replace(recipe, inputs=parts, shape=shape, dtype="float32")

@@ -1,7 +1,8 @@
 """Stores matrices in a weight format: a checkpoint's own, or the one that was asked for.
 
 Rounding a matrix here is the one thing by which a pass changes the results. A lossy format never takes the head or the
-embedding: they are a small share of a large model, and errors in them cost the most.
+embedding: they are a small share of a large model, and errors in them cost the most. No format takes a router, whose
+smallest error can choose another expert.
 """
 
 import logging
@@ -9,37 +10,46 @@ import logging
 from soar import ops
 from soar.formats.base import QuantisedFormat
 from soar.passes.analysis.fusion import Fusion
+from soar.passes.analysis.routing import routers
 from soar.passes.pack_weights import PackedGraph
-from soar.passes.published_weights import Grids, is_published, published_parts
+from soar.passes.published_weights import Published, published_formats, published_parts
 from soar.passes.recipes import Checkpoint, blocks
 from soar.passes.rewrite import Report
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import TOKENS, Graph, Node
+from soar.runtime.graph import TOKENS, Graph, Node, in_order
 from soar.runtime.progress import progress
 
 logger = logging.getLogger("soar")
 
 
 def quantise_weights(
-    graph: Graph, report: Report, weight_format: QuantisedFormat, checkpoint: Checkpoint, published: Grids
+    graph: Graph, report: Report, weight_format: QuantisedFormat, checkpoint: Checkpoint, published: Published
 ) -> Graph:
     """Replaces each matrix by a `dequantise` of its parts. If some are `published`, it rounds no others."""
     assert isinstance(graph, PackedGraph)
     fusion = Fusion(graph)
-    matrices = [node for node in fusion.users if node.op == "weight" and len(node.shape) == 2]
+    routing = routers(fusion.nodes)
+    matrices = [
+        node
+        for node, users in fusion.users.items()
+        if node.op == "weight" and len(node.shape) == 2 and not any(_must_stay_dense(user, routing) for user in users)
+    ]
     with progress("Quantising weights", len(matrices)) as advance:
         for matrix in matrices:
             recipe, users = graph.recipes[matrix.attrs["name"]], fusion.users[matrix]
-            if is_published(recipe, published):
-                _replace(graph, matrix, users, *published_parts(matrix, recipe, users, published))
-                report.record(f"to_{weight_format.name}", users[0], None)
+            outcome: tuple[QuantisedFormat, list[Node]] | str | None = None
+            if any(published_formats(recipe, published)):
+                is_multiplied = all(user.op == "linear" for user in users)
+                outcome = published_parts(recipe, published) if is_multiplied else "its rows are looked up"
             elif not published and (weight_format.is_lossless or _is_in_the_body(users)):
                 recipes = part_recipes(recipe, weight_format, checkpoint)
-                if not isinstance(recipes, str):
-                    _replace(graph, matrix, users, weight_format, recipes)
-                report.record(f"to_{weight_format.name}", users[0], recipes if isinstance(recipes, str) else None)
+                outcome = recipes if isinstance(recipes, str) else (weight_format, recipes)
+            if isinstance(outcome, tuple):
+                _replace(graph, matrix, users, *outcome)
+            if outcome:
+                report.record(f"to_{weight_format.name}", users[0], outcome if isinstance(outcome, str) else None)
             advance(1)
-    _explain_declined(report, weight_format, len(matrices))
+    _explain_declined(report, weight_format, len(matrices), bool(published))
     for number, lookup in enumerate(filter(ops.dequantises_rows, fusion.nodes), len(fusion.nodes)):
         lookup.kernel = number  # it has a template of its own
     return graph
@@ -58,6 +68,11 @@ def part_recipes(matrix: Node, weight_format: QuantisedFormat, checkpoint: Check
     ]
 
 
+def _must_stay_dense(user: Node, routing: set[Node]) -> bool:
+    """Whether it is a router, or looks up experts' rows. The kernel that dequantises rows takes one index a token."""
+    return user in routing or (user.op == "lookup" and any(step.op == "topk" for step in in_order(user.inputs[1:])))
+
+
 def _is_in_the_body(users: list[Node]) -> bool:
     return all(user.op == "linear" for user in users) and users[0].rows == TOKENS
 
@@ -73,11 +88,12 @@ def _replace(
         user.inputs = [dequantised if source is matrix else source for source in user.inputs]
 
 
-def _explain_declined(report: Report, weight_format: QuantisedFormat, matrices: int) -> None:
+def _explain_declined(report: Report, weight_format: QuantisedFormat, matrices: int, is_published: bool) -> None:
     kept = [f"{module}: {reason}" for (_, module), reason in report.declined.items()]
-    if kept and not report.fired:
+    if kept and not report.fired and not is_published:
         raise SoarError(
             f"No matrix of this model suits {weight_format.name}, so leave that out. The first is in {kept[0]}."
         )
     if kept:
-        logger.warning("%d of %d matrices stay as they are. The first is in %s.", len(kept), matrices, kept[0])
+        fate = "are dequantised to the model's dtype" if is_published else "stay as they are"
+        logger.warning("%d of %d matrices %s. The first is in %s.", len(kept), matrices, fate, kept[0])

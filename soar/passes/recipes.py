@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.models.lazy import AnyTensor, lazy, whole
 from soar.runtime.graph import Node, in_order, reference
 
 BLOCK_VALUES = 8 << 20
-Checkpoint = Mapping[str, StoredTensor | Tensor]
+Checkpoint = Mapping[str, AnyTensor]
 
 
 def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
@@ -33,7 +33,11 @@ def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
 
 def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
     if matrix.op == "weight":
-        return _stored(matrix, checkpoint)[torch.from_numpy(index)]
+        tensor = checkpoint[matrix.attrs["name"]]
+        is_transposed = bool(matrix.attrs.get("transposed"))
+        if isinstance(tensor, Tensor) and not is_transposed:
+            tensor = tensor.reshape(matrix.shape)  # a row of a computed table may have several axes
+        return lazy(tensor, is_transposed).rows(index)
     if matrix.op == "take":
         return _rows(matrix.inputs[0], matrix.attrs["columns"].index[index], checkpoint)
     if matrix.op == "shard_inputs":
@@ -48,8 +52,5 @@ def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
 
 
 def _stored(weight: Node, checkpoint: Checkpoint) -> Tensor:
-    """Returns a weight's tensor, mapped afresh each time so that what has been read does not stay resident."""
     name = weight.attrs["name"]
-    tensor = checkpoint[name]
-    value = tensor.detach().cpu() if isinstance(tensor, Tensor) else tensor.to_torch()
-    return reference.weight_value(weight, {name: value})
+    return reference.weight_value(weight, {name: whole(checkpoint[name])})

@@ -155,7 +155,6 @@ QUERY = "model.layers.0.self_attn.q_proj.weight"
         ({f"{QUERY}_scale": torch.ones(3, 1)}, "cannot read the scales"),
         ({f"{QUERY}_scale": torch.ones(1, 16)}, "cannot read the scales"),
         ({f"{QUERY}_scale": torch.ones(1, dtype=torch.uint8)}, "cannot read the scales"),
-        ({f"{QUERY}_scale": torch.ones(1, 2)}, "merge_projections"),
         ({f"{QUERY}_zero_point": torch.ones(1)}, "zero_point"),
     ],
 )

@@ -16,8 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import soar
 from soar.models import checkpoint
-from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, bind_weights, read_checkpoint
+from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, bind_weights
 from soar.models.folder import open_model
+from soar.models.lazy import lazy
 from soar.models.text import export_text
 from soar.runtime.errors import SoarError
 from soar.runtime.text.tokenizer import Tokenizer
@@ -53,9 +54,8 @@ def bind(model, **options):
 def assert_loads_as_transformers(path):
     bound, expected = bind(path), AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).state_dict()
     assert bound.keys() == expected.keys()
-    for name, stored in bound.items():
-        values = torch.from_numpy(stored.map().copy()).view(getattr(torch, stored.dtype)).view(stored.shape)
-        assert torch.equal(values.float(), expected[name]), name
+    for name, assembly in bound.items():
+        assert torch.equal(assembly.tensor(lazy).to_torch().float(), expected[name]), name
     return bound
 
 
@@ -109,10 +109,6 @@ def test_tied_embeddings(model, stored, monkeypatch):
         ({HEAD: None}, "lacks lm_head.weight"),
         ({HEAD: torch.zeros(41, 16)}, r"lm_head.weight has shape \(41, 16\)"),
         ({HEAD: torch.zeros(40, 16, dtype=torch.int32)}, "lm_head.weight is stored as int32"),
-        (
-            {HEAD: torch.zeros(40, 16, dtype=torch.float8_e4m3fn)},
-            "lm_head.weight is in FP8, and the checkpoint has no scales",
-        ),
         ({f"{QUERY}.weight_scale": torch.ones(1)}, "q_proj.weight_scale.*would not use"),
         ({f"{QUERY}.bias": torch.ones(16)}, "q_proj.bias.*would not use"),
         ({"norm.weight": torch.ones(16)}, "model.norm.weight twice"),
@@ -122,15 +118,6 @@ def test_unfaithful_checkpoints_are_refused_by_name(model, changes, message):
     edit_weights(model, changes)
     with pytest.raises(SoarError, match=message):
         bind(model)
-
-
-def test_tensors_that_need_converting_are_refused_with_a_remedy_that_works(tmp_path):
-    save_model(tmp_path / "split", "mixtral", num_key_value_heads=2, num_local_experts=2)
-    lm = AutoModelForCausalLM.from_pretrained(tmp_path / "split")
-    with pytest.raises(SoarError, match=r"experts\.0.*save_original_format=False"):
-        bind_weights(lm, read_checkpoint(tmp_path / "split"))
-    lm.save_pretrained(tmp_path / "merged", save_original_format=False)
-    assert bind_weights(lm, read_checkpoint(tmp_path / "merged")).keys() == lm.state_dict().keys()
 
 
 def test_the_index_decides_which_files_are_read(sharded):

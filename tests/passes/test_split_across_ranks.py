@@ -166,12 +166,12 @@ def test_rounding_to_fp8_gives_each_share_of_a_row_its_own_scale(tiny, tmp_path)
 
 
 @pytest.mark.parametrize("block", [(None, None), (1, None), (32, 32)])
-def test_a_published_fp8_checkpoint_keeps_its_scales(block, tmp_path):
+def test_a_published_fp8_checkpoint_keeps_its_scales(block, tmp_path, caplog):
     model = publish(random_model(tiny_config("llama", intermediate_size=128)), tmp_path / "model", block)
     assert_generates_like(model, split(tmp_path / "model", tmp_path, 2), "cpu")
     if block[1]:
-        with pytest.raises(SoarError, match="2 blocks of FP8, which 4 ranks cannot share"):
-            split(tmp_path / "model", tmp_path, 4)
+        split(tmp_path / "model", tmp_path, 4)
+        assert "2 of 10 matrices are dequantised" in caplog.text and "rows of 16 cannot be cut" in caplog.text
 
 
 def test_a_rebuild_keeps_the_ranks(tiny, tmp_path):

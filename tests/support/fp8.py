@@ -1,15 +1,18 @@
 """Transformers' model with the weights, or the keys and values, that FP8 leaves, worked out without SOAR."""
 
 import copy
+import re
 import sys
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.pytorch_utils import Conv1D
 
+from soar.models.checkpoint import WEIGHTS_FILE
 from tests.support.folders import edit_json
 
+PROJECTION = r"_proj|\.w[123]\.|put_linear"  # in the key of a matrix that publishers quantise
 COMPRESSED = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
@@ -27,11 +30,14 @@ def rounded(matrix):
 def with_fp8_weights(model):
     """On the CPU: a GPU divides by multiplying with the reciprocal, and that last bit sends ties the other way."""
     model = copy.deepcopy(model)
-    for module in model.base_model.modules():
-        if isinstance(module, torch.nn.Linear):
+    for path, module in model.base_model.named_modules():
+        if isinstance(module, torch.nn.Linear) and not re.search(r"router|\.gate$", path):
             module.weight.data.copy_(rounded(module.weight.data.cpu()))
         elif isinstance(module, Conv1D):
             module.weight.data.copy_(rounded(module.weight.data.cpu().T).T)
+        for stack in (each.data for each in module.parameters(recurse=False) if each.ndim == 3):
+            for expert in stack.mT if module.is_transposed else stack:
+                expert.copy_(rounded(expert.cpu()))
     return model
 
 
@@ -60,21 +66,30 @@ def plant_key_bias(model, layer, bias, query=1.0):
     attention.q_proj.bias[pair] *= query
 
 
-def publish(model, folder, block):
-    """Saves it in FP8 with a scale for each block, in which None is a whole side. Returns it with the same weights."""
+def publish(model, folder, block, **saving):
+    """Saves it in FP8 with a scale for each block, in which None is a whole side. Returns it with the same weights.
+
+    Its experts are stored as transformers saves them, and its routers and its head stay as they are.
+    """
     model, by_block = copy.deepcopy(model), block[1] is not None
-    tensors = {key: each.cpu().clone() for key, each in model.state_dict().items()}
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and name != "lm_head":
-            matrix = tensors[f"{name}.weight"]
-            height, width = (size or whole for size, whole in zip(block, matrix.shape, strict=True))
-            scales = torch.nn.functional.max_pool2d(matrix.abs()[None], (height, width))[0] / 448
-            spread = torch.kron(scales, torch.ones(height, width))
-            tensors[f"{name}.weight"] = (matrix / spread).to(torch.float8_e4m3fn)
-            tensors[f"{name}.weight_scale{'_inv' * by_block}"] = scales if block[0] else scales[0]
-            tensors[f"{name}.input_scale"] = torch.ones(1)
-            module.weight.data.copy_(tensors[f"{name}.weight"].float() * spread)
-    model.config.save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"} if by_block else COMPRESSED)
-    return model
+    device = model.device
+    model.cpu().save_pretrained(folder, **saving)
+    tensors = {key: each.clone() for key, each in load_file(folder / WEIGHTS_FILE).items()}
+    published = dict(tensors)
+    for key, matrix in tensors.items():
+        if matrix.ndim > 1 and re.search(PROJECTION, key) and not re.search("router|bias", key):
+            height, width = (size or whole for size, whole in zip(block, matrix.shape[-2:], strict=True))
+            scales = torch.nn.functional.max_pool2d(matrix.abs()[None], (height, width), ceil_mode=True)[0] / 448
+            spread = torch.kron(scales, torch.ones(height, width))[..., : matrix.shape[-2], : matrix.shape[-1]]
+            published[key] = (matrix / spread).to(torch.float8_e4m3fn)
+            published[f"{key}_scale{'_inv' * by_block}"] = scales if block[0] else scales[..., 0]
+            published[f"{key.rpartition('.')[0]}.input_scale"] = torch.ones(1)
+            tensors[key] = published[key].float() * spread
+    save_file(tensors, folder / WEIGHTS_FILE, {"format": "pt"})
+    loaded = type(model).from_pretrained(folder, dtype=torch.float32).state_dict()
+    model.load_state_dict(loaded)
+    del loaded  # it maps the file
+    save_file(published, folder / WEIGHTS_FILE)
+    scheme = {"quant_method": "fp8", "weight_block_size": block} if by_block else COMPRESSED
+    edit_json(folder / "config.json", quantization_config=scheme)
+    return model.to(device)

@@ -14,10 +14,8 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from soar.formats.fp8 import Fp8
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
-from soar.models.quantised import grid
 from soar.runtime.errors import SoarError
 
 SCORED_ROWS = 128  # of each text, the last
@@ -124,12 +122,14 @@ def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
 
 def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
     """Returns a copy with its FP8 matrices in float32, since transformers reads FP8 only with further packages."""
-    if not folder.scales:
+    if not folder.in_fp8:
         return folder
     tensors = {key: stored.to_torch().clone() for key, stored in folder.tensors.items()}
     for key, stored in folder.tensors.items():
-        if scales := folder.scales.get(stored):
-            tensors[key] = Fp8().decode(tensors[key], scales.to_torch().float().view(grid(scales)))
+        if each := folder.in_fp8.get(stored):
+            (rows, columns), (height, width) = each.block(), stored.shape[-2:]
+            scales = each.grid().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+            tensors[key] = tensors[key].float() * scales[..., :height, :width]
     save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
     return replace(folder, path=place)
 

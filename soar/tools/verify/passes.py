@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from soar import model_sources, pipeline
+from soar import model_sources, ops, pipeline
+from soar.export.checkpoint import read_weights
 from soar.formats import FORMATS
 from soar.frontend.adapter import CausalLM
 from soar.models.folder import ModelFolder
+from soar.models.lazy import whole
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
+from soar.passes.published_weights import CODES, SCALES
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
 from soar.runtime.artifact.reader import Artifact
-from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.graph import LOGITS, Graph, reference
 from soar.tools.verify.findings import Findings, cause
 from soar.tools.verify.oracle import Errors, Oracle, scored_positions
@@ -32,9 +34,8 @@ def check_passes(
         if is_quantising and options.weight_format in FORMATS and FORMATS[options.weight_format].is_lossless:
             _check_lossless(name, graph, oracle, findings)
             return
-        if is_quantising and folder.scales:  # from here on, the graph names the checkpoint's FP8 values and scales
-            tensors, _ = model_sources.read_weights(CausalLM(folder.config, "float32"), folder)
-            oracle.weights |= {key: each.to_torch() for key, each in tensors.items() if isinstance(each, StoredTensor)}
+        parts = _published_parts(folder, graph) if is_quantising else {}
+        oracle.weights |= parts
         try:
             errors = oracle.errors(logits := _logits(graph, oracle))
         except Exception as error:
@@ -44,7 +45,7 @@ def check_passes(
             findings.note(name, cost)
             oracle.allow_rounding(logits)
             return
-        if is_quantising and not folder.scales:  # it is meant to lose accuracy, and nothing after it may lose more
+        if is_quantising and not parts:  # it is meant to lose accuracy, and nothing after it may lose more
             findings.note(name, cost)
             oracle.standard, oracle.standard_name = logits, "the quantised graph"
             return
@@ -56,6 +57,17 @@ def check_passes(
         findings.record("the pass", name, errors.within(limit), errors.describe(limit))
 
     return model_sources.from_model(folder, options, pipeline.Watcher(check))
+
+
+def _published_parts(folder: ModelFolder, graph: Graph) -> dict[str, Tensor]:
+    """Returns the FP8 codes and scales that a graph's recipes name. Transformers has only their products."""
+    assert isinstance(graph, PackedGraph)
+    names = {name for recipe in graph.recipes.values() for name in ops.weight_names(recipe)}
+    if not (parts := [name for name in names if name.endswith((CODES, SCALES))]):
+        return {}
+    needed = {name.removesuffix(CODES).removesuffix(SCALES) for name in names}
+    checkpoint, _ = read_weights(CausalLM(folder.config, "float32"), folder, needed, 1)
+    return {name: whole(checkpoint[name]) for name in parts}
 
 
 def _check_lossless(name: str, graph: Graph, oracle: Oracle, findings: Findings) -> None:

@@ -1,0 +1,97 @@
+"""Experts in each weight format, against transformers with the same rounded weights."""
+
+import pytest
+
+import soar
+from soar import LLM, SamplingParams, SoarError
+from soar.runtime.artifact.reader import Artifact
+from tests.support.families import expert_config, greedy, random_model, random_prompts
+from tests.support.folders import edit_json
+from tests.support.fp8 import publish, with_fp8_weights
+
+SLOW = pytest.mark.slow
+WIDE = {"hidden_size": 128, "moe_intermediate_size": 96, "num_hidden_layers": 1}  # 96 is a block of 64 and a half
+
+
+def assert_generates_like(model, artifact):
+    (prompt,) = random_prompts([30])
+    llm = LLM(artifact, backend="cpu", kv_cache_tokens=256)
+    (result,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=20, ignore_eos=True))
+    assert result.outputs[0].token_ids == greedy(model, prompt, 20)
+
+
+def formats(artifact):
+    """Returns the format and the block of each quantised matrix, by its name."""
+    matrices = (node for node in Artifact(artifact).graph().nodes() if node.op == "dequantise")
+    return {node.inputs[0].attrs["name"]: (node.attrs["format"], node.attrs.get("block")) for node in matrices}
+
+
+def of_experts(artifact):
+    return [each for name, each in formats(artifact).items() if ".experts." in name]
+
+
+@pytest.mark.parametrize(
+    ("block", "saving", "blocks"),
+    [
+        ((64, 64), {}, [64, 32]),
+        ((1, None), {}, [None, None]),
+        pytest.param((None, None), {}, [None, None], marks=SLOW),
+        pytest.param((64, 64), {"save_original_format": False}, [64, 32], marks=SLOW),
+    ],
+    ids=["by block", "by row", "by tensor", "stacked"],
+)
+def test_published_experts_keep_their_scales(block, saving, blocks, tmp_path):
+    model = publish(random_model(expert_config("qwen3_moe", **WIDE)), tmp_path / "model", block, **saving)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
+    assert_generates_like(model, artifact)
+    assert of_experts(artifact) == [("fp8", each) for each in blocks]
+    assert Artifact(artifact).model.parameters == model.num_parameters()
+
+
+@SLOW
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "granitemoe", "gpt_oss", "deepseek_v3", "gemma4_text"])
+def test_published_families(family, tmp_path):
+    model = publish(random_model(expert_config(family)), tmp_path / "model", (32, 32))
+    assert_generates_like(model, soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu"))
+
+
+def test_a_block_that_is_cut_short_must_be_stated(tmp_path):
+    publish(random_model(expert_config("qwen3_moe", **WIDE)), tmp_path / "model", (64, 64))
+    edit_json(tmp_path / "model/config.json", quantization_config={"quant_method": "fp8"})
+    with pytest.raises(SoarError, match=r"cannot read the scales of .*experts\.\d\.gate_proj"):
+        soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=SLOW)])
+def test_rounding_experts_to_fp8_leaves_routers_and_biases(family, tmp_path):
+    model = random_model(expert_config(family, **WIDE))
+    model.save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", weight_format="fp8")
+    assert_generates_like(with_fp8_weights(model), artifact)
+    assert len(formats(artifact)) == 4 and of_experts(artifact) == [("fp8", None)] * 2
+
+
+@pytest.mark.parametrize("family", ["mixtral", pytest.param("gpt_oss", marks=SLOW)])
+def test_experts_in_exact12(family, tmp_path):
+    model = random_model(expert_config(family, intermediate_size=64, num_hidden_layers=1))
+    model.save_pretrained(tmp_path / "model")
+    options = {"target": "cpu", "dtype": "bfloat16"}
+    packed = soar.compile(tmp_path / "model", tmp_path / "packed", weight_format="exact12", **options)
+    assert of_experts(packed) == [("exact12", None)] * 2
+    assert not [name for name in formats(packed) if name.endswith(("gate.weight", "router.weight", "bias"))]
+    assert_generates_like(model, packed)
+
+
+def test_random_weights_take_the_format_that_the_config_states(tmp_path):
+    expert_config("qwen3_moe", **WIDE).save_pretrained(tmp_path / "model")
+    scheme = {"quant_method": "fp8", "weight_block_size": [64, 64], "modules_to_not_convert": ["self_attn", "mlp.gate"]}
+    edit_json(tmp_path / "model/config.json", quantization_config=scheme)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
+    assert list(formats(artifact).values()) == of_experts(artifact) == [("fp8", 64), ("fp8", 32)]
+
+
+def test_mxfp4_is_refused_by_name(tmp_path):
+    expert_config("gpt_oss").save_pretrained(tmp_path / "model")
+    edit_json(tmp_path / "model/config.json", quantization_config={"quant_method": "mxfp4"})
+    with pytest.raises(SoarError, match=r"quantised \(mxfp4\)"):
+        soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
