@@ -10,6 +10,9 @@ from soar.codegen.kernels import rowwise
 from soar.codegen.kernels.attention import tiled as attention
 from soar.codegen.kernels.attention.specialised import KeyRingTiles, SpecialisedAttention
 from soar.codegen.kernels.attention.tiled import KeyTiles
+from soar.codegen.kernels.indexed import grouped
+from soar.codegen.kernels.indexed.grouped import GroupedTiles
+from soar.codegen.kernels.indexed.matvec import PickTiles
 from soar.codegen.kernels.matmul import matvec, tile_rules
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tile_rules import BlockTiles
@@ -28,6 +31,16 @@ MATMULS = {  # by the rows of the bucket
     60: BlockTiles(48, 64, 32, stages=3, flipped=True, split=2, tma=True),
     150: BlockTiles(64, 128, 32, stages=3, tma=True, persistent=True, halves=True),
 }
+GROUPED = {
+    2: GroupedTiles(16, 64, 32, stages=3, flipped=True),
+    3: GroupedTiles(16, 32, 32, stages=3, flipped=True, tma=True, norm_first=True),
+    5: GroupedTiles(16, 128, 64, stages=2, sorts_first=True),
+    20: GroupedTiles(16, 64, 16, stages=2, flipped=True),
+    40: GroupedTiles(16, 64, 32, stages=3, tma=True, norm_first=True),
+    48: GroupedTiles(32, 128, 64, stages=3, flipped=True, tma=True, sorts_first=True),
+    60: GroupedTiles(16, 64, 64, stages=3, flipped=True, sorts_first=True),
+    150: GroupedTiles(64, 128, 32, stages=3, tma=True, sorts_first=True),
+}
 SMALL = replace(
     TARGETS["sm90"],
     sms=3,
@@ -40,6 +53,10 @@ LIMITS = {"max_num_batched_tokens": 150, "max_num_seqs": 32, "kv_cache_tokens": 
 
 
 def _choose(problem, target):
+    if problem.op == "indexed_linear" and problem.rows == 1:
+        return matvec.fit(PickTiles(16, 32), problem)
+    if problem.op == "indexed_linear":
+        return grouped.fit(GROUPED[problem.rows], problem, target)
     if problem.op == "linear" and problem.rows == 1:
         return matvec.fit(matvec.MatvecTiles(32, 32), problem)
     if problem.op == "linear":

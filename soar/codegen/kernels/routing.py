@@ -35,16 +35,22 @@ def emit(fused: Fused, rows: int, target: Target) -> Call:
     height = min(power_of_two(rows), 64) if target.is_interpreted else 1
     warps = min(max(widest // WARP_COLUMNS, 1), 16)
     body = tuple(printer.lines), tuple(printer.pointers.values()), fused.origin
-    source, programs = _source(*body, height, warps, target.pdl)
+    source, programs = _source(*body, height, rows == 1, warps, target.pdl)
     return Call(source, programs, (*printer.pointers, count_of_rows(fused.nodes[0])))
 
 
 @cache
 def _source(
-    lines: tuple[str, ...], pointers: tuple[Pointer, ...], origin: tuple[str, ...], height: int, warps: int, pdl: bool
+    lines: tuple[str, ...],
+    pointers: tuple[Pointer, ...],
+    origin: tuple[str, ...],
+    height: int,
+    is_one_row: bool,
+    warps: int,
+    pdl: bool,
 ) -> tuple[Source, sympy.Expr]:
     signature = Signature("route", pointer_parameters(pointers) | {"count_ptr": "*i32"}, pdl)
-    source = render("routing", signature, warps, lines=lines, origin=origin, height=height)
+    source = render("routing", signature, warps, lines=lines, origin=origin, height=height, is_one_row=is_one_row)
     return source, sympy.ceiling(ROWS / height)
 
 

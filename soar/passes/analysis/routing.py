@@ -20,8 +20,8 @@ def scores(nodes: Sequence[Node]) -> set[Node]:
 
 
 def routing(nodes: Sequence[Node]) -> set[Node]:
-    """Returns the routers, the routing ops, and the row ops that read no other activation than theirs."""
-    found = routers(nodes)
+    """Returns the scores, the routing ops, and the row ops that read no other activation than theirs."""
+    found = scores(nodes)
     for node in nodes:
         activations = [source for source in node.inputs if not source.is_static]
         follows = node.traits.kind == "row" and bool(activations) and found.issuperset(activations)
