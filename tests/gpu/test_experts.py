@@ -35,7 +35,9 @@ def test_every_bucket_with_the_routing_forced(
 ):
     layer = ForcedLayer(width, inner, experts, picks, dtype, weight_format, biased, oracle_device)
     buckets = sorted({*target.decode_buckets, *target.mixed_buckets})
-    steps = [(rows, pattern) for rows in buckets for pattern in PATTERNS] + [(rows + 1, "even") for rows in buckets[:-1]]
+    steps = [(rows, pattern) for rows in buckets for pattern in PATTERNS] + [
+        (rows + 1, "even") for rows in buckets[:-1]
+    ]
     assert not failing(layer.worst_errors(target, buckets, steps), ROUNDING[dtype])
 
 

@@ -77,7 +77,9 @@ class ForcedLayer:
 
     def __init__(self, width, inner, experts, picks, dtype, weight_format=None, biased=False, device="cpu"):
         self.experts, self.picks, self.dtype, self.device = experts, picks, getattr(torch, dtype), device
-        x, ids, shares = map(ops.graph_input, ("x", "ids", "shares"), (width, picks, picks), (dtype, "int32", "float32"))
+        x, ids, shares = map(
+            ops.graph_input, ("x", "ids", "shares"), (width, picks, picks), (dtype, "int32", "float32")
+        )
         mixed = mixture(replace(gained(norm(x)), dtype=dtype), ids, shares, experts, inner, biased, dtype)
         graph = Graph({"y": mixed})
         torch.manual_seed(0)
