@@ -143,7 +143,7 @@ class _Translator:
         for part, role in zip(matrix.inputs or [matrix], weight_format.roles, strict=True):
             self._pointer(part, role)
         for operand, role in zip(core.inputs[2:], ("ids", "shares"), strict=False):
-            self._pointer(operand, role)
+            self._pointer(operand, role, key=role)  # no hook shares them, since a schedule may replace them
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
             load = apply("mul", load, self._load(gain, "gain", paired=False))

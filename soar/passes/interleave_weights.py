@@ -52,14 +52,15 @@ def take_before_arithmetic(m: Match) -> Outcome:
 def _matmul_before(node: Node) -> Node | None:
     if node.op == "linear":
         return node
-    activations = [source for source in node.inputs if not source.is_static and not _is_bias_of_experts(source)]
+    activations = [source for source in node.inputs if not _is_stored(source)]
     passes_through = (node.op in ("norm", "take") or node.op in POINTWISE) and len(activations) == 1
     return _matmul_before(activations[0]) if passes_through else None
 
 
-def _is_bias_of_experts(node: Node) -> bool:
+def _is_stored(node: Node) -> bool:
+    """Whether it is a weight, or is looked up in one as experts' biases are."""
     source, _ = ops.untake(node)
-    return source.op == "lookup" and source.inputs[1].traits.kind == "routing"
+    return source.is_static or (source.op == "lookup" and source.inputs[0].is_static)
 
 
 def _share_out(readers: list[Node]) -> bool:
