@@ -176,3 +176,12 @@ def test_an_epilogue_ends_at_an_op_that_needs_the_whole_row(after_norm):
 @pytest.mark.parametrize("name", [name for name in OBSTACLES if name != "siblings in body and head"])
 def test_a_miss_costs_no_accuracy(name, tmp_path):
     assert_kernels_agree(OBSTACLES[name][0], tmp_path, disabled=["interleave_weights"])
+
+
+def test_two_loads_from_each_of_two_values_keep_their_own_names(tmp_path):
+    def block(x):
+        other = hidden(name="other")
+        first, second = (f("mul", ops.take(x, half), ops.take(other, half)) for half in np.arange(16).reshape(2, 8))
+        return f("sub", first, second)
+
+    assert_kernels_agree(block, tmp_path)
