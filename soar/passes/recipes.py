@@ -42,6 +42,11 @@ def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
         return _rows(matrix.inputs[0], matrix.attrs["columns"].index[index], checkpoint)
     if matrix.op == "shard_inputs":
         return _rows(matrix.inputs[0], index, checkpoint).narrow(1, matrix.attrs["first"], matrix.shape[1])
+    if matrix.op == "transpose_heads":
+        (source,) = matrix.inputs
+        heads, places = np.unique(index // source.shape[1], return_inverse=True)
+        rows = _rows(source, np.arange(source.width).reshape(-1, matrix.shape[1])[heads].ravel(), checkpoint)
+        return rows.unflatten(0, (len(heads), -1))[places, :, index % source.shape[1]]
     assert matrix.op == "concat"
     block, first = torch.empty(len(index), matrix.shape[1], dtype=torch.float32), 0
     for part in matrix.inputs:
