@@ -17,6 +17,8 @@ from soar.runtime.graph.columns import Columns
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
 
+FAINT = 1 / 32  # about the size of a random embedding, which attention must not drown
+
 
 def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoint, rank: int = 0) -> None:
     """Writes one rank's weights as a safetensors file."""
@@ -45,22 +47,45 @@ def _on_rank(recipe: Node, rank: int) -> Node:
 
 
 def random_weights(graph: Graph) -> dict[str, RandomWeight]:
-    """Returns fills that keep activations near unit size, as trained weights do: gains near 1, biases near 0."""
+    """Returns fills that keep activations near unit size, as trained weights do: gains near 1, biases near 0.
+
+    They also route evenly, or a benchmark would read too few experts. Whatever adds one vector to many tokens sends
+    them to the same experts. So in a model that routes, biases are zero and attention's averages are faint.
+    """
+    readers = graph.users()
+    routes = any(node.op == "topk" for node in readers)
+    averages = _after_attention(graph) if routes else set()
     weights: dict[str, RandomWeight] = {}
-    for node, users in graph.users().items():
+    for node, users in readers.items():
+        if node.op not in ("weight", "dequantise") or users[0].op == "dequantise":
+            continue
+        mean, deviation = _distribution(node, users[0], routes)
+        if users[0] in averages:
+            deviation *= FAINT
         if node.op == "dequantise":
-            fills = format_of(node.attrs).random_fills(node.shape, [part.shape for part in node.inputs])
+            fills = format_of(node.attrs).random_fills(node.shape, [part.shape for part in node.inputs], deviation)
             for part, fill in zip(node.inputs, fills, strict=True):
                 weights[part.attrs["name"]] = RandomWeight(part.dtype, part.shape, *fill)
-        elif node.op == "weight" and users[0].op != "dequantise":
-            mean, deviation = _distribution(node, users[0])
+        else:
             weights[node.attrs["name"]] = RandomWeight(node.dtype, node.shape, mean, deviation * math.sqrt(3))
     return weights
 
 
-def _distribution(weight: Node, user: Node) -> tuple[float, float]:
+def _distribution(weight: Node, user: Node, routes: bool) -> tuple[float, float]:
+    """Returns a weight's mean and standard deviation."""
     if user.op == "write_kv":  # the scales of an FP8 cache
         return 1.0, 0.0
     if len(weight.shape) == 2:
         return 0.0, weight.shape[1] ** -0.5
-    return float(user.op == "mul"), 0.1
+    if user.op in ("mul", "gather"):  # a gain, or a factor for each expert
+        return 1.0, 0.1
+    return 0.0, 0.0 if routes else 0.1
+
+
+def _after_attention(graph: Graph) -> set[Node]:
+    """Returns the first matmul that reads each attention's result."""
+    results, matmuls = set[Node](), set[Node]()
+    for node in graph.nodes():
+        if node.op == "paged_attention" or not results.isdisjoint(node.inputs):
+            (matmuls if node.op == "linear" else results).add(node)
+    return matmuls

@@ -92,8 +92,8 @@ class QuantisedFormat(WeightFormat, ABC):
         """Returns the matrix in float32. The CPU backend runs this, and kernels are judged by it."""
 
     @abstractmethod
-    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
-        """Returns a fill for each part, such that the matrix keeps activations near unit size."""
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
+        """Returns a fill for each part, such that the weights have about this standard deviation."""
 
     def tensor_names(self, matrix: str) -> list[str]:
         """Returns the name under which each of a matrix's parts is stored."""

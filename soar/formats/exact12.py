@@ -52,10 +52,10 @@ class Exact12(QuantisedFormat):
 
         return exact12_codec.unpack(*parts)
 
-    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
         """Fills the codes with any bits, and the exceptions with zeros, which cost a kernel as much as any others."""
         rows, width = shape
         exceptions = part_shapes[-1][0] - 1
-        scale = 2.0 ** round(math.log2(width**-0.5 / CODE_DEVIATION))
+        scale = 2.0 ** round(math.log2(deviation / CODE_DEVIATION))
         middle = width / 2 - 0.5
         return [Fill(0, 2**15 - 1), Fill(scale), Fill(slope=exceptions / rows), Fill(middle, middle), Fill()]

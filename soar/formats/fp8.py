@@ -48,6 +48,6 @@ class Fp8(QuantisedFormat):
         codes, scales = parts
         return (codes.float().unflatten(1, (scales.shape[1], -1)) * scales[:, :, None]).flatten(1)
 
-    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape]) -> list[Fill]:
-        scale = shape[1] ** -0.5 / RANDOM_DEVIATION
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
+        scale = deviation / RANDOM_DEVIATION
         return [Fill(0.0, RANDOM_DEVIATION * math.sqrt(3)), Fill(scale, 0.1 * scale * math.sqrt(3))]
