@@ -1,14 +1,20 @@
 """Experts at real widths: their kernels with the routing forced, and whole models against transformers."""
 
+from contextlib import closing
 from functools import partial
 
+import numpy as np
 import pytest
 
+import soar
+from soar import LLM
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
 from tests.support.experts import ROUNDING, ForcedLayer, check_routing, grouped_routing, softmax_routing
-from tests.support.gate import failing
+from tests.support.fp8 import publish
+from tests.support.gate import GATE, Sweep, failing
 from tests.support.variants import GROUPED, SMALL, every_variant
+from tests.support.wide_models import LIMITS, WIDE_EXPERTS, assert_passes, sweep, wide_model
 
 pytestmark = pytest.mark.gpu
 
@@ -62,3 +68,58 @@ def test_every_variant_at_awkward_shapes(dtype, biased, hopper):
 )
 def test_routing_picks_as_torch_does(route, experts, picks, target):
     check_routing(route, experts, picks, target, (1, 1024), (1, 1000))
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("name", WIDE_EXPERTS)
+def test_every_bucket_at_real_widths(name, tmp_path, oracle_device):
+    model = wide_model(name, tmp_path / "model", oracle_device)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")
+    assert_passes(sweep(artifact).routed_ratios(model))
+
+
+@pytest.mark.gate
+def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, reads_fp8):
+    model = publish(wide_model("qwen3_moe", tmp_path / "plain", oracle_device), tmp_path / "model", (128, 128))
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")
+    assert_passes(sweep(artifact).routed_ratios(model))
+
+
+def test_the_gate_sees_a_wrong_expert_and_a_dropped_sink(tmp_path, oracle_device):
+    model = wide_model("gpt_oss", tmp_path / "model", oracle_device)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")
+
+    def copy_one_expert_over_another(device, buffers):
+        stack = buffers["weight:model.layers.1.mlp.experts.down_proj"]
+        size = stack.nbytes // model.config.num_local_experts
+        device.upload(stack.address + size, device.download(stack._replace(nbytes=size)))
+
+    def drop_the_sinks(device, buffers):
+        sinks = buffers["weight:model.layers.1.self_attn.sinks"]
+        device.upload(sinks.address, np.full(sinks.nbytes // 2, 0xC2C8, np.uint16))  # -100 in bfloat16
+
+    for fault in None, copy_one_expert_over_another, drop_the_sinks:
+        with closing(LLM(artifact, **LIMITS)) as llm:
+            done = Sweep(llm, 600)
+            if fault:
+                fault(done.runner.device, done.runner.buffers)
+            sequences = [done.new(40) for _ in range(32)]
+            done.step("mixed", dict.fromkeys(sequences, 4), "prefill")
+            for _ in range(4):
+                done.step("decode", dict.fromkeys(sequences, 1), "decode")
+        ratios = done.routed_ratios(model)
+        print(fault, ratios)
+        assert bool(failing(ratios, GATE)) == bool(fault)
+
+
+def test_bits_do_not_depend_on_buffer_reuse_overlap_or_graphs(tmp_path, oracle_device):
+    """The last matmul of one row reads its ids before it waits."""
+    wide_model("qwen3_moe", tmp_path / "model", oracle_device)
+
+    def logits(disabled=(), **options):
+        artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", disable_pass=disabled)
+        return np.concatenate(list(sweep(artifact, **options).logits().values()))
+
+    expected = logits()
+    assert np.isfinite(expected).all()
+    assert np.array_equal(logits(["reuse_buffers", "overlap_launches"], enforce_eager=True), expected)

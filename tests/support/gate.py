@@ -119,6 +119,20 @@ class Sweep:
         )
         return {label: ours[label] / theirs[label] for label in ours}
 
+    def routed_ratios(self, model, dtype=torch.bfloat16):
+        """The same for a model with experts, in which a near tie sends a few rows to another expert.
+
+        Those rows are judged pooled over all buckets, and each bucket by its median row.
+        """
+        exact = self.reference(model)
+        ours, theirs = (
+            {label: np.linalg.norm(got[label] - rows, axis=1) for label, rows in exact.items()}
+            for got in (self.logits(), self.reference(narrowed(model, dtype)))
+        )
+        pooled = [np.linalg.norm(np.concatenate(list(errors.values()))) for errors in (ours, theirs)]
+        medians = {label: float(np.median(ours[label]) / np.median(theirs[label])) for label in exact}
+        return medians | {"pooled": float(pooled[0] / pooled[1])}
+
 
 def relative_errors(got, exact):
     return {label: float(np.linalg.norm(got[label] - rows) / np.linalg.norm(rows)) for label, rows in exact.items()}

@@ -47,10 +47,26 @@ WIDE = {  # two layers at the widths of published models; vocabularies are cut, 
     "stablelm": sized("stablelm", 2560, 6912, 32, 32),
     "glm4": sized("glm4", 4096, 13696, 32, 2),
 }
+BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
+IN_GROUPS = {"n_routed_experts": 9, "num_experts_per_tok": 4, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+WIDE_EXPERTS = {  # likewise, with few enough experts to fit, and an odd number
+    "mixtral": sized("mixtral", 4096, 14336, 32, 8, num_local_experts=3),
+    "qwen2_moe": sized("qwen2_moe", 2048, 5632, 16, 16, num_experts=15),
+    "qwen3_moe": sized("qwen3_moe", 2048, 6144, 32, 4, head_dim=128, num_experts=37, norm_topk_prob=True),
+    "olmoe": sized("olmoe", 2048, 1024, 16, 16, num_experts=21),
+    "gpt_oss": sized("gpt_oss", 2880, 2880, 64, 8, num_local_experts=7, **BOTH_KINDS),
+    "gemma4": sized("gemma4_text", 2816, 2112, 16, 8, sliding_window=1024, **BOTH_KINDS)
+    | {"enable_moe_block": True, "num_experts": 19, "top_k_experts": 8, "moe_intermediate_size": 704}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0},
+    "glm4_moe": sized("glm4_moe", 4096, 10944, 96, 8, head_dim=128, **IN_GROUPS),
+    "glm4_moe_lite": sized("glm4_moe_lite", 2048, 10240, 20, 20, n_routed_experts=13),
+    "deepseek_v3": sized("deepseek_v3", 7168, 2048, 128, 128, **IN_GROUPS),
+}
 
 
 def wide_model(name, folder, device, **changes):
-    model = random_model(AutoConfig.for_model(**WIDE[name] | {"num_hidden_layers": 2} | changes), device=device)
+    settings = (WIDE | WIDE_EXPERTS)[name] | {"num_hidden_layers": 2} | changes
+    model = random_model(AutoConfig.for_model(**settings), device=device)
     torch.cuda.empty_cache()  # the random numbers took up to twice the model's memory, which other workers need
     model.save_pretrained(folder)
     return model
