@@ -1,7 +1,7 @@
 """Translates the nodes of one fused kernel into the expression IR."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +23,7 @@ from soar.codegen.expr import (
     apply,
     walk,
 )
+from soar.codegen.names import Names
 from soar.formats.base import DENSE, WeightFormat
 from soar.passes.fuse_epilogues import section_of
 from soar.runtime.graph import Node
@@ -121,7 +122,7 @@ class _Translator:
     def __init__(self, fused: Fused) -> None:
         self.fused, self.operands = fused, list[Operand]()
         self._pointers: dict[object, Pointer] = {}
-        self._roles = Counter[str]()
+        self._names = Names()
 
     def rowwise(self) -> Hooks:
         sections = []
@@ -177,9 +178,7 @@ class _Translator:
             else (operand, role)
         )
         if key not in self._pointers:
-            self._roles[role] += 1
-            name = role if self._roles[role] == 1 else f"{role}_{self._roles[role]}"
-            self._pointers[key] = Pointer(name, operand.dtype if isinstance(operand, Node) else "int32")
+            self._pointers[key] = Pointer(self._names.fresh(role), dtype_of(operand))
             self.operands.append(operand)
         return self._pointers[key]
 
@@ -259,6 +258,10 @@ class _Translator:
             apply("sub", apply("mul", even, cos), apply("mul", odd, sin)),
             apply("add", apply("mul", odd, cos), apply("mul", even, sin)),
         )
+
+
+def dtype_of(operand: Operand) -> str:
+    return operand.dtype if isinstance(operand, Node) else "int32"
 
 
 def any_layer(module: str) -> str:

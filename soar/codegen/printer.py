@@ -1,7 +1,6 @@
 """Prints the expression IR as lines of Triton."""
 
 import ast
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -23,6 +22,7 @@ from soar.codegen.expr import (
     operands_of,
     walk,
 )
+from soar.codegen.names import Names
 from soar.codegen.source import mask_arguments
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.graph.columns import Strided
@@ -63,7 +63,7 @@ class Printer:
     def __init__(self, scope: Scope, roots: list[Expr]) -> None:
         self.scope, self.lines = scope, list[str]()
         self._text: dict[object, str] = {}
-        self._taken = set(TEMPLATE_NAMES)
+        self._names = Names(TEMPLATE_NAMES)
         self._uses = Counter(roots) + Counter(operand for expr in walk(*roots) for operand in operands_of(expr))
         products = (expr for expr in walk(*roots) if isinstance(expr, Apply) and expr.function == "mul")
         self._factors = {operand for product in products for operand in product.operands}
@@ -100,11 +100,7 @@ class Printer:
         return name
 
     def _fresh(self, role: str) -> str:
-        """Returns a name that is not taken. A role may itself end in a number, as that of a second pointer does."""
-        numbered = (role if number == 1 else f"{role}_{number}" for number in itertools.count(1))
-        name = next(name for name in numbered if name not in self._taken)
-        self._taken.add(name)
-        return self.scope.prefix + name
+        return self.scope.prefix + self._names.fresh(role)
 
     def _named(self, expr: Expr, role: str) -> str:
         if not self.text(expr).isidentifier():

@@ -119,10 +119,10 @@ def test_a_norm_of_all_heads_stays_out_of_a_matmul_for_each():
     assert reasons(report, "norm_into_matmul") == "each pick reads only a part of the row"
 
 
-@pytest.mark.parametrize("columns", [np.arange(5), np.arange(0, 10, 2)], ids=["one pick", "pairs across picks"])
+@pytest.mark.parametrize("columns", [np.arange(9), np.arange(0, 18, 2)], ids=["one pick", "pairs across picks"])
 def test_an_epilogue_must_treat_every_pick_alike(columns, tmp_path):
     def block(x):
-        return f("silu", ops.take(picks_of(x, routed(x)[0], width=5), columns))
+        return f("silu", ops.take(picks_of(x, routed(x)[0], width=9), columns))
 
     assert_kernels_agree(block, tmp_path)
 

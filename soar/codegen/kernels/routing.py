@@ -5,15 +5,15 @@ anything, so each op that crosses lanes masks them.
 """
 
 import math
-from collections import Counter
 from functools import cache
 
 import sympy
 
 from soar import ops
 from soar.codegen.expr import Pointer
-from soar.codegen.hooks import Fused, Operand
+from soar.codegen.hooks import Fused, Operand, dtype_of
 from soar.codegen.kernels.describe import pointer_parameters
+from soar.codegen.names import Names
 from soar.codegen.printer import column_formula, pointwise_text
 from soar.codegen.sizes import power_of_two
 from soar.codegen.source import ROWS, Call, Signature, Source, count_of_rows, mask_arguments, render
@@ -61,7 +61,7 @@ class _Printer:
         self.lines: list[str] = []
         self.pointers: dict[Operand, Pointer] = {}
         self._variables: dict[Node, str] = {}
-        self._taken = Counter[str]()
+        self._names, self._pointer_names = Names(), Names()
 
     def compute(self, node: Node) -> None:
         self._variables[node] = self._bind(NAMES.get(node.op, "y"), self._expression(node))
@@ -106,7 +106,7 @@ class _Printer:
     def _take(self, x: str, width: int, columns: Columns) -> str:
         lanes = _lanes(len(columns))
         if columns.strided:
-            index = f"{column_formula(columns.strided, lanes)}"
+            index = column_formula(columns.strided, lanes)
         else:
             index = f"tl.load({self._pointer(columns, 'columns')} + {lanes}, mask={lanes} < {len(columns)}, other=0)"
         return f"take({x}, {index if lanes in index else f'{index} + 0 * {lanes}'})"
@@ -136,18 +136,13 @@ class _Printer:
 
     def _pointer(self, operand: Operand, role: str) -> Pointer:
         if operand not in self.pointers:
-            name = self._fresh(f"{role}_ptr").replace("_ptr", "")
-            self.pointers[operand] = Pointer(name, operand.dtype if isinstance(operand, Node) else "int32")
+            self.pointers[operand] = Pointer(self._pointer_names.fresh(role), dtype_of(operand))
         return self.pointers[operand]
 
     def _bind(self, role: str, text: str) -> str:
-        name = self._fresh(role)
+        name = self._names.fresh(role)
         self.lines.append(f"{name} = {text}")
         return name
-
-    def _fresh(self, role: str) -> str:
-        self._taken[role] += 1
-        return role if self._taken[role] == 1 else f"{role}_{self._taken[role]}"
 
 
 def _lanes(width: int) -> str:
