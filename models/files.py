@@ -13,6 +13,7 @@ GENERATION_CONFIG_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*.jinja")
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"  # where older multimodal folders keep theirs
 # These two predate the added_tokens_decoder of tokenizer_config.json.
 ADDED_TOKENS_FILE = "added_tokens.json"
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"

@@ -48,7 +48,7 @@ class Snapshot:
     def fetch_text_files(self) -> None:
         tokenizer = files.TOKENIZER_FILE, files.TOKENIZER_CONFIG_FILE, *files.TEMPLATE_FILES
         older = files.ADDED_TOKENS_FILE, files.SPECIAL_TOKENS_FILE
-        self._fetch(files.ADAPTER_FILE, files.GENERATION_CONFIG_FILE, *tokenizer)
+        self._fetch(files.ADAPTER_FILE, files.GENERATION_CONFIG_FILE, files.PROCESSOR_TEMPLATE_FILE, *tokenizer)
         if not (self.path / files.TOKENIZER_FILE).exists():
             self._fetch(*files.VOCABULARY_FILES)
         try:

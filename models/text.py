@@ -6,8 +6,10 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
+from soar.models.files import PROCESSOR_TEMPLATE_FILE, read_optional_json
 from soar.models.folder import ModelFolder
 from soar.models.generation import generation_defaults
+from soar.models.kinds import is_multimodal
 from soar.models.tokenizer import load_tokenizer
 from soar.runtime.errors import SoarError
 from soar.runtime.text.tokenizer import GENERATION_FILE, SETTINGS_FILE, TOKENIZER_FILE
@@ -15,7 +17,10 @@ from soar.runtime.text.tokenizer import GENERATION_FILE, SETTINGS_FILE, TOKENIZE
 
 def export_text(folder: ModelFolder, out: Path) -> None:
     """Writes TEXT_FILES into `out`: only generation.json, if the model has no tokenizer."""
-    _export(folder.path, load_tokenizer(folder.path), folder.config.get_text_config().vocab_size, out)
+    tokenizer = load_tokenizer(folder.path)
+    if tokenizer is not None and is_multimodal(folder.config):
+        _prefer_processor_template(folder.path / PROCESSOR_TEMPLATE_FILE, tokenizer)
+    _export(folder.path, tokenizer, folder.config.get_text_config().vocab_size, out)
 
 
 def export_tokenizer(path: Path | None, vocab_size: int, out: Path) -> None:
@@ -28,6 +33,22 @@ def export_tokenizer(path: Path | None, vocab_size: int, out: Path) -> None:
         _export(path, tokenizer, vocab_size, out)
 
 
+def _prefer_processor_template(file: Path, tokenizer: TokenizersBackend) -> None:
+    """Makes the processor's template the default, as it is in transformers. Tools keep the tokenizer's, as in vLLM."""
+    if not (settings := read_optional_json(file)):
+        return
+    if not isinstance(template := settings.get("chat_template"), str):
+        raise SoarError(f"{file} has no chat_template. Download it again, or remove it.")
+    own = _templates(tokenizer)
+    for_tools = {"tool_use": own["default"]} if "tools" in own.get("default", "") else {}
+    tokenizer.chat_template = for_tools | own | {"default": template}
+
+
+def _templates(tokenizer: TokenizersBackend) -> dict[str, str]:
+    templates = tokenizer.chat_template or {}
+    return {"default": templates} if isinstance(templates, str) else templates
+
+
 def _export(path: Path, tokenizer: TokenizersBackend | None, vocab_size: int, out: Path) -> None:
     if tokenizer is not None:
         (out / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
@@ -36,9 +57,8 @@ def _export(path: Path, tokenizer: TokenizersBackend | None, vocab_size: int, ou
 
 
 def _tokenizer_settings(tokenizer: TokenizersBackend) -> dict[str, Any]:
-    templates = tokenizer.chat_template or {}
     return {
-        "chat_templates": {"default": templates} if isinstance(templates, str) else templates,
+        "chat_templates": _templates(tokenizer),
         "special_tokens": tokenizer.special_tokens_map,
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "sanitize_control_tokens": bool(tokenizer.init_kwargs.get("sanitize_control_tokens")),

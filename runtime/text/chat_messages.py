@@ -1,6 +1,7 @@
 """Reads a chat's messages, in the forms that clients send, into the one form that templates get."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,7 +14,9 @@ SYSTEM_ROLES = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TEXTLESS_FIELDS = {"role", "name", "tool_call_id", "annotations"}
 PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by type
-MEDIA_TYPES = {"image", "image_url", "input_image", "input_audio", "audio_url", "video_url"}
+MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video)(_url|_embeds|_pil)?")  # of a part
+MEDIA_FIELDS = ("audio", "images")  # of a message, in OpenAI's and Ollama's APIs
+ONLY_TEXT = "SOAR takes only text, even for a multimodal model."
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
 
 
@@ -34,8 +37,8 @@ def _read_message(message: Any, where: str) -> dict[str, Any]:
     if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields]:
         fields["reasoning_content"] = next(filter(None, reasoning), "")
         fields["thinking"] = fields.get("thinking") or fields["reasoning_content"]
-    if "audio" in fields:
-        raise SoarError(f"{where} has audio. SOAR takes only text.")
+    if media := [key for key in MEDIA_FIELDS if fields.get(key, []) != []]:
+        raise SoarError(f"{where} has {media[0]}. {ONLY_TEXT}")
     if not isinstance(given := fields.pop("tool_calls", []), list | tuple):
         raise SoarError(f"{where}.tool_calls must be a list.")
     calls = [_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(given)]
@@ -68,13 +71,16 @@ def _read_content(content: Any, role: str, where: str) -> str | list[dict[str, A
 
 def _is_part(item: Any) -> bool:
     kind = str(item.get("type")) if isinstance(item, Mapping) else ""
-    return kind in MEDIA_TYPES or (kind in PART_KEYS and PART_KEYS[kind] in item)
+    return bool(MEDIA_TYPE.fullmatch(kind)) or (kind in PART_KEYS and PART_KEYS[kind] in item)
 
 
 def _read_part(part: Any, where: str) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    key = PART_KEYS.get(str(part.get("type", "text"))) if isinstance(part, Mapping) else None
+    kind = str(part.get("type", "text")) if isinstance(part, Mapping) else ""
+    if MEDIA_TYPE.fullmatch(kind):
+        raise SoarError(f"{where} has a part of type {kind}, which is not text. {ONLY_TEXT}")
+    key = PART_KEYS.get(kind)
     if key is None or key not in part or not isinstance(part[key], str | None):
         raise SoarError(f'{where} has a part that is not text. SOAR takes only {{"type": "text", "text": "..."}}.')
     return {"type": "text", "text": part[key] or ""}

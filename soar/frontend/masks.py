@@ -39,8 +39,17 @@ def _select(call: TracedOp, condition: Any, if_true: Any, if_false: Any) -> View
             if_true, if_false = if_false, if_true
     if (known := ops.scalar_value(mask.node)) is not None:
         return as_view(if_true if known else if_false).expanded(*layout(call.example))
-    dtype = "float32" if call.example.dtype == torch.bool else None
-    return call.apply("where", mask, if_true, if_false, dtype=dtype)
+    return call.apply("where", mask, if_true, if_false, dtype=_dtype_of_choice(call, if_true, if_false))
+
+
+def _dtype_of_choice(call: TracedOp, *choices: Any) -> str:
+    """Returns a choice's dtype. One among integers passes through float32, so it may only replace ids by small ones."""
+    if call.example.dtype == torch.bool:
+        return "float32"
+    nodes = [as_view(choice).node for choice in choices]
+    numbers = [number for node in nodes if (number := ops.scalar_value(node)) is not None]
+    replaces_ids = len(numbers) == 1 and abs(numbers[0]) < 1 << 24 and any(node.dtype == "int32" for node in nodes)
+    return "int32" if replaces_ids and not call.example.is_floating_point() else call.dtype
 
 
 def to_mask(call: TracedOp) -> View:
@@ -61,11 +70,22 @@ def _where(call: TracedOp) -> View:
     return _select(call, *call.args)
 
 
+def _put(call: TracedOp) -> View:
+    """Lowers `x[mask] = number`."""
+    x, indices, value = call.args[:3]
+    examples = [index.meta["val"] for index in call.traced.args[1] if index]  # type: ignore[union-attr]
+    is_mask = len(indices) == 1 and [(each.dtype, each.ndim) for each in examples] == [(torch.bool, call.example.ndim)]
+    if not is_mask or as_view(value).labels.ndim or call.arg(3, "accumulate"):
+        raise Unsupported("writes to places that a tensor names")
+    return _select(call, indices[0], value, x)
+
+
 LOGIC = ("bitwise_not", "logical_not", "bitwise_and", "logical_and", "__and_", "bitwise_or", "logical_or", "__or_")
 LOWERINGS: dict[str, Callable[[TracedOp], View]] = {
     **dict.fromkeys(ORDERINGS, _order),
     **dict.fromkeys(("eq", "ne"), _equal),
     **dict.fromkeys(LOGIC, _logic),
     "where": _where,
+    "index_put": _put,
     "masked_fill": lambda call: _select(call, call.args[1], call.args[2], call.args[0]),
 }

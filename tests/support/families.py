@@ -1,7 +1,9 @@
 """Models with random weights that make faults visible, and transformers as their oracle."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
+
+from soar.models.kinds import auto_class
 
 TINY = {
     "hidden_size": 64,
@@ -97,7 +99,7 @@ def random_model(config, seed=0, device="cpu"):
     bias, rotation or page. Here projections amplify, so that attention is peaked.
     """
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class(config).from_config(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
     generator = torch.Generator(device).manual_seed(seed)
@@ -108,7 +110,7 @@ def random_model(config, seed=0, device="cpu"):
         if parameter.ndim == 1:
             values = 0.3 * noise + (0 if name.endswith("bias") else 1)
         else:
-            values = 1.5 * noise * getattr(config, "hidden_size", TINY["hidden_size"]) ** -0.5
+            values = 1.5 * noise * getattr(config.get_text_config(), "hidden_size", TINY["hidden_size"]) ** -0.5
         parameter.data = values.bfloat16().float()
     return model.eval().requires_grad_(False)
 
