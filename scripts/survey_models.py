@@ -1,4 +1,4 @@
-"""Compares a tiny model of every causal-LM type with transformers, and writes the supported-models page.
+"""Compares a tiny model of every causal-LM and multimodal type with transformers, and writes the supported-models page.
 
     python -m scripts.survey_models                 # every type that has no result yet, then the page
     python -m scripts.survey_models llama gemma2    # these again
@@ -20,20 +20,24 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 import soar
 from scripts.tiny_configs import full_config, tiny_config
-from soar.models.kinds import check_kind
+from soar.models.kinds import check_kind, skeleton
 from tests.support.families import random_model
 from tests.support.small_graphs import assert_generates_like
 
 ROOT = Path(__file__).parent.parent
-TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES})
+MAX_PARAMETERS = 1 << 27  # of a tiny model, whose config may have sizes under names that are not known
 KINDS = {  # a phrase of a refusal, and the row of the page that lists its types
-    "mixture-of-experts": "Mixture of experts",
     "state-space": "State-space or recurrent",
-    "multimodal": "Multimodal",
+    "other media": "Generates other media than text",
+    "takes no position_ids": "Takes no positions",
     "encoder-decoder": "Encoder-decoder",
     "attends outside": "Attention outside transformers' attention interface",
     "no checkpoint holds": "A buffer that no checkpoint holds",
@@ -43,9 +47,9 @@ INTRODUCTION = """\
 
 <!-- Written by `make survey`. Do not edit. -->
 
-This page lists the {count} causal-LM types of transformers {version}, by the `model_type` in its `config.json`.
-SOAR judges a model by its config and its traced code, not by this list, so a checkpoint with unusual settings may fare
-otherwise. [Models](models.md) gives the rules.
+This page lists the {count} causal-LM and multimodal types of transformers {version}, by the `model_type` in its
+`config.json`. SOAR judges a model by its config and its traced code, not by this list, so a checkpoint with unusual
+settings may fare otherwise. [Models](models.md) gives the rules.
 
 ## Right ({right})
 
@@ -64,9 +68,11 @@ class SurveyResult(NamedTuple):
 def survey(model_type: str, folder: Path) -> SurveyResult:
     """Compiles a tiny model of one type in `folder`, and compares both CPU backends with transformers."""
     try:
-        # At full depth, since the first layers of a mixture of experts are often dense.
-        check_kind(full_config(model_type), "It")
-        model = random_model(tiny_config(model_type))
+        check_kind(full_config(model_type), "It")  # at full depth, where it has every kind of layer
+        config = tiny_config(model_type)
+        if (size := skeleton(config).num_parameters()) > MAX_PARAMETERS:
+            return SurveyResult("untried", f"It still has {size:,} parameters.")
+        model = random_model(config)
         model.save_pretrained(folder / "model")
     except Exception as error:
         if isinstance(error, soar.SoarError) and error.__cause__ is None:
@@ -131,7 +137,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "reference" / "supported-models.md")
     given = parser.parse_args(arguments)
     if unknown := set(given.types) - set(TYPES):
-        parser.error(f"transformers has no causal-LM type {', '.join(sorted(unknown))}")
+        parser.error(f"transformers has no causal-LM or multimodal type {', '.join(sorted(unknown))}")
     given.results.parent.mkdir(parents=True, exist_ok=True)
     saved = json.loads(given.results.read_bytes()) if given.results.exists() else {}
     results = {name: SurveyResult(*result) for name, result in saved.items()}
