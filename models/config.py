@@ -35,6 +35,7 @@ OUTER_ROPE_KEYS = {
     "rotary_pct": "partial_rotary_factor",
     "original_max_position_embeddings": "original_max_position_embeddings",
 }
+EARLIER_ROPE_TYPES = {"su": "longrope", "mrope": "default"}
 POSITIVE_KEYS = (
     "rope_theta",
     "rotary_emb_base",
@@ -52,15 +53,7 @@ def read_config(file: Path, name: str) -> PreTrainedConfig:
     if is_fp8(settings.get("quantization_config")):
         settings[PUBLISHED_IN_FP8] = settings.pop("quantization_config")
     _check_supported(settings, name)
-    _check_dtype(settings, file)
-    _check_rope(settings, file)
-    _check_numbers(settings, file)
-    _check_agreement(_statements(settings), file)
-    if all(settings.get(key) and not _layer_sections(settings[key]) for key in ROPE_SECTIONS):
-        # Given both, transformers reads only rope_scaling, and loses the rope_theta of the other.
-        settings["rope_parameters"] |= settings.pop("rope_scaling")
-    settings.pop("auto_map", None)  # so that nothing later can reach the folder's code
-    settings = {key: value for key, value in settings.items() if key not in RUN_SETTINGS}
+    settings = _checked(settings, file)
     with tempfile.TemporaryDirectory() as clean:  # AutoConfig reads only files
         (Path(clean) / file.name).write_text(json.dumps(settings))
         try:
@@ -71,6 +64,21 @@ def read_config(file: Path, name: str) -> PreTrainedConfig:
     config.name_or_path = name
     check_kind(config, name)
     return config
+
+
+def _checked(settings: dict[str, Any], file: Path) -> dict[str, Any]:
+    """Returns the settings as transformers is to read them. A multimodal model has most in its text_config."""
+    _check_dtype(settings, file)
+    _check_rope(settings, file)
+    _check_numbers(settings, file)
+    _check_agreement(_statements(settings), file)
+    if all(settings.get(key) and not _layer_sections(settings[key]) for key in ROPE_SECTIONS):
+        # Given both, transformers reads only rope_scaling, and loses the rope_theta of the other.
+        settings["rope_parameters"] |= settings.pop("rope_scaling")
+    if isinstance(text := settings.get("text_config"), dict):
+        settings["text_config"] = _checked(text, file)
+    settings.pop("auto_map", None)  # so that nothing later can reach the folder's code
+    return {key: value for key, value in settings.items() if key not in RUN_SETTINGS}
 
 
 def _check_supported(settings: Mapping[str, Any], name: str) -> None:
@@ -134,14 +142,16 @@ def _layer_sections(section: Any) -> dict[str, Any]:
 
 def _statements(settings: Mapping[str, Any]) -> Iterator[Statement]:
     """Yields every value in the config, under a name that all spellings of its setting share."""
-    aliases = transformers.CONFIG_MAPPING[settings["model_type"]].attribute_map | {"torch_dtype": "dtype"}
+    kind = str(settings.get("model_type"))  # a text_config may leave it out
+    aliases = transformers.CONFIG_MAPPING[kind].attribute_map if kind in transformers.CONFIG_MAPPING else {}
+    aliases = aliases | {"torch_dtype": "dtype"}
     for key, value in settings.items():
         yield (f"rope.{OUTER_ROPE_KEYS[key]}" if key in OUTER_ROPE_KEYS else aliases.get(key, key)), key, value
     for place, section in _rope_sections(settings):
         scope = "rope" if place in ROPE_SECTIONS else f"rope.{place.partition('.')[2]}"
         for key, value in section.items():
             setting = "rope_type" if key == "type" else key
-            yield f"{scope}.{setting}", f"{place}.{key}", "longrope" if value == "su" else value  # its earlier name
+            yield f"{scope}.{setting}", f"{place}.{key}", EARLIER_ROPE_TYPES.get(str(value), value)
 
 
 def _check_agreement(statements: Iterator[Statement], file: Path) -> None:

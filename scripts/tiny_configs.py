@@ -71,7 +71,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
 TINY: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 101},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROTARY | {"mrope_section": [3, 3, 2]}}},
-    "dory": {"n_input_layers": 1, "n_output_layers": 0, "layer_types": None},
+    "dory": {"n_input_layers": 1, "n_output_layers": 0},
     "dots1": {"n_shared_experts": 1},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gemma4_assistant": {"text_config": SIZES | NO_LAYER_INPUTS},
@@ -99,7 +99,7 @@ def tiny_config(model_type: str) -> PreTrainedConfig:
 
 
 def _changes(full: PreTrainedConfig) -> dict[str, Any]:
-    fields = full.to_dict()
+    fields = full.to_dict() | {name: value for name, value in vars(full).items() if isinstance(value, list | int)}
     sizes = SIZES | (LATENT if fields.get("kv_lora_rank") else {})
     changes: dict[str, Any] = {
         name: size for name, size in sizes.items() if name in fields or name in full.attribute_map

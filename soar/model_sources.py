@@ -14,7 +14,7 @@ from pathlib import Path
 
 from torch import nn
 
-from soar import pipeline
+from soar import ops, pipeline
 from soar.dump import Dump
 from soar.export.checkpoint import read_weights
 from soar.export.weights import write_weights
@@ -75,13 +75,15 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
     """Captures and optimises a transformers model."""
     config = folder.config
     dtype = _stored_dtype(folder) if options.dtype == "auto" else options.dtype
-    model = CausalLM(config, dtype)
+    has_wide_matrices = any(each.dtype == "float32" and len(each.shape) == 2 for each in folder.tensors.values())
+    model = CausalLM(config, dtype, has_wide_matrices)
     graph = captured_graph(model, dtype)
     needed = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
     checkpoint, published = read_weights(model, folder, needed, options.tensor_parallel_size or 1)
     weights = pipeline.Weights(checkpoint, published, weight_format(options.weight_format, dtype, bool(published)))
     graph = pipeline.optimise(graph, options, dump, weights)
-    info = _describe(graph, config.model_type, dtype, getattr(config, "max_position_embeddings", None), options)
+    stated_length = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
+    info = _describe(graph, config.model_type, dtype, stated_length, options)
     if model.cap and model.cap.length <= info.max_length:
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
         info = replace(info, max_length=model.cap.length)
@@ -130,9 +132,8 @@ def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimis
 def captured_graph(model: CausalLM, dtype: str) -> Graph:
     """Returns a model's graph as lowered. Capture takes seconds and needs only the config, so the result is cached."""
     config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
-    key = digest(
-        json.loads(json.dumps(config, default=str)), dtype, soar_digest(), version("torch"), version("transformers")
-    )
+    versions = soar_digest(), version("torch"), version("transformers")
+    key = digest(json.loads(json.dumps(config, default=str)), dtype, model.widened, *versions)
     place = cache_folder("graphs") / f"{key}.json"
     if entry := read_entry(place):
         mark_used(place)
@@ -159,8 +160,9 @@ def weight_format(asked: str, dtype: str, is_published_in_fp8: bool) -> Quantise
 
 def _stored_dtype(folder: ModelFolder) -> str:
     """Returns the dtype that transformers would choose: what the config says, else what the checkpoint holds."""
-    stated = [str(folder.config.dtype).removeprefix("torch."), *(tensor.dtype for tensor in folder.tensors.values())]
-    return next((dtype for dtype in stated if dtype in DTYPES), "float32")
+    stated = [str(each.dtype).removeprefix("torch.") for each in (folder.config, folder.config.get_text_config())]
+    stored = [tensor.dtype for tensor in folder.tensors.values()]
+    return next((dtype for dtype in stated + stored if dtype in DTYPES), "float32")
 
 
 def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, options: CompileOptions) -> ModelInfo:
@@ -168,7 +170,7 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, op
     vocab_size = graph.outputs[LOGITS].width
     rows = defaultdict(list)  # of the tables that each input is looked up in
     for table, index in (node.inputs for node in graph.nodes() if node.op == "lookup"):
-        rows[in_order([index])[0].attrs["name"]].append(table.width)
+        rows[ops.stored_as(ops.unreplace(index)[0]).attrs.get("name")].append(table.width)
     if (fewest := min(rows["tokens"], default=vocab_size)) < vocab_size:
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
     length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])

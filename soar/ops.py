@@ -91,6 +91,15 @@ def lookup(table: Node, index: Node) -> Node:
     return Node("lookup", [table, index], (index.rows, index.width * table.shape[1]), table.dtype)
 
 
+def unreplace(index: Node) -> tuple[Node, list[float]]:
+    """Returns the ids that an index is made from, and the numbers by which it replaces some, such as placeholders."""
+    numbers = []
+    while index.op == "where" and index.dtype == "int32":
+        number, index = sorted(index.inputs[1:], key=lambda choice: not choice.is_static)
+        numbers += number.attrs["values"]
+    return index, numbers
+
+
 def topk(x: Node, group: int, count: int) -> Node:
     """The places of the `count` largest within each `group` neighbouring columns, the largest first.
 

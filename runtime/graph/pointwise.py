@@ -46,6 +46,7 @@ POINTWISE = {
     "exp": Function("tl.exp({0})", "exp"),
     "expm1": Function("intrinsics.expm1({0})", "expm1"),
     "log": Function("tl.log({0})", "log"),
+    "log1p": Function("intrinsics.log1p({0})", "log1p"),
     "sin": Function("tl.sin({0})", "sin"),
     "cos": Function("tl.cos({0})", "cos"),
     "erf": Function("tl.erf({0})", "erf"),

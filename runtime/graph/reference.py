@@ -192,7 +192,8 @@ def operation(node: Node, cache: Cache | None = None, group: Collectives | None 
     compute = _operation(node, cache, group)
     reads_integers = any(source.rows and source.dtype == "int32" for source in node.inputs)
     if reads_integers and not node.traits.keeps_integers:  # they would overflow, or fail
-        return lambda *operands: compute(*(operand.float() for operand in operands))
+        dtype = torch.int32 if node.dtype == "int32" else torch.float32
+        return lambda *operands: compute(*(operand.float() for operand in operands)).to(dtype)
     return compute
 
 

@@ -1,20 +1,18 @@
 """Makes a transformers model capturable, through its interfaces for attention and experts, without editing it."""
 
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.core_model_loading import build_glob_alternation
 from transformers.integrations.moe import ExpertsInterface
 
 from soar.frontend.capture import attention
 from soar.frontend.experts import experts_forward
-from soar.models.checkpoint import bind_weights
-from soar.models.kinds import skeleton
+from soar.models.kinds import skeleton, text_model
 from soar.models.rotary import fix_frequencies
-from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
 
 IMPLEMENTATION = "soar"
@@ -23,7 +21,8 @@ IMPLEMENTATION = "soar"
 class CausalLM(torch.nn.Module):
     """A transformers model on the meta device, as a function of one sequence."""
 
-    def __init__(self, config: Any, dtype: str) -> None:
+    def __init__(self, config: Any, dtype: str, has_wide_matrices: bool = False) -> None:
+        """`has_wide_matrices` says that the checkpoint holds some matrices in float32."""
         super().__init__()
         _refuse_what_the_graph_hides(config.get_text_config(decoder=True))
         AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -33,15 +32,12 @@ class CausalLM(torch.nn.Module):
         self.lm = skeleton(config, dtype=getattr(torch, dtype), **implementations)
         if dtype == "float32":
             self.lm.float()  # some layers make their weights in 16 bits, whatever the model's dtype
-        self.cap = fix_frequencies(self.lm)
+        self.widened = _keep_in_float32(self.lm, getattr(torch, dtype), has_wide_matrices)
+        self.cap = fix_frequencies(text_model(self.lm))
         self.eval().requires_grad_(False)
 
     def forward(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor) -> Tensor:
         return self.lm(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=logit_rows).logits
-
-    def tensors(self, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor | Tensor]:
-        """Returns what the graph's weights may name: the checkpoint's tensors, and tables that the model computes."""
-        return {**self.computed_buffers(), **bind_weights(self.lm, stored)}
 
     def computed_buffers(self) -> dict[str, Tensor]:
         """Returns the values of the buffers that no checkpoint holds, such as rotary frequencies.
@@ -55,6 +51,21 @@ class CausalLM(torch.nn.Module):
             if value.is_floating_point() and not value.isnan().any():
                 buffers[name] = value
         return buffers
+
+
+def _keep_in_float32(lm: Any, dtype: torch.dtype, matrices: bool) -> list[str]:
+    """Widens the weights that `from_pretrained` would load in float32, such as a router's bias. Returns their names.
+
+    A matrix that is stored in 16 bits gains nothing by it, and would lose the tensor cores.
+    """
+    if not (plan := lm._get_dtype_plan(dtype)):
+        return []
+    pattern = build_glob_alternation(list(plan))[0]
+    weights = {name: each for name, each in lm.state_dict(keep_vars=True).items() if each.dtype == dtype}
+    names = [name for name, each in weights.items() if pattern.search(name) and (matrices or each.ndim < 2)]
+    for name in names:
+        weights[name].data = weights[name].data.float()
+    return names
 
 
 def _initialise_buffer(lm: Any, path: str, name: str) -> Tensor:

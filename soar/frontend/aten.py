@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from soar import ops
 from soar.frontend import filling, masks, routing
+from soar.frontend.complex_numbers import Complex, lower_complex
 from soar.frontend.traced import FLOATS, RowCount, TracedOp, as_view
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View, layout, share_source
 from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
@@ -36,12 +37,14 @@ def lower_call(call: TracedOp) -> Any:
         return RowCount()
     if "empty" in call.name and not (call.name in filling.EMPTIES and call.has(View)):
         raise Unsupported("makes a tensor to be filled in place")
-    if not call.has(View, Node, RowCount):
+    if not call.has(View, Node, Complex, RowCount):
         return _evaluate(call)
     if call.has(RowCount) and call.name not in SHAPINGS | filling.FACTORIES:
         raise Unsupported("computes values from the number of tokens")
     if call.target.namespace not in ("aten", "soar"):
         raise Unsupported(UNKNOWN)
+    if call.has(Complex) or call.name in ("polar", "view_as_complex"):
+        return lower_complex(call, _move if call.name in MOVEMENTS else None)
     if call.name in MOVEMENTS:
         return _move(call)
     if any(map(filling.is_unwritten, call.args[1 if call.name == "copy" else 0 :])) and "_scatter" not in call.name:
@@ -81,6 +84,11 @@ def _move(call: TracedOp) -> Any:
     if isinstance(moved, Tensor):
         return View.checked(source, moved, token_axes[0])
     return [View.checked(source, part, axis) for part, axis in zip(moved, token_axes, strict=True)]
+
+
+def _view_as(call: TracedOp) -> View:
+    x, (shape, token_axis) = as_view(call.args[0]), layout(call.example)
+    return View.checked(x.node, x.labels.reshape(shape), token_axis)
 
 
 def _transpose(call: TracedOp) -> Node:
@@ -225,9 +233,11 @@ def _project(call: TracedOp, x: Any, matrix: Any, bias: Any, transposed: bool) -
     flat, depth = as_view(x).grouped([-1])
     if flat.width != depth:
         raise Unsupported("applies one matrix to several parts of a token")
-    if matrix.dtype != call.dtype:  # the model casts it, and a kernel multiplies in the dtype that is stored
+    # A kernel multiplies in the dtype that is stored, and sums in float32. So widening both operands changes nothing.
+    if matrix.dtype != call.dtype and (matrix.dtype, call.dtype) != (flat.dtype, "float32"):
         matrix = replace(matrix, dtype=call.dtype)
-    result = call.result(ops.linear(flat, ops.transposed(matrix) if transposed else matrix))
+    product = ops.linear(flat, ops.transposed(matrix) if transposed else matrix)
+    result = call.result(replace(product, dtype=call.dtype))
     return result if bias is None else call.apply("add", result, bias)
 
 
@@ -250,8 +260,11 @@ def _look_up(call: TracedOp, table: Any, rows: Any) -> View:
         return routing.pick(call, table, rows)
     if index.op == "add":
         index, offset = index.inputs[0], int(ops.scalar_value(index.inputs[1]) or 0)
-    if not isinstance(table, Node) or index.op != "input" or index.rows != TOKENS or offset < 0:
+    ids, replacements = ops.unreplace(index)
+    if not isinstance(table, Node) or ids.op != "input" or ids.rows != TOKENS or offset < 0:
         raise Unsupported("looks up something other than tokens or positions in a weight")
+    if not all(0 <= row < table.width - offset for row in replacements):
+        raise Unsupported("looks up a row that its table does not have")
     return call.result(ops.lookup(ops.take(table, np.arange(offset, table.width)), index))
 
 
@@ -312,6 +325,7 @@ LOWERINGS: dict[str, Callable[[TracedOp], Any]] = {
     "mm": _matmul,
     "matmul": _matmul,
     "outer": _outer,
+    "view_as": _view_as,
     "embedding": lambda call: _look_up(call, *call.args[:2]),
     "index": _index,
     "attention": _attention,

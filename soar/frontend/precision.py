@@ -21,15 +21,15 @@ from soar.runtime.graph import Node
 
 HALVES = (torch.float16, torch.bfloat16)
 LOOKUPS = frozenset({"embedding", "index"})
-MOVES = MOVEMENTS | COPIES | LOOKUPS | {"gather", "slice_scatter", "select_scatter"}
+MOVES = MOVEMENTS | COPIES | LOOKUPS | {"view_as", "gather", "slice_scatter", "select_scatter"}
 PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "indexed_linear", "attention"})
 SUMS = PRODUCTS | {"mean", "sum", "var", "softmax", "layer_norm", "rms_norm"}
 # The last bit of an operand can change their whole result.
-SENSITIVE = frozenset({"sin", "cos", "floor", "heaviside", *COMPARISONS})
+SENSITIVE = frozenset({"sin", "cos", "polar", "floor", "heaviside", *COMPARISONS})
 # Torch's other ops take a single number at its full precision.
 ROUND_NUMBERS = frozenset({"add", "sub", "rsub", "masked_fill", *COMPARISONS})
 # What they give is small, however late the position.
-ENCODINGS = LOOKUPS | {"sin", "cos", "log"}
+ENCODINGS = LOOKUPS | {"sin", "cos", "polar", "log", "log1p"}
 NEEDS_FLOAT64 = "needs float64, and kernels compute in float32. Use float32, or look up a table that __init__ computes"
 
 

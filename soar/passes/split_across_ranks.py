@@ -29,7 +29,7 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
     tokens = {node for node in nodes if node.op == "input" and node.attrs["name"] == "tokens"}
     inner, closing = _find_blocks(nodes, tokens, heads)
     _check_size(ranks, [node for node in nodes if node.op == "attention" or node in closing])
-    embeddings = {node for node in nodes if node.op == "lookup" and node.inputs[1] in tokens}
+    embeddings = {node for node in nodes if node.op == "lookup" and ops.unreplace(node.inputs[1])[0] in tokens}
     shares = Shares(inner)
 
     @rule(op("input"))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
+from soar.models.kinds import auto_class
 from soar.runtime.errors import SoarError
 
 SCORED_ROWS = 128  # of each text, the last
@@ -157,7 +158,7 @@ def _change_last_bits(module: torch.nn.Module, inputs: Any, embeddings: Tensor) 
 
 def _load(folder: ModelFolder, dtype: str, attention: str | None) -> Any:
     with _quiet():
-        return transformers.AutoModelForCausalLM.from_pretrained(
+        return auto_class(folder.config).from_pretrained(
             folder.path,
             config=copy.deepcopy(folder.config),
             generation_config=transformers.GenerationConfig(),
