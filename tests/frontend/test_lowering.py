@@ -44,7 +44,7 @@ class Model(nn.Module):
     def forward(self, tokens, positions, logit_rows):
         x = self.embedding(tokens)[0].view(-1, 3, 4)
         if x.is_meta:
-            x = attention(x, x, x, 0.5, None, None, "")
+            x = attention(x, x, x, 0.5, None, None, None, "")
         else:
             x = functional.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3, is_causal=True).transpose(0, 1)
         return self.block(x.flatten(1)[None], positions)[:, logit_rows]
