@@ -18,6 +18,7 @@ from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.engine.synthetic import StepShape, run_step
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
+from soar.tools.bench.experts import Touched
 from soar.tools.bench.meter import GpuMeter
 
 STEPS = ("1x1+208", "8x1+208", "32x1+208", "128x1+208", "1x512+0")
@@ -51,7 +52,8 @@ def main(path: str) -> None:
         links = Alone(device, artifact.model.ranks)
         runner = ModelRunner(device, artifact, artifact.plan(gpu.target), EngineOptions(), Phases(), links)
         meter = GpuMeter(runner.launcher, device, runner.model, runner.pages)
-        print(f"Reading the rank's weights takes {1e3 * meter.step_bytes(0) / meter.bandwidth:.2f} ms on {meter.name}.")
+        seconds = meter.step_bytes(0, Touched([])) / meter.bandwidth
+        print(f"Reading all the rank's weights takes {1e3 * seconds:.2f} ms on {meter.name}.")
         for step in STEPS:
             print(f"{step:12}{milliseconds(runner, device, StepShape.parse(step)):8.2f} ms")
 

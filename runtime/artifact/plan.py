@@ -1,6 +1,6 @@
 """A launch plan: all that the runtime needs to run a model on one target, as plain numbers and names."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 GPU_TARGETS = ("sm80", "sm86", "sm89", "sm90")  # those that the compiler plans for
@@ -27,6 +27,16 @@ class Launch(NamedTuple):
     arguments: tuple[Argument, ...]
 
 
+class Route(NamedTuple):
+    """Where a program leaves one layer's choice of experts. Only tools read this."""
+
+    launch: int  # the number of the one that stores the ids. A later one may reuse their memory.
+    ids: Argument  # int32 [rows, picks]
+    picks: int
+    experts: int
+    weights: list[str]  # the buffers that hold these experts
+
+
 @dataclass(frozen=True)
 class Kernel:
     """How to launch a kernel. Its source is kernels/KEY.py, and its binary kernels/KEY.TARGET.cubin."""
@@ -48,6 +58,15 @@ class Program:
     rows: int
     launches: list[Launch]
     min_context: int = 0  # split attention pays once a sequence is this long
+    routes: list[Route] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "routes" or value}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Program":
+        routes = [Route(launch, Argument(*ids), *rest) for launch, ids, *rest in data.get("routes", ())]
+        return cls(**data | {"launches": list(map(_launch, data["launches"])), "routes": routes})
 
 
 @dataclass(frozen=True)
@@ -68,13 +87,12 @@ class Plan:
 
     def to_json(self) -> dict[str, Any]:
         kernels = {key: vars(kernel) for key, kernel in self.kernels.items()}
-        return vars(self) | {"kernels": kernels, "programs": [vars(program) for program in self.programs]}
+        return vars(self) | {"kernels": kernels, "programs": [program.to_json() for program in self.programs]}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Plan":
         kernels = {key: Kernel(**kernel) for key, kernel in data["kernels"].items()}
-        programs = [Program(**each | {"launches": list(map(_launch, each["launches"]))}) for each in data["programs"]]
-        return replace(cls(**data), kernels=kernels, programs=programs)
+        return replace(cls(**data), kernels=kernels, programs=list(map(Program.from_json, data["programs"])))
 
 
 def _launch(data: list[Any]) -> Launch:

@@ -3,14 +3,14 @@
 import re
 from bisect import bisect_left
 from collections import ChainMap, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from soar.runtime.artifact.plan import Argument, Launch, Plan, Program
+from soar.runtime.artifact.plan import Argument, Launch, Plan, Program, Route
 from soar.runtime.backends.device import Action, Buffer, Device, Links, Matrix, run_all
 from soar.runtime.graph import COLLECTIVES
 
@@ -80,6 +80,15 @@ class Launcher:
         values = [_value(argument, kind, names[argument.name]) for argument, kind in arguments]
         overlaps = self.plan.overlaps and may_overlap
         return self.device.bind(self._kernels[launch.kernel], launch.programs, values, overlaps)
+
+    def replay_routes(self, program: Program, rows: int) -> Iterator[tuple[Route, np.ndarray]]:
+        """Runs a program as far as each of its routes, and yields the experts that its first rows pick there."""
+        launches, done = self.bind_program(program), 0
+        for route in program.routes:
+            with self.device.context:
+                run_all(launches[done : route.launch + 1])
+            done, address = route.launch + 1, self.buffers[route.ids.name].address + route.ids.offset
+            yield route, self.device.download(Buffer(address, 4 * rows * route.picks)).view(np.int32).reshape(rows, -1)
 
     def _bind_collective(self, launch: Launch, buffers: Mapping[str, Buffer]) -> Action:
         assert self._links

@@ -14,8 +14,9 @@ import sympy
 from soar.codegen.sizes import ceil_div, check_indexable
 from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
 from soar.ops import stored_as
+from soar.passes.analysis.routing import routed_matmuls
 from soar.planning.bucket_shapes import Bucket, Harness
-from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program
+from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program, Route
 from soar.runtime.cache.spec import cache_buffer
 from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.columns import Columns
@@ -27,7 +28,7 @@ ALIGNMENT = 1024
 
 def plan_memory(graph: Graph, buckets: list[Bucket], harness: Harness, target: Target, reuse: bool) -> Plan:
     memory = _Memory(graph, harness, reuse)
-    programs = [Program(bucket.stage, bucket.rows, memory.place(bucket), bucket.min_context) for bucket in buckets]
+    programs = [_program(bucket, memory.place(bucket)) for bucket in buckets]
     kernels = {
         source.key: Kernel(source.function, list(source.types), source.warps, source.stages)
         for source in sources_of(buckets, harness.helpers)
@@ -36,6 +37,18 @@ def plan_memory(graph: Graph, buckets: list[Bucket], harness: Harness, target: T
     return Plan(
         target.name, target.pdl, target.span_tokens, kernels, programs, roles, dict(memory.sizes), memory.tables
     )
+
+
+def _program(bucket: Bucket, launches: list[Launch]) -> Program:
+    matmuls = routed_matmuls(fused.core for fused in bucket.kernels if fused.core)
+    routes: dict[Node, Route] = {}
+    for number, (call, launch) in enumerate(zip(bucket.calls, launches, strict=True) if matmuls else ()):
+        for ids, place in zip(call.arguments, launch.arguments, strict=True):
+            if isinstance(ids, Node) and ids in matmuls and ids not in routes:
+                parts = (part for each in matmuls[ids] for part in each.inputs[1].inputs or each.inputs[1:2])
+                names = [f"weight:{part.attrs['name']}" for part in parts]
+                routes[ids] = Route(number, place, ids.width, matmuls[ids][0].attrs["experts"], names)
+    return Program(bucket.stage, bucket.rows, launches, bucket.min_context, list(routes.values()))
 
 
 def sources_of(buckets: list[Bucket], helpers: dict[str, Source]) -> list[Source]:

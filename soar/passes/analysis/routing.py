@@ -1,8 +1,19 @@
 """Finds the part of a graph that chooses experts: the routers, and the arithmetic on their scores."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
+from soar import ops
 from soar.runtime.graph import Node
+
+
+def routed_matmuls(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """Returns the matmuls by experts that each row picks for itself, under the ids that pick them."""
+    found = defaultdict(list)
+    for node in nodes:
+        if ops.is_indexed(node) and not node.inputs[2].is_static:
+            found[node.inputs[2]].append(node)
+    return dict(found)
 
 
 def routers(nodes: Sequence[Node]) -> set[Node]:

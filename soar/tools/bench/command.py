@@ -20,8 +20,9 @@ from soar.runtime.processes import start_module
 from soar.runtime.sampling.params import SamplingParams
 from soar.tools.bench import profile as profiler
 from soar.tools.bench import report
+from soar.tools.bench.experts import touched_in_decode
 from soar.tools.bench.meter import GpuMeter
-from soar.tools.bench.workloads import Measurement, Workloads, through
+from soar.tools.bench.workloads import DECODE_PROMPT, MANY_TOKENS, Measurement, Workloads, through
 
 WORKLOADS = ("start", "decode", "latency", "sampling", "throughput", "long")
 QUICK_WORKLOADS = ("decode", "latency")
@@ -50,6 +51,8 @@ def benchmark(
     for name in (name for name in names if name != "start"):
         before = len(results)
         for result in _watched(_results(workloads, name, llm), meter) if meter else _results(workloads, name, llm):
+            if result.context_tokens:
+                result.notes |= _reads(result, workloads, llm, meter)
             print(report.row(result), flush=True)
             results.append(result)
         if len(results) == before:
@@ -78,10 +81,17 @@ def _watched(results: Iterator[Measurement], meter: GpuMeter) -> Iterator[Measur
         if result is None:
             return
         result.notes |= notes
-        if result.context_tokens:
-            limit_ms = 1e3 * meter.step_bytes(result.context_tokens) / meter.bandwidth
-            result.notes["share_of_limit"] = limit_ms / result.percentile(50)
         yield result
+
+
+def _reads(step: Measurement, workloads: Workloads, llm: LLM, meter: GpuMeter | None) -> dict[str, float]:
+    """Returns the experts that a decode step touched, and how near it came to the time that its bytes take."""
+    params = SamplingParams(max_tokens=MANY_TOKENS, ignore_eos=True, **{"temperature": 0.0} | step.sampling)
+    touched = touched_in_decode(llm.engine, workloads.prompts([DECODE_PROMPT] * step.batch), params)
+    if touched is None or meter is None:
+        return touched.notes() if touched else {}
+    limit_ms = 1e3 * meter.step_bytes(step.context_tokens or 0, touched) / meter.bandwidth
+    return touched.notes() | {"share_of_limit": limit_ms / step.percentile(50)}
 
 
 def _start(model: str, engine: dict[str, Any]) -> Iterator[Measurement]:
@@ -113,8 +123,8 @@ def profile(model: str, engine: dict[str, Any], steps: list[str] | None, trace: 
         raise SoarError(f"The step {too_large[0]} exceeds the engine's limits. Raise them, or give a smaller --step.")
     timed = {}
     for shape in shapes:
-        timed[shape] = profiler.profile_step(runner, meter, shape)
-        print(*profiler.table(shape, timed[shape]), "", sep="\n", flush=True)
+        timed[shape], touched = profiler.profile_step(runner, meter, shape)
+        print(*profiler.table(shape, timed[shape], touched), "", sep="\n", flush=True)
     trace = trace or new_trace_file()
     trace.write_text(json.dumps(profiler.trace(timed)))
     print(f"Wrote {trace}, which ui.perfetto.dev opens.")

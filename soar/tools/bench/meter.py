@@ -1,7 +1,7 @@
 """Measures the GPU itself: how fast it can read, and how busy and how full it is."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from statistics import mean
 
@@ -14,6 +14,7 @@ from soar.runtime.backends.interface import Backend
 from soar.runtime.backends.launcher import Launcher
 from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
 from soar.runtime.errors import SoarError
+from soar.tools.bench.experts import Touched
 
 PROBE_BYTES = 4 << 30
 SAMPLE_SECONDS = 0.1
@@ -50,18 +51,22 @@ class GpuMeter:
         probe = self.device.bind(launcher.load(launcher.plan.helpers["probe"]), programs, values)
         return programs * 4 * PROBE_BLOCK / min(self.device.time(probe, 5))
 
-    def step_bytes(self, context_tokens: int) -> int:
+    def step_bytes(self, context_tokens: int, touched: Touched) -> int:
         """Returns what a decode step must read: each matmul's weights, and the KV of its sequences."""
-        programs = (self.launcher.fitting(stage, 1).program for stage in ("decode", "head"))
-        weights = sum(self.weight_bytes(launch) for program in programs for launch in program.launches)
+        programs, shares = (self.launcher.fitting(stage, 1).program for stage in ("decode", "head")), touched.shares()
+        weights = sum(self.weight_bytes(launch, shares) for program in programs for launch in program.launches)
         return weights + context_tokens * page_bytes(self.model.caches) // PAGE_TOKENS
 
-    def weight_bytes(self, launch: Launch) -> int:
-        """Returns the bytes of the weights that a launch reads whole. A lookup reads next to nothing of its table."""
+    def weight_bytes(self, launch: Launch, shares: Mapping[str, float]) -> int:
+        """Returns the bytes of the weights that a launch reads: all of each, or else its share in `shares`.
+
+        A lookup reads next to nothing of its table.
+        """
         names = {argument.name for argument in launch.arguments}
         if names & {"tokens", "positions"}:
             return 0
-        return sum(self.launcher.buffers[name].nbytes for name in names if name.startswith("weight:"))
+        weights = (name for name in names if name.startswith("weight:"))
+        return round(sum(self.launcher.buffers[name].nbytes * shares.get(name, 1) for name in weights))
 
     @contextmanager
     def watching(self) -> Iterator[dict[str, float]]:

@@ -15,7 +15,9 @@ from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
 from soar.runtime.engine.synthetic import StepShape, run_step
+from soar.tools.bench.experts import Touched
 from soar.tools.bench.meter import GpuMeter
+from soar.tools.bench.report import experts_text
 
 
 class Timed(NamedTuple):
@@ -26,18 +28,19 @@ class Timed(NamedTuple):
     nbytes: int  # of weights and KV that it must read
 
 
-def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> list[Timed]:
+def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> tuple[list[Timed], Touched]:
     step = run_step(runner, shape, runner.model.vocab_size)
+    touched = Touched.by(runner.launcher, runner.body(step).program, step.tokens)
     head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", "sample")]
     launches = [launch for each in (runner.body(step), *head) for launch in each.program.launches]
     bound, ends = [runner.launcher.bind(launch) for launch in launches], [0.0]
     for count in range(1, len(bound) + 1):
         with meter.device.brief_graphs():
             ends.append(min(meter.device.time(meter.device.record(bound[:count]), 2)))
-    return [
-        Timed(launch.kernel, float(seconds), meter.weight_bytes(launch) + _kv_bytes(runner.model, launch, shape))
-        for launch, seconds in zip(launches, np.diff(ends), strict=True)
-    ]
+    shares = touched.shares()
+    sizes = (meter.weight_bytes(launch, shares) + _kv_bytes(runner.model, launch, shape) for launch in launches)
+    timings = zip(launches, np.diff(ends), sizes, strict=True)
+    return [Timed(launch.kernel, float(seconds), nbytes) for launch, seconds, nbytes in timings], touched
 
 
 def _kv_bytes(model: ModelInfo, launch: Launch, shape: StepShape) -> int:
@@ -48,11 +51,11 @@ def _kv_bytes(model: ModelInfo, launch: Launch, shape: StepShape) -> int:
     return shape.sequences * (shape.context + shape.tokens) * page_bytes(specs) // PAGE_TOKENS
 
 
-def table(shape: StepShape, timed: list[Timed]) -> Iterator[str]:
+def table(shape: StepShape, timed: list[Timed], touched: Touched) -> Iterator[str]:
     total, kernels = sum(each.seconds for each in timed), defaultdict(list)
     for each in timed:
         kernels[each.kernel].append(each)
-    yield f"step {shape}: {total * 1e3:.3f} ms in {len(timed)} launches"
+    yield f"step {shape}: {total * 1e3:.3f} ms in {len(timed)} launches{experts_text(touched.notes(), ', touching ')}"
     yield f"  {'kernel':40}{'launches':>9}{'us each':>10}{'share':>7}{'TB/s':>7}"
     for kernel, runs in kernels.items():
         seconds, nbytes = sum(each.seconds for each in runs), sum(each.nbytes for each in runs)

@@ -23,8 +23,14 @@ def row(result: Measurement) -> str:
     notes = "".join(
         (format(result.notes[key], style) if key in result.notes else "").rjust(width) for key, width, style in NOTES
     )
+    notes += experts_text(result.notes, "  ")
     p99 = _figure(result.percentile(99)) if len(result.runs) > 1 else ""
     return f"{result.name:24}{_figure(result.percentile(50)):>10}{p99:>10}  {result.unit:16}{notes}".rstrip()
+
+
+def experts_text(notes: dict[str, float], lead: str) -> str:
+    """Returns how many experts a step touched in a layer, after `lead`; or nothing, if that was not counted."""
+    return f"{lead}{notes['experts_touched']:.1f} of {notes['experts']:g} experts" if "experts" in notes else ""
 
 
 def _figure(value: float) -> str:

@@ -27,6 +27,8 @@ class Measurement:
     runs: list[float]
     context_tokens: int | None = None  # for a decode step, the tokens whose KV it reads
     notes: dict[str, float] = field(default_factory=dict)
+    batch: int = 1  # for a decode step, its sequences
+    sampling: dict[str, Any] = field(default_factory=dict)  # and how they sample
 
     def percentile(self, percent: int) -> float:
         return float(np.percentile(self.runs, percent))
@@ -43,9 +45,12 @@ class Workloads:
     batches: tuple[int, ...] = DECODE_BATCHES
     tokens: random.Random = field(default_factory=lambda: random.Random(1))
 
+    def prompts(self, lengths: list[int]) -> list[list[int]]:
+        return [self.tokens.choices(range(self.vocab_size), k=length) for length in lengths]
+
     def seconds(self, inputs: list[int], outputs: list[int], **sampling: Any) -> float:
         """Times one batch, given the length of each prompt and of each reply."""
-        prompts = [self.tokens.choices(range(self.vocab_size), k=length) for length in inputs]
+        prompts = self.prompts(inputs)
         began = time.perf_counter()
         counts = self.generate(prompts, outputs, {"temperature": 0.0} | sampling)
         seconds = time.perf_counter() - began
@@ -65,7 +70,8 @@ class Workloads:
     def _decode(self, name: str, batch: int, **sampling: Any) -> Measurement:
         short, long = self._short_and_long(batch, DECODE_PROMPT, FEW_TOKENS, MANY_TOKENS, **sampling)
         context = batch * (DECODE_PROMPT + (FEW_TOKENS + MANY_TOKENS) // 2)
-        return Measurement(name, "ms a step", list((long - short) / (MANY_TOKENS - FEW_TOKENS)), context)
+        steps = list((long - short) / (MANY_TOKENS - FEW_TOKENS))
+        return Measurement(name, "ms a step", steps, context, batch=batch, sampling=sampling)
 
     def decode(self) -> Iterator[Measurement]:
         if self.max_length >= DECODE_PROMPT + MANY_TOKENS:
