@@ -43,15 +43,16 @@ def _norms_before(matmul: Node) -> Iterator[tuple[list[Node], Node | None]]:
 
 def _copy_norms_of_routers(graph: Graph) -> None:
     """Gives a router and the matmuls beside it a norm each. They cannot be merged, and a shared norm is a launch."""
-    users = graph.users()
-    for router in routers(graph.nodes()):
-        readers = users[router.inputs[0]]
-        are_matmuls = all(each.op == "linear" and each.inputs[0] is router.inputs[0] for each in readers)
-        for prologue, _ in _norms_before(router) if are_matmuls else ():
-            for reader in readers[1:]:
-                last, norm = prologue[0], replace(prologue[-1], inputs=list(prologue[-1].inputs))
-                gained = replace(last, inputs=[norm if each is prologue[-1] else each for each in last.inputs])
-                reader.inputs[0] = norm if last is prologue[-1] else gained
+    nodes, users = graph.nodes(), graph.users()
+    prologues = {node: found for node in nodes if node.op == "linear" for found, _ in _norms_before(node)}
+    for norm in {prologues[router][-1] for router in routers(nodes) if router in prologues}:
+        matmuls = {node: prologue for node, prologue in prologues.items() if prologue[-1] is norm}
+        parts = {part for prologue in matmuls.values() for part in prologue}
+        if all(user in parts or user in matmuls for part in parts for user in users[part]):
+            for matmul, (last, *_) in matmuls.items():
+                own = replace(norm, inputs=list(norm.inputs))
+                gained = replace(last, inputs=[own if each is norm else each for each in last.inputs])
+                matmul.inputs[0] = own if last is norm else gained
 
 
 def _obstacle(prologue: list[Node], gain: Node | None, fusion: Fusion) -> str | None:

@@ -30,10 +30,19 @@ def layer_norm(m: Match) -> Outcome:
     return ops.norm(m["x"], group, m.root.attrs["eps"], centred=True)
 
 
+@rule(op("mul", op("mul", op("norm", name="norm"), "gain"), "factor"))
+def join_gains(m: Match) -> Outcome:
+    """Makes one gain of two, since a matmul can take in only one."""
+    if not (m["gain"].is_static and m["factor"].is_static):
+        return None
+    gain = ops.pointwise("mul", [m["gain"], m["factor"]], "float32")
+    return ops.pointwise("mul", [m["norm"], gain], m.root.dtype)
+
+
 def _returns_to_its_group(spread: Node, mean: Node) -> bool:
     own_group = np.arange(mean.width).repeat(mean.attrs["group"])
     return mean.width == 1 or np.array_equal(ops.untake(spread)[1], own_group)
 
 
 def recognise_norms(graph: Graph, report: Report) -> Graph:
-    return rewrite(graph, [rms_norm, layer_norm], report)
+    return rewrite(graph, [rms_norm, layer_norm, join_gains], report)

@@ -10,6 +10,7 @@ import soar
 from soar import SoarError, ops, pipeline
 from soar.passes.fuse_norms import fuse_norms
 from soar.passes.merge_projections import merge_projections
+from soar.passes.recognise_norms import recognise_norms
 from soar.passes.sum_experts import sum_experts
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.ranks import start
@@ -59,6 +60,14 @@ def test_a_layer_of_experts_is_four_kernels(picks):
         "norm mul linear take silu take mul",
         "linear add",
     ]
+
+
+def test_a_router_and_the_matmuls_beside_it_each_take_in_the_norm():
+    normed = norm(hidden())
+    ids, _ = routed(f("mul", gained(normed, "scale"), 0.25))
+    output = f("add", picks_of(gained(normed), ids), project(gained(normed, "other"), "dense", 8))
+    graph, _ = after(output, recognise_norms, fuse_norms)
+    assert [kernel[:15] for kernel in kernels(graph) if "norm" in kernel] == ["norm mul linear"] * 3
 
 
 def test_biases_are_looked_up_in_the_matmuls():
