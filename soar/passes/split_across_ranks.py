@@ -76,15 +76,26 @@ def split_across_ranks(graph: Graph, report: Report, ranks: int) -> Graph:
 def _find_blocks(nodes: list[Node], tokens: set[Node], heads: set[Node]) -> tuple[set[Node], set[Node]]:
     """Returns the nodes inside blocks, and the matmuls that close them. Tokens reach the stream by no matmul."""
     stream, inner, closing = set[Node](), set[Node](), set[Node]()
-    outside = heads | routing(nodes)
+    outside, projections = heads | routing(nodes), _projections(nodes)
     for node in (node for node in nodes if node.rows == TOKENS and node not in outside):
         if node.op == "linear":
-            (closing if node.inputs[0] in inner else inner).add(node)
+            (closing if node.inputs[0] in inner and node not in projections else inner).add(node)
         elif node in tokens or any(source in stream or source in closing for source in node.inputs):
             stream.add(node)
         elif any(source in inner for source in node.inputs):
             inner.add(node)
     return inner, closing
+
+
+def _projections(nodes: list[Node]) -> set[Node]:
+    """Returns the matmuls that give attention its operands. One that reads a latent leaves that whole on every rank."""
+    found = set[Node]()
+    for node in reversed(nodes):
+        activations = [source for source in node.inputs if not source.is_static]
+        passes_on = node.traits.kind == "row" and (node.op in ("concat", "rotary") or len(activations) == 1)
+        if node.op == "attention" or (node in found and passes_on):
+            found.update(activations)
+    return {node for node in found if node.op == "linear"}
 
 
 def _check_size(ranks: int, cores: list[Node]) -> None:

@@ -105,11 +105,16 @@ def _is_wide(problem: AttentionProblem) -> bool:
 
 
 def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:
+    """An SM has room for one such program. Where they would be too few, they also share out the heads."""
     if problem.phase == "prefill":
         heads = math.gcd(problem.group, 64)
-        return KeyTiles(32, 8, 3, problem.tokens_in(64, target, heads), tma=True, heads=heads)
-    splits = _splits(problem, target, least=2) if problem.phase == "split" else 1
-    return KeyTiles(32, 8, 3, splits=splits)
+        return KeyTiles(32, 8, 5, problem.tokens_in(64, target, heads), tma=True, heads=heads)
+    contexts = problem.rows * problem.kv_heads
+    heads = _most_heads(problem.group, 16 if contexts * problem.group <= target.sms else 64)
+    if problem.phase == "decode":
+        return KeyTiles(64, 8, 5, heads=heads)
+    splits = power_of_two(target.sms // (contexts * problem.group // heads) + 1) // 2
+    return KeyTiles(32, 8, 5, splits=min(max(splits, 2), 64), heads=heads)
 
 
 def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
@@ -120,6 +125,11 @@ def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
 def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
     if problem.deterministic:  # only how the keys are loaded may differ
         return [KeyTiles(64, 4, stages, tma=tma) for stages, tma in product((2, 3, 5, 7), (False, True))]
+    if _is_wide(problem):
+        usual = _wide_default(problem, target)
+        splits = {usual.splits, min(2 * usual.splits, 64)} if problem.phase == "split" else {1}
+        choices = product((32, 64), (3, 5), (False, True), sorted(splits))
+        return [replace(usual, keys=keys, stages=stages, tma=tma, splits=count) for keys, stages, tma, count in choices]
     if problem.phase == "prefill":
         shapes = product((64, 128), (2, 3))
         return [KeyTiles(64, 4, stages, problem.tokens_in(height, target), tma=True) for height, stages in shapes]
@@ -145,9 +155,13 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
             32 if _is_wide(problem) else 64, 8 if _is_wide(problem) else 4, tiles.stages, tokens, tma=tiles.tma
         )
     tiles = replace(tiles, tokens=min(tiles.tokens, tallest // heads), heads=heads % problem.group)
-    room = target.shared_bytes - 2 * power_of_two(max(16, tiles.tokens * heads)) * query_bytes
-    while tiles.keys * key_bytes * tiles.stages > room and tiles.keys > 16:
-        tiles = replace(tiles, stages=2) if tiles.stages > 2 else replace(tiles, keys=tiles.keys // 2)
+    queries = power_of_two(max(16, tiles.tokens * heads)) * query_bytes
+    if _is_wide(problem):  # there is no room to spare, so this leaves it to the build to drop stages
+        while 2 * tiles.keys * key_bytes + queries > target.shared_bytes and tiles.keys > 16:
+            tiles = replace(tiles, keys=tiles.keys // 2)
+    else:
+        while tiles.keys * key_bytes * tiles.stages + 2 * queries > target.shared_bytes and tiles.keys > 16:
+            tiles = replace(tiles, stages=2) if tiles.stages > 2 else replace(tiles, keys=tiles.keys // 2)
     tma = tiles.tma and target.tma and _suits_tma(problem)
     return replace(tiles, tma=tma, prefetch=tiles.prefetch if target.pdl and not tma else 0)
 
