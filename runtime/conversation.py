@@ -10,7 +10,8 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any, Protocol
 
-from soar.runtime.cache.allocation import ByGroup, common_length
+from soar.runtime.cache.allocation import common_length
+from soar.runtime.cache.prefixes import PrefixKey
 from soar.runtime.checks import check_number
 from soar.runtime.engine.core import Engine
 from soar.runtime.engine.request import Prompt, Request
@@ -38,7 +39,7 @@ class Conversation:
 
     def __init__(self, llm: RequestRunner, render: Callable[[list[Message]], str]) -> None:
         self._llm, self._transcript = llm, Transcript(llm.engine.tokenizer, render)
-        self._bookmarks: ByGroup = {}  # where the latest turn ended in the cache
+        self._bookmark: PrefixKey | None = None  # where the latest turn ended in the cache
         self.num_cached_tokens = 0  # that the latest call did not have to compute
 
     @property
@@ -93,11 +94,11 @@ class Conversation:
         (sequence,) = request.sequences
         sequence.first_scored = first_scored
         sequence.allocation.is_kept = True
-        sequence.allocation.bookmarks = self._bookmarks
+        sequence.allocation.bookmark = self._bookmark
         return request
 
     def _resume_from(self, sequence: Sequence) -> None:
-        self._bookmarks = sequence.allocation.bookmarks
+        self._bookmark = sequence.allocation.bookmark
         self.num_cached_tokens = sequence.cached_tokens or 0
 
     def _scoring(self, choices: Many[str]) -> list[Request]:

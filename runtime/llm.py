@@ -69,8 +69,16 @@ class LLM:
         self._request_ids = count()
         self._calls = SharedEngine(self.engine)
         self.phases.end("engine")
-        device, pool_tokens = device_name(self.engine.backend), self.engine.scheduler.cache.max_tokens
-        logger.info("Ready in %s, on the %s, with a KV pool of %d tokens.", self.phases, device, pool_tokens)
+        logger.info(
+            "Ready in %s, on the %s, with %s.", self.phases, device_name(self.engine.backend), self._pool_text()
+        )
+
+    def _pool_text(self) -> str:
+        cache, length = self.engine.scheduler.cache, self.engine.max_length
+        text = f"a KV pool of {cache.pool_tokens} tokens"
+        if cache.sliding:
+            text += f", or with its sliding windows {cache.sequences_that_fit(length)} x {length}"
+        return text
 
     def close(self) -> None:
         """Frees the device's memory at once, rather than when the last reference goes."""

@@ -163,7 +163,8 @@ class EngineOptions(Options):
     )
     kv_cache_tokens: int | None = option(
         None,
-        "The size of the KV pool. By default it is what gpu_memory_utilization leaves, or on the CPU half the free "
+        "The size of the KV pool, in tokens that every layer keeps. Layers with a sliding window give theirs back, so "
+        "long sequences take less. By default it is what gpu_memory_utilization leaves, or on the CPU half the free "
         f"memory, up to {HOST_POOL_BYTES >> 30} GiB.",
         integer(1, 2**31 - 1),
     )
@@ -184,6 +185,7 @@ class EngineOptions(Options):
     def layout(self, model: "ModelInfo") -> "StateLayout":
         """Returns the layout of the device's state for a model under these limits."""
         from soar.runtime.artifact.state import StateLayout
+        from soar.runtime.cache.layout import PoolLayout
 
         if (self.max_model_len or 0) > model.max_length:
             raise SoarError(
@@ -191,8 +193,8 @@ class EngineOptions(Options):
                 "If the config promises more, by dynamic or longrope scaling, SOAR has capped the context where that "
                 "is exact."
             )
-        tokens = self.max_num_batched_tokens
-        return StateLayout(min(self.max_num_seqs, tokens), self.max_model_len or model.max_length, tokens)
+        tokens, tables = self.max_num_batched_tokens, PoolLayout(model.caches).tables
+        return StateLayout(min(self.max_num_seqs, tokens), self.max_model_len or model.max_length, tokens, tables)
 
     def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
         """Returns the pages of the KV pool. By default it takes `share` bytes, and never more than `free`."""

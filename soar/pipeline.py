@@ -11,6 +11,7 @@ from soar.codegen.replaced_kernels import KernelFiles, with_replacements
 from soar.dump import Dump
 from soar.formats.base import QuantisedFormat
 from soar.options import CompileOptions
+from soar.passes.assign_block_tables import assign_block_tables
 from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
 from soar.passes.fuse_norms import fuse_norms
@@ -86,6 +87,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(fuse_pointwise),
         _required(quantise_weights, when=weight_format is not None, **quantising),
         _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
+        _optional(assign_block_tables),  # here, since the dtype decides the size of a layer's page
         # `optimise` runs those above, and an artifact stores their graph. `plan` runs the rest for each target.
         _required(bucket_shapes),
         _switch("use_tuned_tiles"),

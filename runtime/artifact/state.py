@@ -7,10 +7,12 @@ Artifacts store the names of the arrays, the records and their fields, so a chan
 """
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
 
+from soar.runtime.cache.layout import ONE_TABLE, Table, table_array
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 
@@ -99,9 +101,10 @@ def mask_words(vocab_size: int) -> int:
 class StateLayout:
     """Where each array lies, for the limits that an engine was started with."""
 
-    def __init__(self, max_seqs: int, max_length: int, max_tokens: int) -> None:
+    def __init__(self, max_seqs: int, max_length: int, max_tokens: int, tables: Sequence[Table] = ONE_TABLE) -> None:
         self.max_seqs, self.max_length, self.max_tokens = max_seqs, max_length, max_tokens
-        self.max_pages = pages_for(max_length)
+        self.max_pages, self.tables = pages_for(max_length), tables
+        numbers = range(len(tables))
         self.shapes = {
             "step": (len(Step),),
             "decode_spans": (max_tokens, len(Span)),
@@ -111,22 +114,28 @@ class StateLayout:
             "mask_rows": (max_tokens,),  # for each row of logits, its row of the masks, or -1
             "tokens": (max_tokens,),
             "positions": (max_tokens,),
-            "slots": (max_tokens,),
+            **{table_array("slots", table): (max_tokens,) for table in numbers},
             "settings": (max_seqs, len(Setting)),
             "biases": (max_seqs, MAX_BIASES, 2),  # token, bias
             "bans": (max_seqs, MAX_BANS),
-            "block_tables": (max_seqs, self.max_pages),
+            **{table_array("block_tables", table): (max_seqs, self.max_pages) for table in numbers},
             "history": (max_seqs, max_length),
         }
         self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}
         self.offsets, self.words = {}, 0
         for name, shape in self.shapes.items():
             self.offsets[name] = self.words
-            self.words += -(-math.prod(shape) // 64) * 64  # kernels assume aligned pointers
+            self.words += _aligned(math.prod(shape))
         if self.words >= 2**31:
             raise SoarError(
                 f"{max_seqs} sequences of {max_length} tokens are too many. Lower max_num_seqs or max_model_len."
             )
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        """The sizes that kernels take as arguments. The last two lead from one table's array to the next's."""
+        strides = {"table_words": _aligned(self.max_seqs * self.max_pages), "slot_words": _aligned(self.max_tokens)}
+        return {"max_length": self.max_length, "max_pages": self.max_pages} | strides
 
     def index(self, name: str, row: int = 0) -> int:
         """Returns the first word of a row of an array."""
@@ -137,3 +146,8 @@ class StateLayout:
         return {
             name: words[self.offsets[name] :][: math.prod(shape)].reshape(shape) for name, shape in self.shapes.items()
         }
+
+
+def _aligned(words: int) -> int:
+    """Returns the room that an array takes, since kernels assume aligned pointers."""
+    return -(-words // 64) * 64

@@ -1,6 +1,8 @@
 """Runs the fused graph through the torch references, in float32."""
 
+import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,31 +12,55 @@ from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.interface import Backend, StepInput, Wait
-from soar.runtime.cache.spec import CacheSpec, page_bytes
+from soar.runtime.cache.layout import PoolLayout, table_array
+from soar.runtime.cache.spec import PAGE_TOKENS, CacheSpec, pages_for
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Node, reference
 from soar.runtime.options import EngineOptions, host_memory
+
+
+class Context(NamedTuple):
+    """The keys that a span can see, as one block table has them."""
+
+    pages: Tensor | slice
+    tokens: int  # from the start of the first
 
 
 class HostCache:
     """The KV pool. Its memory is committed only as pages are first written."""
 
     def __init__(self, specs: list[CacheSpec], pages: int) -> None:
-        self.layers = [
-            [torch.empty(heads, pages * tokens, size, dtype=torch.float32) for heads, tokens, size in spec.part_shapes]
-            for spec in specs
-        ]
-        self.spans: list[tuple[slice, Tensor | slice]] = []  # of the step: its rows, and the slots that they see
+        pool, self._specs = PoolLayout(specs), specs
+        memory = torch.empty(pages * pool.page_bytes, dtype=torch.uint8)
+        buffers = (memory[offset:][:nbytes].view(torch.float32) for offset, nbytes in pool.extents(pages))
+        self.layers = [_parts(*each, is_shared=len(pool.tables) > 1) for each in zip(buffers, specs, strict=True)]
+        self.spans: list[tuple[slice, list[Context]]] = []  # of the step: its rows, and their context in each table
 
     def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor:
-        part = self.layers[node.attrs["layer"]][node.attrs["part"]]
-        part[:, slots[:, 0]] = values.unflatten(1, (len(part), -1)).transpose(0, 1)
+        part, slot = self.layers[node.attrs["layer"]][node.attrs["part"]], slots[:, 0]
+        part[:, slot // PAGE_TOKENS, slot % PAGE_TOKENS] = values.unflatten(1, (len(part), -1)).transpose(0, 1)
         return values
 
     def attend(self, node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-        (keys, values), out = self.layers[node.attrs["layer"]], queries.new_empty(len(queries), node.width)
-        for rows, slots in self.spans:
-            out[rows] = reference.attend(node, queries[rows], keys[:, slots], values[:, slots], sinks)
+        layer, out = node.attrs["layer"], queries.new_empty(len(queries), node.width)
+        for rows, contexts in self.spans:
+            pages, tokens = contexts[self._specs[layer].table or 0]
+            keys, values = (part[:, pages].flatten(1, 2)[:, :tokens] for part in self.layers[layer])
+            out[rows] = reference.attend(node, queries[rows], keys, values, sinks)
         return out
+
+
+def _parts(buffer: Tensor, spec: CacheSpec, is_shared: bool) -> list[Tensor]:
+    """Returns a layer's keys and its values, as [head, page, token, dimension].
+
+    Where other tables share the buffer, a page must stay in one piece. Otherwise each head does, so that neighbouring
+    pages are read with no copy.
+    """
+    pages, shapes = len(buffer) // spec.page_items, spec.part_shapes
+    if is_shared:
+        parts = buffer.view(pages, -1).split([math.prod(shape) for shape in shapes], 1)
+        return [part.unflatten(1, shape).transpose(0, 1) for part, shape in zip(parts, shapes, strict=True)]
+    parts = buffer.split([pages * math.prod(shape) for shape in shapes])
+    return [part.view(heads, pages, *rest) for part, (heads, *rest) in zip(parts, shapes, strict=True)]
 
 
 class CpuBackend(Backend):
@@ -46,15 +72,15 @@ class CpuBackend(Backend):
 
     def __init__(self, artifact: Artifact, options: EngineOptions, group: reference.Collectives | None = None) -> None:
         model, graph = artifact.model, artifact.graph()
-        self.layout = options.layout(model)
+        specs = [replace(spec, dtype="float32") for spec in model.caches]
+        self.layout = options.layout(replace(model, caches=specs))
         self._row_by_row = artifact.deterministic  # how BLAS rounds a row depends on how many there are
         self._words = np.zeros(self.layout.words, np.int32)
         self.state = self.layout.arrays(self._words)
         nodes, tensors = graph.nodes(), _load_weights(artifact, group.rank if group else 0)
         stored = {node: tensors.pop(node.attrs["name"]) for node in nodes if node.op == "weight"}
         self._weights = reference.Routine([node for node in nodes if node.is_static and node not in stored])(stored)
-        specs = [replace(spec, dtype="float32") for spec in model.caches]
-        self.pages = options.pool_pages(page_bytes(specs), *host_memory())
+        self.pages = options.pool_pages(PoolLayout(specs).page_bytes, *host_memory())
         self.cache = HostCache(specs, self.pages)
         self._inputs = [node for node in nodes if node.op == "input"]
         body, head = (
@@ -70,13 +96,13 @@ class CpuBackend(Backend):
     @torch.inference_mode()
     def forward(self, step: StepInput) -> None:
         self._receive(step.message)
-        engine_reference.prepare(self.state)
+        engine_reference.prepare(self.state, len(self.layout.tables))
         spans, inputs = engine_reference.spans(self.state), self._step_inputs(TOKENS, step.tokens)
         if self._row_by_row:
             self._hidden = self._forward_by_row(spans, inputs)
             return
         self.cache.spans = [
-            (slice(offset, offset + count), self._context(index, start + count))
+            (slice(offset, offset + count), self._contexts(index, start, start + count))
             for index, start, count, offset in spans
         ]
         self._hidden = self._body(self._weights | inputs)
@@ -85,8 +111,7 @@ class CpuBackend(Backend):
         results = []
         for index, start, count, offset in sorted(spans, key=lambda span: span[-1]):
             for token in range(count):
-                slots = engine_reference.slots(self.state, index, np.arange(start + token + 1))
-                self.cache.spans = [(slice(0, 1), torch.from_numpy(slots))]
+                self.cache.spans = [(slice(0, 1), self._contexts(index, start + token, start + token + 1))]
                 results.append(self._body(self._weights | _one_row(inputs, offset + token)))
         return {node: torch.cat([each[node] for each in results]) for node in results[0] if not node.is_static}
 
@@ -116,10 +141,16 @@ class CpuBackend(Backend):
             if node.rows == rows
         }
 
-    def _context(self, index: int, length: int) -> Tensor | slice:
-        """Returns the slots of a sequence's first tokens; as a slice where that saves copying them."""
-        slots = engine_reference.slots(self.state, index, np.arange(length))
-        return slice(slots[0], slots[0] + length) if (np.diff(slots) == 1).all() else torch.from_numpy(slots)
+    def _contexts(self, index: int, start: int, stop: int) -> list[Context]:
+        """Returns what the tokens [start, stop) of a sequence see. Pages are a slice where that saves copying them."""
+        contexts = []
+        for number, table in enumerate(self.layout.tables):
+            first = table.first_page(start)
+            pages = self.state[table_array("block_tables", number)][index, first : pages_for(stop)]
+            is_slice = not self._row_by_row and (np.diff(pages) == 1).all()  # BLAS may round by the strides
+            chosen = slice(pages[0], pages[-1] + 1) if is_slice else torch.from_numpy(pages)
+            contexts.append(Context(chosen, stop - first * PAGE_TOKENS))
+        return contexts
 
     def logits(self, rows: int) -> np.ndarray:
         return self._logits[:rows]

@@ -7,6 +7,7 @@ import numpy as np
 
 from soar.runtime.artifact.reader import RandomWeight
 from soar.runtime.artifact.state import FAILED, RESULT_WORDS, VOCAB_CHUNK, Result, Setting, Step
+from soar.runtime.cache.layout import table_array
 from soar.runtime.cache.spec import PAGE_TOKENS
 
 State = dict[str, np.ndarray]
@@ -33,16 +34,18 @@ def spans(state: State) -> list[list[int]]:
     return state["decode_spans"][: step[Step.DECODES]].tolist() + state["prefill_spans"][: step[Step.PREFILLS]].tolist()
 
 
-def slots(state: State, state_index: int, positions: np.ndarray) -> np.ndarray:
-    return state["block_tables"][state_index, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+def slots(state: State, state_index: int, positions: np.ndarray, table: int | None = None) -> np.ndarray:
+    pages = state[table_array("block_tables", table)][state_index, positions // PAGE_TOKENS]
+    return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def prepare(state: State) -> None:
+def prepare(state: State, tables: int) -> None:
     for state_index, start, count, offset in spans(state):
         positions, rows = np.arange(start, start + count), slice(offset, offset + count)
         state["tokens"][rows] = state["history"][state_index, positions]
         state["positions"][rows] = positions
-        state["slots"][rows] = slots(state, state_index, positions)
+        for table in range(tables):
+            state[table_array("slots", table)][rows] = slots(state, state_index, positions, table)
 
 
 def sample(state: State, logits: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:

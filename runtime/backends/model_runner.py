@@ -12,7 +12,8 @@ from soar.runtime.backends.device import Action, Buffer, Device, Links, shared_w
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait
 from soar.runtime.backends.launcher import Launcher, Recording
 from soar.runtime.backends.weights import load_weights
-from soar.runtime.cache.spec import cache_buffer, page_bytes
+from soar.runtime.cache.layout import PoolLayout
+from soar.runtime.cache.spec import cache_buffer
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -58,7 +59,7 @@ class ModelRunner(Backend):
         self._allocate_state()
         self.pages = self._allocate_pool(options)
         phases.end("memory")
-        launcher.numbers |= {"max_length": self.layout.max_length, "max_pages": self.layout.max_pages}
+        launcher.numbers |= self.layout.numbers
         launcher.record(self.layout.max_tokens, options.enforce_eager)
         self.synchronise()
         phases.end("graphs")
@@ -76,14 +77,13 @@ class ModelRunner(Backend):
         self.masks, self.buffers["masks"] = shared_words(device, rows, mask_words(self.model.vocab_size))
 
     def _allocate_pool(self, options: EngineOptions) -> int:
-        """Allocates the layers one after another, and returns the number of pages."""
-        specs = self.model.caches
-        pages = options.pool_pages(page_bytes(specs), *self.device.pool_memory(options.gpu_memory_utilization))
-        pages = min(pages, *(spec.max_pages for spec in specs))
-        address = self.device.allocate(pages * page_bytes(specs), zeroed=False).address
-        for layer, spec in enumerate(specs):
-            self.buffers[cache_buffer(layer)] = Buffer(address, pages * spec.page_bytes)
-            address += pages * spec.page_bytes
+        """Gives each layer its buffer within one allocation, and returns the number of pages."""
+        pool = PoolLayout(self.model.caches)
+        pages = options.pool_pages(pool.page_bytes, *self.device.pool_memory(options.gpu_memory_utilization))
+        pages = min(pages, pool.max_pages)
+        address = self.device.allocate(pages * pool.page_bytes, zeroed=False).address
+        for layer, (offset, nbytes) in enumerate(pool.extents(pages)):
+            self.buffers[cache_buffer(layer)] = Buffer(address + offset, nbytes)
         return pages
 
     def forward(self, step: StepInput) -> None:

@@ -1,12 +1,13 @@
 """A sequence's record of what it holds in the cache."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
-ByGroup = Mapping[Any, Any]  # each group's own entry, which nothing else reads
+from soar.runtime.cache.prefixes import Prefix, PrefixKey
+
 TableWrite = tuple[str, int, list[int]]  # an array of the device's state, an offset in the sequence's row, and words
 
 
@@ -17,11 +18,13 @@ class Allocation:
     tokens: list[int]  # the sequence's own list
     salt: str | None = None  # it shares a cached prefix only with those that have the same
     is_kept: bool = False  # it stays cached to its last token, even with prefix caching off
-    bookmarks: ByGroup = field(default_factory=dict)  # where a kept one ended. One that continues it starts with these.
+    bookmark: PrefixKey | None = None  # where a kept one ended. One that continues it starts with this.
 
     held: dict[Any, Any] = field(default_factory=dict)  # by group
+    prefixes: list[Prefix] = field(default_factory=list)  # that each committed page ends
     capacity: int = 0  # the tokens that it has room for
     next_commit: int = 0  # a commit of fewer tokens would do nothing
+    next_slide: int = 0  # nor would a slide to an earlier position
     unsent: list[TableWrite] = field(default_factory=list)
 
 

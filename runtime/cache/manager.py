@@ -1,74 +1,179 @@
 """The engine's one view of the cache. It counts in tokens, and each group of layers turns those into its own units."""
 
-from collections.abc import Iterable
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import partial
 
-from soar.runtime.cache.allocation import Allocation
+from soar.runtime.cache.allocation import Allocation, common_length
+from soar.runtime.cache.layout import MOST_PAGES, Table, blocks_needed
 from soar.runtime.cache.paged import PagedGroup
+from soar.runtime.cache.pool import BlockPool
+from soar.runtime.cache.prefixes import Parent, Prefix, PrefixKey, PrefixTree
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+
+Loan = Sequence[int]  # a block for each table
 
 
 class CacheManager:
-    """Hands out room in each group of layers that share an allocator. A token needs room in every group."""
+    """Hands out room in each group of layers, all from one pool. A token needs room in every group."""
 
-    def __init__(self, pages: int, prefix_caching: bool) -> None:
-        self.paged = PagedGroup(pages, prefix_caching)
-        self.groups = [self.paged]  # every layer's spec is a `PagedKV`, and a page has a part in each
-
-    @property
-    def max_tokens(self) -> int:
-        """The length of the longest sequence that fits when it is alone."""
-        return min(group.max_tokens for group in self.groups)
+    def __init__(self, pages: int, tables: Sequence[Table], prefix_caching: bool) -> None:
+        self.tables, self._prefix_caching = tables, prefix_caching
+        self.prefixes = PrefixTree()
+        self.pool = BlockPool(pages * len(tables), self.prefixes)
+        by_window: dict[int | None, dict[int, Table]] = {}
+        for number, table in enumerate(tables):
+            by_window.setdefault(table.window, {})[number] = table
+        self.groups = [PagedGroup(self.pool, each) for each in by_window.values()]
+        self.sliding = [group for group, window in zip(self.groups, by_window, strict=True) if window]
+        self.pool_tokens = pages * PAGE_TOKENS  # that fit in every layer at once
+        lengths = _page_ends(0, MOST_PAGES)
+        # The longest sequence that fits when it is alone.
+        self.max_tokens = bisect_right(lengths, self.pool.blocks, key=partial(blocks_needed, tables)) * PAGE_TOKENS
 
     @property
     def usage(self) -> float:
-        """The share of the fullest group that sequences hold."""
-        return max(group.usage for group in self.groups)
+        """The share of the pool that sequences hold."""
+        return 1 - self.pool.free / self.pool.blocks
+
+    def sequences_that_fit(self, tokens: int) -> int:
+        return self.pool.blocks // blocks_needed(self.tables, tokens)
 
     def admit(self, allocation: Allocation, limit: int) -> int | None:
-        """Gives an empty allocation room for all its tokens, and returns its prefix hit. With no room, it returns None.
+        """Gives an empty allocation room to compute its tokens, and returns its prefix hit; or None, with no room.
 
-        The hit is the longest prefix, of at most `limit` tokens, from which every group can resume.
+        The hit is the longest prefix, of at most `limit` tokens, from which every group can resume. A group with a
+        window gets only as much as it must always have, and `reserve` adds to that.
         """
-        hits = {group: group.find(allocation, limit) for group in self.groups}
-        tokens = min(hit.tokens for hit in hits.values())
-        if any(hit.tokens > tokens for hit in hits.values()):
-            return self.admit(allocation, tokens)
-        if not all(group.can_admit(allocation, hit) for group, hit in hits.items()):
+        prefixes, hit = self._find(allocation, limit if self._prefix_caching or allocation.is_kept else 0)
+        if sum(group.blocks_to_attach(allocation, prefixes, hit) for group in self.groups) > self.pool.free:
             return None
-        for group, hit in hits.items():
-            group.attach(allocation, hit)
-        self.reserve(allocation, len(allocation.tokens))
-        return tokens
+        allocation.prefixes = prefixes[: hit // PAGE_TOKENS]
+        for prefix in allocation.prefixes:
+            prefix.uses += 1
+        for group in self.groups:  # all hold their hits before any evicts
+            group.attach(allocation, prefixes, hit)
+        for group in self.groups:
+            group.reserve(allocation, group.first_room(allocation, hit))
+        self._count_capacity(allocation)
+        return hit
 
     def reserve(self, allocation: Allocation, tokens: int) -> int:
         """Makes room for so many tokens in all, as far as memory is free. Returns how many of them have room."""
-        allocation.capacity = min([group.reserve(allocation, tokens) for group in self.groups])
-        return min(tokens, allocation.capacity)
+        if tokens <= allocation.capacity:
+            return tokens
+
+        def cost(length: int) -> int:
+            return sum([group.blocks_to_reserve(allocation, length) for group in self.groups])
+
+        if cost(tokens) > self.pool.free:
+            lengths = _page_ends(allocation.capacity // PAGE_TOKENS, pages_for(tokens))
+            tokens = allocation.capacity + bisect_right(lengths, self.pool.free, key=cost) * PAGE_TOKENS
+        for group in self.groups:
+            group.reserve(allocation, tokens)
+        self._count_capacity(allocation)
+        return tokens
+
+    def has_any_room(self, allocation: Allocation, position: int) -> bool:
+        """Returns whether some group, if not all, has room for the token at a position."""
+        return any(group.capacity(allocation) > position for group in self.groups)
 
     def commit(self, allocation: Allocation, computed: int) -> None:
         """Offers computed tokens to later sequences. Steps run in order, so it is enough that theirs is scheduled."""
-        allocation.next_commit = min([group.commit(allocation, computed) for group in self.groups])
+        if not (self._prefix_caching or allocation.is_kept):
+            allocation.next_commit = sys.maxsize
+            return
+        prefixes = allocation.prefixes
+        for end in _page_ends(len(prefixes), min(computed, len(allocation.tokens)) // PAGE_TOKENS):
+            prefixes.append(self._cache_page(allocation, end))
+        allocation.next_commit = (len(prefixes) + 1) * PAGE_TOKENS
+
+    def slide(self, allocation: Allocation, position: int) -> None:
+        """Gives back the pages that no token from a position on attends to. They stay cached until they are needed.
+
+        Another sequence may write to them in the next step to be queued, so all that read them must be queued by now.
+        """
+        self.commit(allocation, position)
+        allocation.next_slide = min(group.slide(allocation, position) for group in self.sliding)
 
     def release(self, allocation: Allocation, computed: int, keep_cached: bool = True) -> None:
         """Frees all that an allocation holds. With `keep_cached`, its tokens stay until their room is needed."""
-        for group in list(allocation.held):
-            group.commit(allocation, computed)
-            group.release(allocation, computed, keep_cached)
-        allocation.capacity = allocation.next_commit = 0
+        if not allocation.held:
+            return
+        if keep_cached:
+            self.commit(allocation, computed)
+        else:
+            for page in [page for prefix in allocation.prefixes for page in prefix.pages.values()]:
+                self.pool.forget(page)
+        if keep_cached and allocation.is_kept:
+            self._cache_tail(allocation, computed)
+        for group in self.groups:
+            group.release(allocation)
+        while allocation.prefixes:
+            self.prefixes.drop(allocation.prefixes.pop())
+        allocation.capacity = allocation.next_commit = allocation.next_slide = 0
         allocation.unsent.clear()
 
     def reset_prefix_cache(self) -> None:
         """Forgets all that no sequence holds."""
-        for group in self.groups:
-            group.forget_idle()
+        self.pool.forget_idle()
 
-    def lend(self, most: int) -> list[int]:
+    def lend(self, most: int) -> list[Loan]:
         """Takes free pages, for the resident loop to hand out. Each is then adopted, or taken back."""
-        return self.paged.take_pages(most)
+        width = len(self.tables)
+        blocks = self.pool.take(max(min(most, self.pool.free // width), 0) * width)
+        return [blocks[at : at + width] for at in range(0, len(blocks), width)]
 
-    def adopt(self, allocation: Allocation, page: int) -> None:
-        """Records that the device has put a lent page at the end of a block table."""
-        allocation.held[self.paged].pages.append(page)
-        self.reserve(allocation, 0)
+    def adopt(self, allocation: Allocation, loan: Loan) -> None:
+        """Records that the device has put a lent block at the end of each block table."""
+        for group in self.groups:
+            group.adopt(allocation, loan)
+        allocation.capacity += PAGE_TOKENS
 
-    def take_back(self, pages: Iterable[int]) -> None:
-        self.paged.drop_pages(pages)
+    def take_back(self, loans: Iterable[Loan]) -> None:
+        self.pool.put_back([block for loan in loans for block in loan])
+
+    def _count_capacity(self, allocation: Allocation) -> None:
+        allocation.capacity = min([group.capacity(allocation) for group in self.groups])
+
+    def _find(self, allocation: Allocation, limit: int) -> tuple[list[Prefix], int]:
+        """Returns the prefix that each page of the hit ends, and its tokens."""
+        known, prefixes = self.prefixes.known, list[Prefix]()
+        parent: Parent = allocation.salt
+        for end in _page_ends(0, limit // PAGE_TOKENS):
+            if not (found := known.get(_key(parent, allocation.tokens, end - PAGE_TOKENS, end))):
+                break
+            prefixes.append(parent := found)
+        tokens, bookmark = len(prefixes) * PAGE_TOKENS, allocation.bookmark
+        if bookmark and bookmark[0] == parent and bookmark in known:
+            prefixes.append(known[bookmark])
+            tokens += common_length(bookmark[1], allocation.tokens[tokens:limit])
+        # A shorter hit moves a window back, so each group is asked again until all agree.
+        while (agreed := min(group.find(prefixes, tokens) for group in self.groups)) < tokens:
+            tokens = agreed
+        return prefixes[: pages_for(tokens)], tokens
+
+    def _cache_page(self, allocation: Allocation, end: int) -> Prefix:
+        """Caches the page after an allocation's prefixes, which ends at so many tokens. The caller holds the result."""
+        index = len(allocation.prefixes)
+        parent = allocation.prefixes[-1] if index else allocation.salt
+        prefix = self.prefixes.hold(_key(parent, allocation.tokens, index * PAGE_TOKENS, end))
+        for group in self.groups:
+            group.commit(allocation, index, prefix)
+        return prefix
+
+    def _cache_tail(self, allocation: Allocation, computed: int) -> None:
+        """Caches a part-filled page. Its key is too short for a search to find, so only the bookmark leads to it."""
+        if (end := min(computed, len(allocation.tokens))) % PAGE_TOKENS:
+            allocation.prefixes.append(tail := self._cache_page(allocation, end))
+            allocation.bookmark = tail.key
+
+
+def _page_ends(first: int, stop: int) -> range:
+    """Returns the length of a sequence at the end of each of the pages [first, stop)."""
+    return range((first + 1) * PAGE_TOKENS, stop * PAGE_TOKENS + 1, PAGE_TOKENS)
+
+
+def _key(parent: Parent, tokens: list[int], start: int, stop: int) -> PrefixKey:
+    return parent, tuple(tokens[start:stop])

@@ -1,160 +1,95 @@
-"""Hands out the pages of the KV pool, and remembers what full pages hold so that later requests can share them."""
+"""Keeps the pages that a sequence holds in one kind of attention layer."""
 
-import sys
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
-from typing import NamedTuple
 
-from soar.runtime.cache.allocation import Allocation, common_length
+from soar.runtime.cache.allocation import Allocation
+from soar.runtime.cache.layout import Table, table_array
+from soar.runtime.cache.pool import BlockPool, Page
+from soar.runtime.cache.prefixes import Prefix
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
-
-# A page's content: the number of the prefix before it, and its own tokens. Keys compare in full, so a hash collision
-# is harmless, and numbers are never reused, so a key cannot come to mean another prefix.
-Prefix = int | str | None  # before a first page, the salt stands in for the number
-PageKey = tuple[Prefix, tuple[int, ...]]
 
 
 @dataclass(slots=True)
-class BlockTable:
-    """The pages of one sequence, in order."""
+class HeldPages:
+    """The pages of one sequence, in order. The device's entries before them are stale, and no kernel reads those."""
 
-    pages: list[int]
-    prefixes: list[Prefix]  # the salt, then the number of the prefix that each committed page ends
+    first: int  # the index of the earliest in the sequence
+    pages: list[Page]
 
-
-class PageHit(NamedTuple):
-    """The start of a sequence that the pool holds. It is valid until the pool next changes."""
-
-    tokens: int
-    table: BlockTable  # of the full pages
-    tail: int | None = None  # a part-filled page that follows them
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
 
 
 class PagedGroup:
-    """The layers whose KV lies in pages, with one block table a sequence. `CacheManager` says what its methods do."""
+    """The block tables that have the same window, or none. `CacheManager` says what its methods do."""
 
-    def __init__(self, pages: int, prefix_caching: bool) -> None:
-        self.pages, self._prefix_caching = pages, prefix_caching
-        self.max_tokens = pages * PAGE_TOKENS
-        self._holders = [0] * pages
-        self._blank = list(reversed(range(pages)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, held by nobody; the next to be evicted first
-        self._cached: dict[PageKey, tuple[int, int]] = {}  # the page, and the number of the prefix that it ends
-        self._keys: dict[int, PageKey] = {}
-        self._numbers = count()
+    def __init__(self, pool: BlockPool, tables: dict[int, Table]) -> None:
+        """`tables` are given by number."""
+        self._pool, self.numbers = pool, list(tables)
+        self._table = tables[self.numbers[0]]  # as to the window, it speaks for all
+        self._arrays = [(table_array("block_tables", number), table.stride) for number, table in tables.items()]
 
-    @property
-    def free_pages(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def find(self, prefixes: list[Prefix], tokens: int) -> int:
+        """Returns the most tokens, up to so many, for which all the pages that the next attends to are cached."""
+        index, first = pages_for(tokens), self._table.first_page(tokens)
+        while index > first:
+            index -= 1
+            if self not in prefixes[index].pages:
+                tokens = index * PAGE_TOKENS
+                first = self._table.first_page(tokens)
+        return tokens
 
-    @property
-    def usage(self) -> float:
-        return 1 - self.free_pages / self.pages
+    def blocks_to_attach(self, allocation: Allocation, prefixes: list[Prefix], hit: int) -> int:
+        first = self._table.first_page(hit)
+        in_use = sum(prefix.pages[self].holders > 0 for prefix in prefixes[first:])
+        return (pages_for(self.first_room(allocation, hit)) - first - in_use) * len(self.numbers)
 
-    def find(self, allocation: Allocation, limit: int) -> PageHit:
-        limit = limit if self._prefix_caching or allocation.is_kept else 0
-        table = BlockTable([], [allocation.salt])
-        for index in range(limit // PAGE_TOKENS):
-            if not (found := self._cached.get(_key(table.prefixes[-1], allocation.tokens, index))):
-                break
-            table.pages.append(found[0])
-            table.prefixes.append(found[1])
-        full = len(table.pages) * PAGE_TOKENS
-        key = allocation.bookmarks.get(self, ())
-        has_tail = key in self._cached and key[0] == table.prefixes[-1]
-        if has_tail and (shared := common_length(key[1], allocation.tokens[full:limit])):
-            return PageHit(full + shared, table, self._cached[key][0])
-        return PageHit(full, table)
+    def first_room(self, allocation: Allocation, hit: int) -> int:
+        """Returns the tokens that an allocation needs room for when it is admitted. A window can slide to the rest."""
+        return min(len(allocation.tokens), (self._table.first_page(hit) + self._table.most_pages) * PAGE_TOKENS)
 
-    def can_admit(self, allocation: Allocation, hit: PageHit) -> bool:
-        in_use = sum(page not in self._idle for page in hit.table.pages)
-        return pages_for(len(allocation.tokens)) - in_use <= self.free_pages
+    def attach(self, allocation: Allocation, prefixes: list[Prefix], hit: int) -> None:
+        first = self._table.first_page(hit)
+        pages = [prefix.pages[self] for prefix in prefixes[first:]]
+        self._pool.hold(pages)
+        if hit % PAGE_TOKENS:
+            self._pool.forget(pages[-1])  # since it is about to be filled further
+        allocation.held[self] = HeldPages(first, pages)
+        for column, (array, stride) in enumerate(self._arrays):
+            allocation.unsent.append((array, first, [page.blocks[column] * stride for page in pages]))
 
-    def attach(self, allocation: Allocation, hit: PageHit) -> None:
-        table = allocation.held[self] = hit.table
-        if hit.tail is not None:
-            self._forget(hit.tail)  # since it is about to be filled further
-            table.pages.append(hit.tail)
-        for page in table.pages:
-            self._holders[page] += 1
-            self._idle.pop(page, None)
-        allocation.unsent.append(("block_tables", 0, table.pages.copy()))
+    def capacity(self, allocation: Allocation) -> int:
+        return allocation.held[self].end * PAGE_TOKENS
 
-    def reserve(self, allocation: Allocation, tokens: int) -> int:
-        """Returns the allocation's capacity."""
-        pages = allocation.held[self].pages
-        if tokens > len(pages) * PAGE_TOKENS and (new := self.take_pages(pages_for(tokens) - len(pages))):
-            allocation.unsent.append(("block_tables", len(pages), new))
-            pages += new
-        return len(pages) * PAGE_TOKENS
+    def blocks_to_reserve(self, allocation: Allocation, tokens: int) -> int:
+        return max(pages_for(tokens) - allocation.held[self].end, 0) * len(self.numbers)
 
-    def commit(self, allocation: Allocation, computed: int) -> int:
-        """Caches the pages that have become full, and returns the tokens that fill the next."""
-        if not (self._prefix_caching or allocation.is_kept):
-            return sys.maxsize
-        table = allocation.held[self]
-        for index in range(len(table.prefixes) - 1, min(computed, len(allocation.tokens)) // PAGE_TOKENS):
-            key = _key(table.prefixes[-1], allocation.tokens, index)
-            table.prefixes.append(self._remember(key, table.pages[index]))
-        return len(table.prefixes) * PAGE_TOKENS
+    def reserve(self, allocation: Allocation, tokens: int) -> None:
+        held, width = allocation.held[self], len(self.numbers)
+        if not (blocks := self._pool.take(self.blocks_to_reserve(allocation, tokens))):
+            return
+        for column, (array, stride) in enumerate(self._arrays):
+            allocation.unsent.append((array, held.end, [block * stride for block in blocks[column::width]]))
+        held.pages += [Page(self, blocks[at : at + width]) for at in range(0, len(blocks), width)]
 
-    def release(self, allocation: Allocation, computed: int, keep_cached: bool) -> None:
-        table = allocation.held.pop(self)
-        if not keep_cached:
-            for page in table.pages:
-                self._forget(page)
-        elif allocation.is_kept:
-            self._cache_tail(allocation, table, computed)
-        self.drop_pages(reversed(table.pages))  # a prefix then outlasts its continuations
+    def adopt(self, allocation: Allocation, loan: Sequence[int]) -> None:
+        allocation.held[self].pages.append(Page(self, [loan[number] for number in self.numbers]))
 
-    def forget_idle(self) -> None:
-        for page in self._idle:
-            self._forget(page)
-        self._blank += self._idle
-        self._idle.clear()
+    def commit(self, allocation: Allocation, index: int, prefix: Prefix) -> None:
+        held = allocation.held[self]
+        self._pool.remember(held.pages[index - held.first], prefix)
 
-    def take_pages(self, most: int) -> list[int]:
-        return [self._take() for _ in range(min(most, self.free_pages))]
+    def slide(self, allocation: Allocation, position: int) -> int:
+        """Returns the position at which the next page will have left the window."""
+        held = allocation.held[self]
+        passed = self._table.first_page(position) - held.first
+        self._pool.drop(held.pages[:passed])
+        del held.pages[:passed]
+        held.first += passed
+        assert self._table.window
+        return (held.first + 1) * PAGE_TOKENS + self._table.window - 1
 
-    def drop_pages(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self._holders[page] -= 1
-            if self._holders[page] == 0 and page in self._keys:
-                self._idle[page] = None
-            elif self._holders[page] == 0:
-                self._blank.append(page)
-
-    def _cache_tail(self, allocation: Allocation, table: BlockTable, computed: int) -> None:
-        """Caches a part-filled page. Its key is too short for a search to find, so only the bookmark leads to it."""
-        full = len(table.prefixes) - 1
-        if tokens := tuple(allocation.tokens[full * PAGE_TOKENS : computed]):
-            assert len(tokens) < PAGE_TOKENS, "its full pages have been committed"
-            key = table.prefixes[-1], tokens
-            self._remember(key, table.pages[full])
-            allocation.bookmarks = {**allocation.bookmarks, self: key}  # a new dict, since forks share the old
-
-    def _remember(self, key: PageKey, page: int) -> int:
-        """Returns the number of the prefix that the page ends. If another page has the same content, that one stays."""
-        if key not in self._cached:
-            self._cached[key] = page, next(self._numbers)
-            self._keys[page] = key
-        return self._cached[key][1]
-
-    def _take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            self._forget(page)
-        self._holders[page] = 1
-        return page
-
-    def _forget(self, page: int) -> None:
-        if page in self._keys:
-            del self._cached[self._keys.pop(page)]
-
-
-def _key(prefix: Prefix, tokens: list[int], index: int) -> PageKey:
-    return prefix, tuple(tokens[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+    def release(self, allocation: Allocation) -> None:
+        self._pool.drop(reversed(allocation.held.pop(self).pages))  # a prefix then outlasts its continuations

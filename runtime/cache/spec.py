@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -22,6 +23,7 @@ class PagedKV:
     value_size: int
     dtype: str
     window: int | None = None  # the layer attends to this many of the latest tokens, or else to all
+    table: int | None = None  # the number of its block table. With None, all layers share one that keeps every page.
 
     @property
     def part_shapes(self) -> list[tuple[int, int, int]]:
@@ -52,16 +54,17 @@ CacheSpec = PagedKV  # the union of every kind
 def cache_specs(graph: Graph) -> list[CacheSpec]:
     """Returns the spec of each layer of a graph."""
     nodes = graph.nodes()
-    dtypes = {node.attrs["layer"]: node.dtype for node in nodes if node.op == "write_kv"}
+    writes = {node.attrs["layer"]: node for node in nodes if node.op == "write_kv"}
     layers = {node.attrs["layer"]: node.attrs for node in nodes if node.op == "paged_attention"}
+    shape = itemgetter("kv_heads", "head_size", "value_size")
     return [
-        PagedKV(attrs["kv_heads"], attrs["head_size"], attrs["value_size"], dtypes[layer], attrs["window"])
+        PagedKV(*shape(attrs), writes[layer].dtype, attrs["window"], writes[layer].attrs.get("table"))
         for layer, attrs in sorted(layers.items())
     ]
 
 
 def page_bytes(specs: Iterable[CacheSpec]) -> int:
-    """Returns the bytes of one page of the pool, which has a part in every layer."""
+    """Returns the bytes of a page's keys and values in all these layers."""
     return sum(spec.page_bytes for spec in specs)
 
 

@@ -50,11 +50,11 @@ class Engine:
         self._seeds = random.Random(options.seed)
         self._starting_grammars = threading.Lock()
         self.reset()
-        self.max_length = _context_that_fits(backend.layout.max_length, self.scheduler.cache.max_tokens, options)
+        self.max_length = _context_that_fits(backend.layout.max_length, self.scheduler.cache, options)
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, whatever state an interruption left them in."""
-        cache = CacheManager(self.backend.pages, self.options.enable_prefix_caching)
+        cache = CacheManager(self.backend.pages, self.backend.layout.tables, self.options.enable_prefix_caching)
         self.scheduler = Scheduler(cache, self.backend.layout.max_seqs, self.backend.layout.max_tokens)
         self._queue.reset()
         self.stepper.reset()
@@ -195,15 +195,16 @@ class Engine:
         return entries
 
 
-def _context_that_fits(wanted: int, pool: int, options: EngineOptions) -> int:
+def _context_that_fits(wanted: int, cache: CacheManager, options: EngineOptions) -> int:
     """Returns the one bound on a sequence's length. Any sequence within it runs, at worst alone."""
-    if wanted > pool and options.max_model_len is not None:
+    longest, held = cache.max_tokens, f"{cache.pool_tokens} tokens"
+    if longest > cache.pool_tokens:
+        held += f", or with its sliding windows one sequence of {longest}"
+    if wanted > longest and options.max_model_len is not None:
         raise SoarError(
-            f"max_model_len is {wanted}, but the KV pool holds {pool} tokens. "
+            f"max_model_len is {wanted}, but the KV pool holds {held}. "
             "Lower max_model_len, or raise gpu_memory_utilization or kv_cache_tokens."
         )
-    if wanted > pool:
-        logger.warning(
-            "The KV pool holds %d tokens, so the context is %d instead of the model's %d.", pool, pool, wanted
-        )
-    return min(wanted, pool)
+    if wanted > longest:
+        logger.warning("The KV pool holds %s, so the context is %d instead of the model's %d.", held, longest, wanted)
+    return min(wanted, longest)

@@ -6,7 +6,7 @@ gives up its room and is computed again later.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,12 +52,16 @@ class Scheduler:
         chunks, admitted = [], []
         preemptions = self.preemptions
         budget = self.max_tokens
+        slide_windows(self.running, self.cache)
         for sequence in self.running:  # preemption shortens the list from its end
             has_room = sequence.computed < sequence.allocation.capacity
             if sequence.device_length < sequence.max_length and (has_room or self._make_room(sequence)):
                 chunks.append(chunk := _advance(sequence, budget, self.cache))
                 budget -= chunk.stop - chunk.start
-        while budget and self.preemptions == preemptions and (new := self._admit()):
+        # A prompt that is cut short, by the budget or by the room for its window, must stay the last.
+        while budget and self.preemptions == preemptions and (not chunks or chunks[-1].samples):
+            if not (new := self._admit()):
+                break
             admitted.append(new)
             chunks.append(chunk := _advance(new, budget, self.cache))
             budget -= chunk.stop - chunk.start
@@ -134,16 +138,26 @@ class Scheduler:
         sequence.computed = 0
 
 
-def schedule_exactly(sequences: Iterable[Sequence], budget: int, cache: CacheManager) -> Batch:
+def slide_windows(sequences: Iterable[Sequence], cache: CacheManager) -> None:
+    """Gives back the pages that have left each sequence's windows. Every chunk so far must be in a queued step."""
+    if not cache.sliding:
+        return
+    for sequence in sequences:
+        if sequence.computed >= sequence.allocation.next_slide and sequence.allocation.held:
+            cache.slide(sequence.allocation, min(sequence.computed, len(sequence.tokens) - 1))  # `rewind` stops there
+
+
+def schedule_exactly(sequences: Collection[Sequence], budget: int, cache: CacheManager) -> Batch:
     """Schedules sequences that have their `state_index` already. There is no queue: one that finds no room sits out."""
     batch = Batch([], [])
+    slide_windows(sequences, cache)
     for sequence in sequences:
-        length = sequence.device_length
+        length, allocation = sequence.device_length, sequence.allocation
         if not budget or length >= sequence.max_length:
             continue
-        if not sequence.allocation.capacity and _resume(sequence, length - 1, cache):
+        if not allocation.capacity and _resume(sequence, length - 1, cache):
             batch.admitted.append(sequence)
-        if sequence.allocation.capacity and cache.reserve(sequence.allocation, length) == length:
+        if allocation.capacity and cache.reserve(allocation, sequence.computed + 1) > sequence.computed:
             batch.chunks.append(chunk := _advance(sequence, budget, cache))
             budget -= chunk.stop - chunk.start
     return batch
@@ -164,18 +178,19 @@ def _start_over(sequence: Sequence) -> None:
 
 
 def _resume(sequence: Sequence, limit: int, cache: CacheManager) -> bool:
-    """Finds room for all of a sequence's tokens, of which up to `limit` may come from the prefix cache."""
+    """Finds room to compute a sequence's tokens, of which up to `limit` may come from the prefix cache."""
     hit = cache.admit(sequence.allocation, limit)
     sequence.computed = hit or 0
     return hit is not None
 
 
 def _advance(sequence: Sequence, budget: int, cache: CacheManager) -> Chunk:
+    """Returns the next chunk of a sequence that has room for at least one more token."""
     start, stop = sequence.computed, sequence.device_length
-    if samples := stop - start <= budget:
+    if stop - start > 1:
+        stop = cache.reserve(sequence.allocation, min(stop, start + budget))
+    if samples := stop == sequence.device_length:
         sequence.device_length += 1
-    else:
-        stop = start + budget
     sequence.computed = stop
     if stop >= sequence.allocation.next_commit:
         cache.commit(sequence.allocation, stop)

@@ -56,13 +56,15 @@ class SyntheticSteps:
         self._backend, self._builder = backend, StepBuilder(backend)
         self._indices = iter(range(backend.layout.max_seqs))
         self._admitted: list[Sequence] = []  # since the last step
-        self.cache = CacheManager(backend.pages, prefix_caching=False)
+        self.cache = CacheManager(backend.pages, backend.layout.tables, prefix_caching=False)
         self.cache.take_back(np.random.default_rng(0).permutation(self.cache.lend(backend.pages)).tolist())
 
     def sequence(self, tokens: list[int]) -> Sequence:
         sequence = Sequence(tokens, SamplingParams(temperature=0), len(tokens) + 1, state_index=next(self._indices))
         hit = self.cache.admit(sequence.allocation, 0)
         assert hit is not None and len(tokens) <= self._backend.layout.max_length
+        room = self.cache.reserve(sequence.allocation, len(tokens))  # no window slides, so chunks come in any order
+        assert room == len(tokens)
         self._admitted.append(sequence)
         return sequence
 

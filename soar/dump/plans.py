@@ -1,5 +1,6 @@
 """Writes buckets and launch plans as text, with the launches that repeat for each layer written once."""
 
+import re
 from collections.abc import Iterator
 
 from soar.dump.layers import with_layer
@@ -30,6 +31,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 def _argument(argument: Argument) -> str:
     name = "kv:L" if argument.name.startswith("kv:") else with_layer(argument.name, "L")
+    name = re.sub(r"^(block_tables|slots):\d+", r"\1:T", name)  # layers of one kind repeat, whatever their tables
     return name + (f"+{argument.offset}" if argument.offset else "")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from soar.codegen.kernels import engine
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
 from soar.runtime.artifact.plan import SAMPLING_STAGES
+from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
 from soar.targets import Target
@@ -17,9 +18,11 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     """
     vocab_size = graph.outputs[LOGITS].width
     few, many = guards_up_to(target.decode_buckets), guards_up_to(_mixed_buckets(target, max_tokens))
-    prepare = [engine.prepare(target)]
+    specs = cache_specs(graph)
+    tables = len(PoolLayout(specs).tables)
+    prepare = [engine.prepare(target, tables)]
     sampling = engine.sampling_stages(vocab_size, target)
-    kv_heads = cache_specs(graph)[0].heads
+    kv_heads = specs[0].heads
     split_contexts = {guard: _split_context(int(guard.sup) * kv_heads, target) for guard in few}
     stages = [
         Stage("decode", few, TOKENS, prepare),
@@ -31,7 +34,7 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     logit_rows = target.decode_buckets[-1]
     # The second half of the logits holds them again after penalties and biases.
     buffers = {LOGITS: 2 * logit_rows * vocab_size * 4, "cutoffs": logit_rows * 4}
-    return Harness(stages, engine.helpers(random_dtypes, target.pdl), buffers)
+    return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables), buffers)
 
 
 def _mixed_buckets(target: Target, max_tokens: int) -> tuple[int, ...]:

@@ -118,7 +118,8 @@ class _Judge:
     def __init__(self, runner: ModelRunner, device: CudaDevice, graph: Graph) -> None:
         self.runner, self.device = runner, device
         self._outputs = {name: node for node, name in lasting_values(graph).items()}
-        for layer, spec in enumerate(runner.model.caches):
+        # Layers may share memory. FP8 goes last, since it is finite when read in 16 bits, and not the other way round.
+        for layer, spec in sorted(enumerate(runner.model.caches), key=lambda each: -ITEM_BYTES[each[1].dtype]):
             name, dtype = cache_buffer(layer), spec.dtype
             address, nbytes = runner.buffers[name]
             fill(device, runner.helpers, address, name, RandomWeight(dtype, (nbytes // ITEM_BYTES[dtype],), 0, 1.7))

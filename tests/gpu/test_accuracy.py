@@ -81,8 +81,8 @@ def test_the_gate_sees_a_dropped_rotary_gain_bias_or_page(tmp_path, oracle_devic
         sequence = done.new(600)
         done.step("mixed", {sequence: 400})
         if name == "page":
-            (table,) = sequence.allocation.held.values()
-            sequence.allocation.unsent.append(("block_tables", 2, [table.pages[3]]))
+            (held,) = sequence.allocation.held.values()
+            sequence.allocation.unsent.append(("block_tables", 2, held.pages[3].blocks))
         done.step("mixed", {sequence: 64}, "prefill")
         for _ in range(32):
             done.step("decode", {sequence: 1}, "decode")

@@ -38,8 +38,9 @@ def kv_buffers(backend):
 
 def fill_pool_with_nan(backend):
     if hasattr(backend, "cache"):
-        for layer in backend.cache.layers:
-            layer.fill_(np.nan)
+        for keys, values in backend.cache.layers:
+            keys.fill_(np.nan)
+            values.fill_(np.nan)
     else:
         for buffer in kv_buffers(backend):
             backend.device.upload(buffer.address, np.full(buffer.nbytes // 4, np.nan, np.float32))

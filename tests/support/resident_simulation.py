@@ -12,6 +12,7 @@ from soar.runtime.artifact.plan import Kernel
 from soar.runtime.artifact.state import RESULT_WORDS, Span, Step
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.interpreter import InterpreterDevice
+from soar.runtime.cache.layout import ONE_TABLE
 from soar.runtime.engine.core import Engine
 from soar.runtime.engine.resident.rings import LoopCase, Rings
 from soar.runtime.engine.resident.stepper import ResidentStepper
@@ -34,14 +35,14 @@ class EagerDevice(InterpreterDevice):
 
 
 class LoopBackend(FakeBackend):
-    def __init__(self, pages, max_seqs, max_tokens, folder, runs_ahead):
-        super().__init__(pages, max_seqs, max_tokens)
+    def __init__(self, pages, max_seqs, max_tokens, folder, runs_ahead, tables):
+        super().__init__(pages, max_seqs, max_tokens, tables=tables)
         device = EagerDevice(lambda: not self.rings.has_ended and runs_ahead())
         self.words = device.allocate_shared(self.words.nbytes).view(np.int32)
         self.words[:] = 0
         self.state = self.layout.arrays(self.words)
         self.loop_steps = []  # the samples of each, as (state index, position)
-        source, path = engine_kernels.control(pdl=True), folder / "control.py"
+        source, path = engine_kernels.control(True, len(tables)), folder / f"control_{len(tables)}.py"
         path.write_text(source.text)
         control = device.load(Kernel(source.function, list(source.types), source.warps, source.stages), path, path)
         buffers = {name: Buffer(array.ctypes.data, array.nbytes) for name, array in self.state.items()}
@@ -69,7 +70,9 @@ class LoopBackend(FakeBackend):
             self._sample(hidden[self.state["logit_rows"][index]], *sample, ["logprobs"] * samples_fully, result)
 
 
-def start_resident(folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True):
-    backend = LoopBackend(pages, max_seqs, max_tokens, folder, runs_ahead)
+def start_resident(
+    folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True, tables=ONE_TABLE
+):
+    backend = LoopBackend(pages, max_seqs, max_tokens, folder, runs_ahead, tables)
     options = EngineOptions(enable_prefix_caching=caching)
     return Engine(backend, ResidentStepper(backend.rings), options, VOCAB, [EOS])

@@ -8,8 +8,11 @@ import numpy as np
 from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting, Span, StateLayout, Step
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend
+from soar.runtime.cache.layout import ONE_TABLE, Table, table_array
+from soar.runtime.cache.prefixes import Prefix
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.core import Engine
+from soar.runtime.engine.speculation.draft_model import DraftModel
 from soar.runtime.engine.stepper import OverlappedStepper
 from soar.runtime.options import EngineOptions
 from soar.runtime.sampling.params import SamplingParams
@@ -18,6 +21,12 @@ VOCAB, EOS, MAX_LENGTH = 60, 2, 512
 POISON = VOCAB - 1  # never drawn; it spoils the KV of its whole span, and of every token that reads it
 SPOILED = -1
 WEIGHTS = np.random.default_rng(0).integers(1, 2**40, MAX_LENGTH)
+WINDOWED = {  # the block tables of models with windows, which end on a page's edge, beside one, or far from any
+    "only windows": (Table(65),),
+    "both kinds": (Table(64), Table(64), Table(None, stride=2)),
+    "several windows": (Table(), Table(130, stride=3), Table(1), Table(40), Table(130, stride=2)),
+    "several and no other": (Table(66, stride=2), Table(7)),
+}
 
 
 def fingerprints(tokens):
@@ -39,13 +48,13 @@ class FakeBackend(Backend):
     span_tokens, head_rows = 90, 7
     launcher = None
 
-    def __init__(self, pages, max_seqs, max_tokens, wrong_share=0.0):
+    def __init__(self, pages, max_seqs, max_tokens, wrong_share=0.0, tables=ONE_TABLE):
         """`wrong_share` of its tokens differ from the true model's, as a draft model's do."""
         self.wrong_share = wrong_share
-        self.layout, self.pages = StateLayout(max_seqs, MAX_LENGTH, max_tokens), pages
+        self.layout, self.pages = StateLayout(max_seqs, MAX_LENGTH, max_tokens, tables), pages
         self.words = np.zeros(self.layout.words, np.int32)
         self.state = self.layout.arrays(self.words)
-        self.kv = np.zeros(pages * PAGE_TOKENS, np.int64)
+        self.kv = np.zeros(pages * len(tables) * PAGE_TOKENS, np.int64)  # the blocks, which all tables share
         self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
         self.queue, self.submitted = deque(), []
 
@@ -102,21 +111,36 @@ class FakeBackend(Backend):
         decodes = state["decode_spans"][: state["step"][Step.DECODES]]
         assert step.longest_decode == max(decodes[:, Span.START] + 1, default=0)
         assert max(span[2] for span in spans) <= self.span_tokens
-        engine_reference.prepare(state)
-        written = state["slots"][: step.tokens]
+        numbers = range(len(self.layout.tables))
+        engine_reference.prepare(state, len(numbers))
+        written = np.concatenate([self._places(state[table_array("slots", n)][: step.tokens], n) for n in numbers])
         assert written.min() >= 0 and len(np.unique(written)) == len(written)
-        self.kv[written] = 0
+        self.kv[written] = 0  # first, since a layer writes for all spans before it reads for any
         return np.concatenate([self._span(row, start, start + count) for row, start, count, _ in spans])
 
     def _span(self, row, start, stop):
-        tokens, slots = self.state["history"][row, :stop], engine_reference.slots(self.state, row, np.arange(stop))
-        context, read = fingerprints(tokens), self.kv[slots[:start]]
+        """Like a kernel, it reads the whole of the page in which a window begins. Each table's KV is its own."""
+        tokens = self.state["history"][row, :stop]
+        context, places, kv, is_new = fingerprints(tokens), [], [], []
+        for number, table in enumerate(self.layout.tables):
+            begin = max(start - table.window + 1, 0) // PAGE_TOKENS * PAGE_TOKENS if table.window else 0
+            positions = np.arange(begin, stop)
+            places.append(self._places(engine_reference.slots(self.state, row, positions, number), number))
+            kv.append(context[begin:] * (2 * number + 1))
+            is_new.append(positions >= start)
+        places, kv, is_new = map(np.concatenate, (places, kv, is_new))
+        read = self.kv[places[~is_new]]
+        assert ((read == kv[~is_new]) | (read == SPOILED)).all(), "a slot holds the KV of other tokens"
         if POISON in tokens or SPOILED in read:
-            context[:] = SPOILED
-        else:
-            assert (read == context[:start]).all(), "a slot holds the KV of other tokens"
-        self.kv[slots[start:]] = context[start:]
+            context[:] = kv[:] = SPOILED
+        self.kv[places[is_new]] = kv[is_new]
         return context[start:]
+
+    def _places(self, slots, table):
+        """Where in `kv` the slots of a table lie."""
+        blocks, stray = np.divmod(slots // PAGE_TOKENS, self.layout.tables[table].stride)
+        assert not stray.any(), "an entry names another layer's page"
+        return blocks * PAGE_TOKENS + slots % PAGE_TOKENS
 
     def _sample(self, fingerprint, row, position, stages, result):
         settings, history = self.state["settings"][row], self.state["history"][row]
@@ -132,9 +156,10 @@ class FakeBackend(Backend):
             result.view(np.float32)[Result.LOGPROB] = logprob(fingerprint)
 
 
-def start(pages=32, max_seqs=8, max_tokens=128, caching=True, stepper=None):
+def start(pages=32, max_seqs=8, max_tokens=128, caching=True, stepper=None, tables=ONE_TABLE):
     options = EngineOptions(enable_prefix_caching=caching)
-    return Engine(FakeBackend(pages, max_seqs, max_tokens), stepper or OverlappedStepper(), options, VOCAB, [EOS])
+    backend = FakeBackend(pages, max_seqs, max_tokens, tables=tables)
+    return Engine(backend, stepper or OverlappedStepper(), options, VOCAB, [EOS])
 
 
 def add(engine, prompt, max_tokens=50):
@@ -165,19 +190,36 @@ def alone(sequence):
     return tokens, "length"
 
 
-def pages_of(sequence):
-    (table,) = sequence.allocation.held.values()
-    return table.pages
+def blocks_of(sequence):
+    return [block for held in sequence.allocation.held.values() for page in held.pages for block in page.blocks]
+
+
+def check_cache(cache, sequences, loans=()):
+    """Every block is in exactly one place, and every prefix that is known has a reason to be."""
+    pool, allocations = cache.pool, [sequence.allocation for sequence in sequences]
+    holders = Counter(page for each in allocations for held in each.held.values() for page in held.pages)
+    assert all(page.holders == holders[page] for page in [*holders, *pool._idle])
+    free = pool._blank + [block for page in pool._idle for block in page.blocks]
+    taken = [block for page in holders for block in page.blocks] + [block for loan in loans for block in loan]
+    assert sorted(free + taken) == list(range(pool.blocks)) and pool.free == len(free)
+    known = cache.prefixes.known
+    cached = {page: prefix for prefix in known.values() for page in prefix.pages.values()}
+    assert cached == {page: page.prefix for page in [*holders, *pool._idle] if page.prefix or not page.holders}
+    uses = Counter([*cached.values(), *(prefix for each in allocations for prefix in each.prefixes)])
+    uses.update(parent for parent, _ in known if isinstance(parent, Prefix))
+    assert uses == {prefix: prefix.uses for prefix in known.values()}
+    for sequence, allocation in zip(sequences, allocations, strict=True):
+        assert allocation.capacity == min((held.end for held in allocation.held.values()), default=0) * PAGE_TOKENS
+        for held in allocation.held.values():
+            writable = held.pages[sequence.computed // PAGE_TOKENS - held.first :]
+            assert all(page.holders == 1 and not page.prefix for page in writable)
 
 
 def check_invariants(engine):
-    scheduler, pool = engine.scheduler, engine.scheduler.cache.paged
-    held = Counter(page for sequence in scheduler.running for page in pages_of(sequence))
-    held.update(engine.stepper.run.lent if engine.stepper.is_busy else ())
-    assert pool._holders == [held[page] for page in range(pool.pages)]
-    assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool.pages))
-    assert pool._keys == {page: key for key, (page, _) in pool._cached.items()}
-    assert pool._idle.keys() <= pool._keys.keys() and pool._keys.keys().isdisjoint(pool._blank)
+    scheduler = engine.scheduler
+    check_cache(scheduler.cache, scheduler.running, engine.stepper.run.lent.values() if engine.stepper.is_busy else ())
+    if isinstance(drafter := getattr(engine.stepper, "proposer", None), DraftModel):
+        check_cache(drafter.cache, [shadow.sequence for shadow in drafter._shadows.values()])
     rows = [sequence.state_index for sequence in scheduler.running] + scheduler._free_indices
     assert sorted(rows) == list(range(engine.backend.layout.max_seqs))
     assert not any(
@@ -185,10 +227,7 @@ def check_invariants(engine):
         for sequence in scheduler.waiting
     )
     assert not any(sequence.finish_reason for sequence in [*scheduler.waiting, *scheduler.running])
-    for sequence in scheduler.running:
-        assert sequence.allocation.capacity == len(pages_of(sequence)) * PAGE_TOKENS
-        writable = pages_of(sequence)[sequence.computed // PAGE_TOKENS :]
-        assert all(held[page] == 1 and page not in pool._keys for page in writable)
+    assert all(each.computed + 1 >= each.device_length for each in scheduler.running[:-1]), "it would take the budget"
 
 
 def check_result(sequence):
@@ -231,7 +270,7 @@ def next_turn(engine, rng, earlier):
     prompt = (kept + random_tokens(rng, rng.choice([0, 1, 20])))[: engine.max_length - 1] or [5]
     sequences = engine.make_sequences(prompt, params)
     for sequence in sequences:
-        sequence.allocation.is_kept, sequence.allocation.bookmarks = True, earlier.allocation.bookmarks
+        sequence.allocation.is_kept, sequence.allocation.bookmark = True, earlier.allocation.bookmark
     return sequences
 
 
@@ -255,7 +294,7 @@ def simulate(engine, rng, requests=14, turns=0):
         if turns and rng.random() < 0.1 and (ended := [each for each in sequences if each.finish_reason]):
             turns -= 1
             for sequence in next_turn(
-                engine, rng, rng.choice([each for each in ended if each.allocation.bookmarks][-2:] + ended[-1:])
+                engine, rng, rng.choice([each for each in ended if each.allocation.bookmark][-2:] + ended[-1:])
             ):
                 engine.add(sequence)
                 sequences.append(sequence)
@@ -276,5 +315,6 @@ def simulate(engine, rng, requests=14, turns=0):
         check_result(sequence)
         seen.update({sequence.finish_reason: 1, "hit": sequence.cached_tokens or 0})
         seen["resumed page"] += bool((sequence.cached_tokens or 0) % PAGE_TOKENS)
+        seen["longer than the pool"] += len(sequence.tokens) > engine.scheduler.cache.pool_tokens
         seen["recovery"] += not sequence.may_hit_prefix and sequence.finish_reason == "length"
     return seen + Counter(preemption=engine.scheduler.preemptions)

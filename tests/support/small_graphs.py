@@ -92,7 +92,7 @@ def evaluate(graph, tensors=None, tokens=TOKENS):
     tensors = checkpoint(graph) if tensors is None else tensors
     if isinstance(graph, PackedGraph):
         tensors = {name: reference.static_value(recipe, tensors) for name, recipe in graph.recipes.items()}
-    inputs = dict.fromkeys(("positions", "slots", "logit_rows"), torch.arange(len(tokens)))
+    inputs = dict.fromkeys(graph.inputs(), torch.arange(len(tokens)))
     inputs["tokens"] = torch.tensor(tokens)
     return reference.run(graph, inputs, tensors, reference.WholeSequences([len(tokens)]))[LOGITS]
 

@@ -116,7 +116,7 @@ def test_the_pool_is_the_one_that_the_runtime_makes(llama, sizing, monkeypatch):
     llm = LLM(llama.path, backend="interpreter", max_model_len=200, max_num_seqs=3, gpu_memory_utilization=0.25)
     runner = llm.engine.backend
     assert sizing.pool_pages(card_of(2), LOAD, 0.25) == runner.pages
-    set_aside = runner.device.allocated - runner.pages * sizing.page_bytes + cuda.GRAPH_RESERVE
+    set_aside = runner.device.allocated - runner.pages * sizing.pool.page_bytes + cuda.GRAPH_RESERVE
     assert sum(sizing.fixed(LOAD).values()) == set_aside
 
 
@@ -133,7 +133,11 @@ def test_a_load_that_fits_gets_the_least_share_that_holds_it(large):
     load = ServingLoad(20, 8192)
     assert settings(advise(large, card_of(40), load)) == [(load, 0.9)]
     assert settings(advise(large, card_of(24), load)) == [(load, 0.92)]
-    assert large.pool_pages(card_of(24), load, 0.91) < load.pages <= large.pool_pages(card_of(24), load, 0.92)
+    assert (
+        large.pool_pages(card_of(24), load, 0.91)
+        < large.pages_needed(load)
+        <= large.pool_pages(card_of(24), load, 0.92)
+    )
 
 
 def test_a_load_that_does_not_fit_gets_the_largest_that_do(large):

@@ -31,7 +31,7 @@ class Command(IntEnum):
     """An element of the input ring."""
 
     KIND = 0
-    SUBJECT = 1  # an entry, or the page that is lent
+    SUBJECT = 1  # an entry. For a page that is lent, the words from here on are what goes into each block table.
     STATE_INDEX = 2  # the rest is an `Entry`, for a sequence that joins
     POSITION = 3
     LIMIT = 4
@@ -81,7 +81,7 @@ class Output(IntEnum):
     """An element of the output ring, beside each row of a step's results."""
 
     ENTRY = 0
-    PAGE = 1  # that the step took for it, or NO_PAGE
+    PAGE = 1  # that the step took for it, as the first block table has it, or NO_PAGE
 
 
 RECORDS = Signal, Command, Kind, Entry, Counter, Case, Condition, Output
@@ -90,3 +90,13 @@ CONTROL_BUFFERS = (
     *("signals", "commands", "counts", "outputs", "counters", "entries", "free_list", "cases", "conditions"),
     *("step", "decode_spans", "logit_rows", "samples", "settings", "bans", "history", "block_tables"),
 )
+
+
+def command_words(tables: int) -> int:
+    """Returns the size of an element of the input ring, for a model with so many block tables."""
+    return max(len(Command), Command.SUBJECT + tables)
+
+
+def control_numbers(tables: int) -> tuple[str, ...]:
+    """Returns the sizes of the state that the control kernel takes after its buffers."""
+    return "max_length", "max_pages", *(["table_words"] if tables > 1 else [])

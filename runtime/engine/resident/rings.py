@@ -38,17 +38,18 @@ class Rings:
     ) -> None:
         """`bind_cases` gives the cases in the order of `Case`, with their results going to a buffer."""
         self._device, self._buffers, self.length = device, dict(state), layout.RING_STEPS
+        tables = len(limits.tables)
         self._signals = self._share("signals", len(Signal))
-        self._commands = self._share("commands", RING_COMMANDS, len(layout.Command))
+        self._commands = self._share("commands", RING_COMMANDS, layout.command_words(tables))
         self._counts = self._share("counts", self.length)
         self._outputs = self._share("outputs", self.length, MAX_ENTRIES, len(layout.Output))
         self._results = self._share("results", self.length, MAX_ENTRIES, RESULT_WORDS)
         self._zeros = self._share("zeros", MAX_ENTRIES * len(layout.Entry) + len(layout.Counter))
         cases = bind_cases(self._buffers["results"])
         self.max_entries = min(cases[-1].rows, MAX_ENTRIES)
-        self._allocate(cases)
+        self._allocate(cases, tables)
         values = [self._buffers[name].address for name in layout.CONTROL_BUFFERS]
-        values += limits.max_length, limits.max_pages, self.length, layout.MAX_STEPS
+        values += *(limits.numbers[name] for name in layout.control_numbers(tables)), self.length, layout.MAX_STEPS
         steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(cases)]
         self._loop = device.record_loop(device.bind(control, 1, [*values, layout.MAX_CASES]), steps)
         device.upload(self._buffers["conditions"].address, np.array(self._loop.conditions, np.uint64))
@@ -58,10 +59,10 @@ class Rings:
         words.fill(0)
         return words
 
-    def _allocate(self, cases: list[LoopCase]) -> None:
+    def _allocate(self, cases: list[LoopCase], tables: int) -> None:
         table = np.zeros((layout.MAX_CASES, len(layout.Case)), np.int32)
         table[: len(cases)] = [(each.rows, each.min_context, each.samples_fully) for each in cases]
-        sizes = {"cases": table.nbytes, "free_list": 4 * layout.MAX_LENT, "entries": self._zeros.nbytes}
+        sizes = {"cases": table.nbytes, "free_list": 4 * layout.MAX_LENT * tables, "entries": self._zeros.nbytes}
         sizes["conditions"] = 8 * (layout.Condition.FIRST_STAY + len(cases))
         self._buffers |= {name: self._device.allocate(nbytes) for name, nbytes in sizes.items()}
         self._device.upload(self._buffers["cases"].address, table)

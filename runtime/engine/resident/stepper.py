@@ -1,11 +1,13 @@
 """Hands over to the resident loop whenever every sequence only decodes, and keeps the host's account of each run."""
 
 from collections.abc import Iterator
+from operator import mul
 
-from soar.runtime.cache.spec import pages_for
+from soar.runtime.cache.manager import CacheManager, Loan
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.engine.resident.layout import MAX_LENT, NO_PAGE, Kind
 from soar.runtime.engine.resident.rings import Rings
-from soar.runtime.engine.scheduler import Scheduler
+from soar.runtime.engine.scheduler import Scheduler, slide_windows
 from soar.runtime.engine.sequence import PendingSample, Sequence
 from soar.runtime.engine.stepper import RunWait, StepOutput, Stepper, StepQueue
 
@@ -48,7 +50,9 @@ class ResidentStepper(Stepper):
     def _for_the_device(self, scheduler: Scheduler) -> list[Sequence]:
         """Returns the sequences that have more to sample, unless the next step needs the host."""
         running = scheduler.running
-        if scheduler.waiting or len(running) > self.rings.max_entries or not all(map(_only_decodes, running)):
+        if scheduler.waiting or len(running) > self.rings.max_entries:
+            return []
+        if not all(_only_decodes(sequence, scheduler.cache) for sequence in running):
             return []
         return [sequence for sequence in running if sequence.computed + 1 < sequence.max_length]
 
@@ -64,10 +68,11 @@ class ResidentStepper(Stepper):
             run.lend_pages()
 
 
-def _only_decodes(sequence: Sequence) -> bool:
+def _only_decodes(sequence: Sequence, cache: CacheManager) -> bool:
     """Returns whether its last token was sampled, is the only one left to compute, and needs no mask to follow it."""
     last = sequence.device_length - 1
-    has_spare_page = pages_for(sequence.allocation.capacity) > pages_for(last)  # the device assumes that it has none
+    # The device takes a new page for a token that begins one, so it must not have that page already.
+    has_spare_page = last % PAGE_TOKENS == 0 and cache.has_any_room(sequence.allocation, last)
     return sequence.prompt_length <= last == sequence.computed and not (sequence.matcher or has_spare_page)
 
 
@@ -80,7 +85,8 @@ class LoopRun:
         # Attention should start on the longest contexts. All grow by one token a step, so this order lasts.
         self._sequences = sorted(sequences, key=lambda each: -each.computed)
         self._entries = {sequence: entry for entry, sequence in enumerate(self._sequences)}  # of those that still run
-        self.lent: set[int] = set()  # and not yet seen in a step
+        self.lent: dict[int, Loan] = {}  # and not yet seen in a step, by their entry in the first block table
+        self._strides = [table.stride for table in self._cache.tables]
         joins = [(Kind.JOIN, entry, s.state_index, s.computed, s.max_length) for s, entry in self._entries.items()]
         rings.start([*joins, *self._loans()], samples_fully=any(len(each.stages) > 1 for each in sequences))
 
@@ -94,20 +100,21 @@ class LoopRun:
     def lend_pages(self) -> None:
         self._rings.post(self._loans())
 
-    def _loans(self) -> list[tuple[int, int]]:
+    def _loans(self) -> list[tuple[int, ...]]:
         """Returns commands that lend as many pages as the device can fill before it needs the host anyway."""
+        slide_windows(self._entries, self._cache)  # the device gets at least as far before it uses a loan
         ahead = self._rings.length
         wanted = sum(
             pages_for(min(each.computed + ahead, each.max_length - 1) - each.allocation.capacity)
             for each in self._entries
         )
-        pages = self._cache.lend(min(wanted, MAX_LENT) - len(self.lent))
-        self.lent.update(pages)
-        return [(Kind.LEND, page) for page in pages]
+        loans = self._cache.lend(min(wanted, MAX_LENT) - len(self.lent))
+        self.lent |= {loan[0] * self._strides[0]: loan for loan in loans}
+        return [(Kind.LEND, *map(mul, loan, self._strides)) for loan in loans]
 
     def take_back_pages(self) -> None:
         """Frees the pages that are still lent. Whatever uses them next is queued behind the loop."""
-        self._cache.take_back(self.lent)
+        self._cache.take_back(self.lent.values())
         self.lent.clear()
 
     def follow(self, output: list[list[int]]) -> list[PendingSample]:
@@ -118,8 +125,8 @@ class LoopRun:
         return self._scheduler.catch_up([self._sequences[entry] for entry, _ in output])
 
     def _assign(self, page: int, sequence: Sequence) -> None:
-        self.lent.remove(page)
+        loan = self.lent.pop(page)
         if sequence.state_index >= 0:
-            self._cache.adopt(sequence.allocation, page)
+            self._cache.adopt(sequence.allocation, loan)
         else:
-            self._cache.take_back([page])
+            self._cache.take_back([loan])

@@ -33,7 +33,7 @@ class DraftModel:
         self.reset()
 
     def reset(self) -> None:
-        self.cache = CacheManager(self.backend.pages, prefix_caching=True)
+        self.cache = CacheManager(self.backend.pages, self.backend.layout.tables, prefix_caching=True)
         self._queue = StepQueue(self.backend)
         self._shadows: dict[Sequence, Shadow] = {}
         self.backend.synchronise()

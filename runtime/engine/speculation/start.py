@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import open_local_backend
 from soar.runtime.backends.interface import Backend
-from soar.runtime.cache.spec import page_bytes
+from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.draft_model import DraftModel
 from soar.runtime.engine.speculation.ngram import NgramLookup
@@ -50,7 +50,7 @@ def leave_room_for_draft(
         fixed = model.parameters * ITEM_BYTES[model.dtype] + sum(draft.plan(gpu_target).buffers.values())
         fixed += 4 * _draft_options(options, draft, target).layout(model).words + DRAFT_RESERVE
     specs = [replace(spec, dtype="float32") for spec in model.caches] if backend == "cpu" else model.caches
-    return _BesideDraft(**asdict(options), draft_bytes=fixed, draft_page_bytes=page_bytes(specs))
+    return _BesideDraft(**asdict(options), draft_bytes=fixed, draft_page_bytes=PoolLayout(specs).page_bytes)
 
 
 def start_speculation(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.filesize import decimal
 
+from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import PAGE_TOKENS, layers_in
 from soar.runtime.graph.dtypes import FP8
 from soar.targets import TARGETS
@@ -17,13 +18,21 @@ LIMIT_NOTE = (
 
 
 def memory_lines(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
-    parts = sizing.fixed(load) | {"KV cache": load.pages * sizing.page_bytes}
-    notes = {"KV cache": f"{_size(sizing.page_bytes // PAGE_TOKENS)} a token"}
+    parts = sizing.fixed(load) | {"KV cache": sizing.pages_needed(load) * sizing.pool.page_bytes}
+    notes = {"KV cache": _token_cost(sizing.pool)}
     if layers := len(layers_in(sizing.model.caches, FP8)):
         notes["KV cache"] += f", with {layers} of {len(sizing.model.caches)} layers in FP8"
     yield f"Memory for {load}"
     for name, nbytes in (parts | {"total": sum(parts.values())}).items():
         yield f"  {name:16}{_size(nbytes):>10}  {notes.get(name, '')}".rstrip()
+
+
+def _token_cost(pool: PoolLayout) -> str:
+    text = f"{_size(pool.page_bytes // PAGE_TOKENS)} a token"
+    if windows := [table.window for table in pool.tables if table.window]:
+        kept = (len(pool.tables) - len(windows)) * pool.block_bytes // PAGE_TOKENS
+        text += f", or {_size(kept) if kept else 'nothing'} beyond the window of {max(windows):,}"
+    return text
 
 
 def card_table(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
@@ -47,8 +56,8 @@ def card_lines(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[
     if share is None:
         yield from _remedies(sizing, card, load, command)
         return
-    pool = sizing.pool_pages(card, load, share) * PAGE_TOKENS
-    yield f"  It fits. The KV pool holds {pool:,} tokens, and this load needs {load.pages * PAGE_TOKENS:,}."
+    pool, needed = sizing.pool_pages(card, load, share) * PAGE_TOKENS, sizing.pages_needed(load) * PAGE_TOKENS
+    yield f"  It fits. The KV pool holds {pool:,} tokens, and this load needs {needed:,}."
     yield f"    {_serving(command, load, share)}"
     yield _reads(sizing, load)
     limit = sizing.token_limit(card, load)
@@ -61,15 +70,15 @@ def _remedies(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[s
     yield f"  It does not fit, even with --gpu-memory-utilization {SHARES[-1]}."
     fewer = ServingLoad(sizing.most_sequences(card, load.context), load.context)
     shorter = ServingLoad(load.sequences, sizing.longest_context(card, load.sequences))
-    others = [other for other in (fewer, shorter) if other.pages]
-    if not others and (alone := ServingLoad(1, sizing.longest_context(card, 1))).pages:
+    others = [other for other in (fewer, shorter) if all(other)]  # neither number is 0
+    if not others and (alone := ServingLoad(1, sizing.longest_context(card, 1))).context:
         others = [alone]
     for other in others:
         yield f"  There is room for {other}, with a limit of {sizing.token_limit(card, other):,.0f} tokens a second:"
         yield f"    {_serving(command, other)}"
     if not others:
         yield "  The weights and the workspace leave no room for a KV pool. Use a larger card, or several."
-    if fewer.pages:
+    if fewer.sequences:
         yield "  If most requests are shorter, you can allow more sequences: they wait whenever the pool is full."
     if sizing.model.dtype == "float32":
         yield "  Compiling with --dtype bfloat16 halves the weights and the KV cache."

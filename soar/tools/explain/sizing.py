@@ -9,7 +9,8 @@ from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.cuda import GRAPH_RESERVE
 from soar.runtime.backends.weights import ALIGNMENT
-from soar.runtime.cache.spec import PAGE_TOKENS, page_bytes, pages_for
+from soar.runtime.cache.layout import PoolLayout
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -27,10 +28,6 @@ class ServingLoad(NamedTuple):
     sequences: int
     context: int
 
-    @property
-    def pages(self) -> int:
-        return self.sequences * pages_for(self.context)
-
     def options(self) -> EngineOptions:
         return EngineOptions(max_model_len=self.context, max_num_seqs=self.sequences)
 
@@ -42,7 +39,7 @@ class Sizing:
     """A model's use of memory and of bandwidth, for any card and load."""
 
     def __init__(self, model: ModelInfo, graph: Graph, plan: Plan) -> None:
-        self.model, self.page_bytes = model, page_bytes(model.caches)
+        self.model, self.pool = model, PoolLayout(model.caches)
         users = graph.users()
         weights = {node.attrs["name"]: node for node in users if node.op == "weight"}.values()
         self._weights = sum(_bytes(node) + -_bytes(node) % ALIGNMENT for node in weights)
@@ -63,17 +60,23 @@ class Sizing:
             "CUDA graphs": GRAPH_RESERVE,
         }
 
+    def pages_needed(self, load: ServingLoad) -> int:
+        """Returns the size of the smallest pool for a load. A layer with a window keeps little more than that."""
+        return self.pool.pages_needed(load.sequences, load.context)
+
     def pool_pages(self, card: Card, load: ServingLoad, share: float) -> int:
         total = int(card.gigabytes * 1e9)
         try:
             taken = sum(self.fixed(load).values())
-            return load.options().pool_pages(self.page_bytes, int(total * share) - taken, total - CONTEXT_BYTES - taken)
+            return load.options().pool_pages(
+                self.pool.page_bytes, int(total * share) - taken, total - CONTEXT_BYTES - taken
+            )
         except SoarError:  # the runtime would refuse to start
             return 0
 
     def share_needed(self, card: Card, load: ServingLoad) -> float | None:
         """Returns the least `gpu_memory_utilization`, from the default up, at which no sequence is ever preempted."""
-        return next((share for share in SHARES if self.pool_pages(card, load, share) >= load.pages), None)
+        return next((share for share in SHARES if self.pool_pages(card, load, share) >= self.pages_needed(load)), None)
 
     def most_sequences(self, card: Card, context: int) -> int:
         """Returns how many sequences fit, at the default share of the card."""
@@ -89,7 +92,7 @@ class Sizing:
         return context(_largest(lambda pages: self._fits(card, ServingLoad(sequences, context(pages))), most))
 
     def _fits(self, card: Card, load: ServingLoad) -> bool:
-        return self.pool_pages(card, load, SHARES[0]) >= load.pages
+        return self.pool_pages(card, load, SHARES[0]) >= self.pages_needed(load)
 
     def kv_read(self, load: ServingLoad) -> int:
         """Returns the bytes of KV that a decode step reads. A layer with a window reads only that many tokens."""

@@ -44,7 +44,7 @@ def checks(rig: Rig) -> list[Check]:
 
 
 def _check_prepare(rig: Rig, launch: Launch, rows: int) -> tuple[bool, str]:
-    runner, names = rig.runner, ("tokens", "positions", "slots")
+    runner, names = rig.runner, ("tokens", "positions", *rig.slot_arrays)
     rig.arrange("mixed", rows)
     upload_state(runner, {name: np.full_like(rig.state[name], -1) for name in names})
     runner.launcher.bind(launch)()

@@ -95,7 +95,7 @@ def _logits(graph: Graph, oracle: Oracle) -> Tensor:
     if isinstance(graph, PackedGraph):
         tensors = {name: reference.static_value(recipe, tensors) for name, recipe in graph.recipes.items()}
     for text in oracle.texts:
-        inputs = dict.fromkeys(("positions", "slots"), torch.arange(len(text)))
+        inputs = dict.fromkeys(graph.inputs(), torch.arange(len(text)))  # positions, which serve as slots too
         inputs |= {"tokens": torch.tensor(text), "logit_rows": torch.tensor(scored_positions(text))}
         parts.append(reference.run(graph, inputs, tensors, reference.WholeSequences([len(text)]))[LOGITS])
     return torch.cat(parts)

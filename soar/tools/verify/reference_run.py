@@ -52,7 +52,8 @@ class ReferenceRun:
         self.picked = np.linspace(0, self.rows - 1, HEAD_ROWS).astype(int)
         self._cache = reference.WholeSequences(lengths)
         self._expected: dict[tuple[Node, ...], dict[Node, Expected]] = {}
-        inputs = dict.fromkeys(("positions", "slots"), torch.cat([torch.arange(length) for length in lengths]))
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        inputs = dict.fromkeys(graph.inputs(), positions)  # they serve as slots too
         inputs |= {"tokens": torch.from_numpy(np.concatenate(texts)), "logit_rows": torch.from_numpy(self.picked)}
         tensors = {name: stored.to_torch() for name, stored in artifact.tensors().items()}
         keep = [source for fused in kernels for source in _sources(fused)]

@@ -1,7 +1,7 @@
 """Puts a made-up step on a device, and moves tensors to and from the places that a plan gives them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from soar.runtime.artifact.state import Step
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.model_runner import ModelRunner
+from soar.runtime.cache.layout import Table, table_array
 from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, pages_for
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -39,13 +40,21 @@ class Rig:
     def __init__(self, runner: ModelRunner, reference: ReferenceRun) -> None:
         self.runner, self.reference, self._rng = runner, reference, np.random.default_rng(0)
         self.state = runner.layout.arrays(np.zeros(runner.layout.words, np.int32))
-        pages = iter(1 + self._rng.permutation(runner.pages - 1))  # a padding row that writes KV lands in page 0
         for row, text in enumerate(reference.texts):
             self.state["history"][row, : len(text)] = text
-            self.state["block_tables"][row, : pages_for(len(text))] = [next(pages) for _ in range(pages_for(len(text)))]
-        self.slots = np.concatenate(
-            [engine_reference.slots(self.state, row, np.arange(len(text))) for row, text in enumerate(reference.texts)]
-        )
+        tables = runner.layout.tables
+        blocks = iter(1 + self._rng.permutation(runner.pages * len(tables) - 1))  # a padding row's KV lands in block 0
+        self.slots = [self._fill_table(number, table, blocks) for number, table in enumerate(tables)]
+        self.slot_arrays = [table_array("slots", number) for number in range(len(tables))]
+
+    def _fill_table(self, number: int, table: Table, blocks: Iterator[int]) -> np.ndarray:
+        """Gives every text its pages in a block table. Returns the slot of each row of the reference run."""
+        entries, slots = self.state[table_array("block_tables", number)], []
+        for row, text in enumerate(self.reference.texts):
+            pages = pages_for(len(text))
+            entries[row, :pages] = [next(blocks) * table.stride for _ in range(pages)]
+            slots.append(engine_reference.slots(self.state, row, np.arange(len(text)), number))
+        return np.concatenate(slots)
 
     def arrange(self, stage: str, rows: int) -> Rows:
         """Gives the device the state of a step with so many rows."""
@@ -78,8 +87,9 @@ class Rig:
         for name, each in (("decode_spans", decodes), ("prefill_spans", prefills)):
             self.state[name][: len(each)] = np.reshape(each, (-1, 4))
         self.state["step"][[Step.TOKENS, Step.DECODES, Step.PREFILLS]] = sum(counts), len(decodes), len(prefills)
-        self.state["slots"][:] = 0
-        engine_reference.prepare(self.state)
+        for name in self.slot_arrays:
+            self.state[name][:] = 0
+        engine_reference.prepare(self.state, len(self.slot_arrays))
         return np.concatenate([self.reference.starts[row] + start + np.arange(count) for row, start, count, _ in spans])
 
     def write(self, place: Argument, node: Node, values: Tensor) -> None:
@@ -111,7 +121,7 @@ class Rig:
         spec, part = self.runner.model.caches[node.attrs["layer"]], node.attrs["part"]
         items = torch.arange(spec.page_items).split([math.prod(shape) for shape in spec.part_shapes])[part]
         by_token = items.view(spec.part_shapes[part]).transpose(0, 1).flatten(1)
-        slots = torch.from_numpy(self.slots[rows])
+        slots = torch.from_numpy(self.slots[spec.table or 0][rows])
         return slots[:, None] // PAGE_TOKENS, by_token[slots % PAGE_TOKENS]
 
     def _buffer(self, place: Argument, node: Node, rows: int) -> Buffer:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from soar import LLM
-from soar.runtime.cache import paged
+from soar.runtime.cache import manager
 from soar.runtime.cache.spec import PAGE_TOKENS
 from tests.support.engines import exactly, fill_pool_with_nan, is_idle, kv_buffers, record_slots, tokens
 from tests.support.families import greedy, random_prompts
@@ -91,8 +91,8 @@ def test_prefixes_with_one_hash_stay_apart(llama, monkeypatch):
         def __hash__(self):
             return 0
 
-    key = paged._key
-    monkeypatch.setattr(paged, "_key", lambda *args: Colliding(key(*args)))
+    key = manager._key
+    monkeypatch.setattr(manager, "_key", lambda *args: Colliding(key(*args)))
     llm, (a, b, c) = start(llama), random_prompts([PAGE_TOKENS] * 3)
     prompts = [[*a, *c, 9], [*b, *c, 9], [*c, *a, 9], [*a, *b, 9]]  # equal pages, behind different ones
     results = [llm.generate([prompt], exactly(4))[0] for prompt in prompts]
@@ -113,7 +113,7 @@ def test_padding_rows_write_nowhere(llama):
     backend, prompts = llm.engine.backend, random_prompts([3, 4, 5])
     llm.generate(random_prompts([6] * 4, seed=1), exactly(1))  # leaves live-looking slots in the padding rows
     llm.engine.reset()
-    assert llm.engine.scheduler.cache.lend(1) == [0]  # so that no sequence owns slot 0
+    assert llm.engine.scheduler.cache.lend(1) == [[0]]  # so that no sequence owns slot 0
     fill_pool_with_nan(backend)
     assert backend.launcher.fitting("decode", 3).program.rows > 3
     assert tokens(llm.generate(prompts, exactly(3))) == [greedy(llama.model, prompt, 3) for prompt in prompts]

@@ -5,11 +5,8 @@ from collections import Counter
 
 import pytest
 
-from soar.runtime.cache.allocation import Allocation
-from soar.runtime.cache.manager import CacheManager
-from soar.runtime.cache.paged import PagedGroup
 from soar.runtime.cache.spec import PAGE_TOKENS
-from tests.support.simulation import add, drain, pages_of, random_tokens, simulate, start
+from tests.support.simulation import add, blocks_of, drain, random_tokens, simulate, start
 
 
 @pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=["few", "many"])
@@ -34,7 +31,7 @@ def test_the_fake_backend_notices_a_lost_page():
     sequence = add(engine, random_tokens(random.Random(0), 100))
     for _ in range(3):
         engine.step()
-    engine.backend.kv[pages_of(sequence)[0] * PAGE_TOKENS + 7] = 0
+    engine.backend.kv[blocks_of(sequence)[0] * PAGE_TOKENS + 7] = 0
     with pytest.raises(AssertionError, match="KV of other tokens"):
         engine.step()
 
@@ -116,20 +113,3 @@ def test_eviction_takes_the_ends_of_the_least_recently_used_prefix():
     assert [cached_pages(3, 2), cached_pages(4, 2), cached_pages(3, 2)] == [0, 0, 2]
     assert cached_pages(5, 1) == 0  # evicts one page
     assert [cached_pages(3, 2), cached_pages(4, 2)] == [2, 1]
-
-
-def test_a_sequence_resumes_and_grows_only_as_far_as_every_group_allows():
-    cache = CacheManager(8, prefix_caching=True)
-    cache.groups.append(PagedGroup(3, prefix_caching=True))
-
-    def admit(token, pages):
-        allocation = Allocation([token] * (pages * PAGE_TOKENS + 1))
-        return allocation, cache.admit(allocation, pages * PAGE_TOKENS)
-
-    for token, pages in (3, 2), (4, 1):  # the second evicts a page of the first from the small group alone
-        allocation, _ = admit(token, pages)
-        cache.release(allocation, len(allocation.tokens))
-    allocation, resumed = admit(3, 2)
-    assert (resumed, cache.usage) == (PAGE_TOKENS, 1)
-    assert admit(5, 0)[1] is None and cache.paged.free_pages == 5
-    assert cache.reserve(allocation, 4 * PAGE_TOKENS) == cache.max_tokens == 3 * PAGE_TOKENS

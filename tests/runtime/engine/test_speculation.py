@@ -80,7 +80,7 @@ def test_the_draft_model_frees_the_pages_of_sequences_that_have_ended():
     engine = speculating(proposer)
     run(engine, 6, 100)
     run(engine, 1, 10)
-    assert proposer.cache.paged.free_pages == proposer.cache.paged.pages - 1
+    assert proposer.cache.pool.free == proposer.cache.pool.blocks - 1
 
 
 @pytest.mark.parametrize("batch", [1, 8])
@@ -267,7 +267,7 @@ def test_both_pools_fit_in_the_share_of_memory(llama, draft):
     page = page_bytes(target.model.caches)
     assert options.pool_pages(page, 10 * page, 100 * page) == 5
     engine = LLM(llama.artifact, backend="cpu", speculative_config=draft).engine
-    assert engine.stepper.proposer.cache.paged.pages == engine.backend.pages
+    assert engine.stepper.proposer.cache.pool.blocks == engine.backend.pages
 
 
 def test_a_draft_model_makes_do_with_the_memory_that_is_left(llama, draft, monkeypatch, always):
@@ -275,7 +275,7 @@ def test_a_draft_model_makes_do_with_the_memory_that_is_left(llama, draft, monke
     memory = iter([(40 * page, 40 * page), (page, page)])
     monkeypatch.setattr("soar.runtime.backends.cpu.host_memory", lambda: next(memory))
     llm = LLM(llama.artifact, backend="cpu", speculative_config=draft)
-    assert (llm.engine.backend.pages, llm.engine.stepper.proposer.cache.paged.pages) == (20, 1)
+    assert (llm.engine.backend.pages, llm.engine.stepper.proposer.cache.pool.blocks) == (20, 1)
     assert tokens(llm.generate(PROMPTS, exactly(20))) == [greedy(llama.model, prompt, 20) for prompt in PROMPTS]
     assert llm.get_draft_counts().accepted_tokens > 0
 

@@ -11,6 +11,7 @@ from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import ROWS, Descriptor, Value, count_of, pointer_type
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.artifact.state import Step
+from soar.runtime.cache.layout import table_array
 from soar.targets import Target
 
 SPARE_SPANS = 4  # a step's prompts seldom end on a span's edge; beyond this many, programs take several tiles each
@@ -91,7 +92,8 @@ class Layer(NamedTuple):
 def input_arguments(fused: Fused, problem: AttentionProblem, tma: bool) -> list[Value]:
     queries, pool, _, *extras = fused.nodes[0].inputs
     spans, count = ("prefill_spans", Step.PREFILLS) if problem.phase == "prefill" else ("decode_spans", Step.DECODES)
-    step = Argument(spans), count_of(count), Argument("block_tables"), Argument("max_pages")
+    block_tables = table_array("block_tables", pool.attrs.get("table"))
+    step = Argument(spans), count_of(count), Argument(block_tables), Argument("max_pages")
     descriptors = [Descriptor(pool, size) for size in dict.fromkeys((problem.head_size, problem.value_size))]
     return [queries, *(descriptors if tma else [pool]), *extras, *step]
 

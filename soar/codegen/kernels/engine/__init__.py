@@ -12,14 +12,17 @@ from soar.runtime.backends.engine_reference import FILL_MULTIPLIERS
 from soar.runtime.engine.resident import layout as resident
 from soar.targets import Target
 
-NUMBERS = ("max_length", "max_pages")
+NUMBERS = ("max_length", "max_pages", "table_words", "slot_words")
 FLOAT_BUFFERS = ("logits", "cutoffs", "summary")
 MASK_BLOCK = 256  # words of a mask that one program applies
 
 
-def prepare(target: Target) -> Call:
+def prepare(target: Target, tables: int) -> Call:
     names = "step decode_spans prefill_spans history block_tables tokens positions slots max_length max_pages"
-    return _call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, span_tokens=target.span_tokens)
+    if tables > 1:
+        names += " table_words slot_words"
+    values = {"span_tokens": target.span_tokens, "tables": tables, "tables_block": power_of_two(tables)}
+    return _call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, None, **values)
 
 
 def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
@@ -45,13 +48,13 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
     }
 
 
-def helpers(random_dtypes: Iterable[str], pdl: bool) -> dict[str, Source]:
+def helpers(random_dtypes: Iterable[str], pdl: bool, tables: int) -> dict[str, Source]:
     """Returns the kernels that the host launches itself, outside any program."""
     parameters = {"message_ptr": "*i32", "state_ptr": "*i32", "pairs": "i32"}
     sources = {"receive": render("engine/receive", Signature("receive", parameters, False), 4, block=RECEIVE_BLOCK)}
     signature = Signature("probe", {"words_ptr": "*i32", "sums_ptr": "*i32"}, False)
     sources["probe"] = render("engine/probe", signature, 8, block=PROBE_BLOCK)
-    sources[resident.CONTROL] = control(pdl)
+    sources[resident.CONTROL] = control(pdl, tables)
     for dtype in sorted(random_dtypes):
         parameters = {"out_ptr": pointer_type(dtype), "count": "i64", "seed": "i32", "mean": "fp32", "reach": "fp32"}
         signature = Signature("random_fill", parameters, False)
@@ -61,11 +64,13 @@ def helpers(random_dtypes: Iterable[str], pdl: bool) -> dict[str, Source]:
     return sources
 
 
-def control(pdl: bool) -> Source:
+def control(pdl: bool, tables: int) -> Source:
     parameters = {f"{name}_ptr": "*i32" for name in resident.CONTROL_BUFFERS}
-    parameters |= dict.fromkeys((*NUMBERS, "ring_steps", "max_steps", "own_case"), "i32") | {"conditions_ptr": "*u64"}
+    numbers = *resident.control_numbers(tables), "ring_steps", "max_steps", "own_case"
+    parameters |= dict.fromkeys(numbers, "i32") | {"conditions_ptr": "*u64"}
     values = {"entries": resident.MAX_ENTRIES, "cases": resident.MAX_CASES}
     values |= {"ring_commands": resident.RING_COMMANDS, "no_page": resident.NO_PAGE}
+    values |= {"tables": tables, "tables_block": power_of_two(tables), "command_words": resident.command_words(tables)}
     return render("engine/control", Signature("control", parameters, pdl), resident.MAX_ENTRIES // 32, **values)
 
 
