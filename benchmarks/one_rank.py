@@ -52,7 +52,7 @@ def main(path: str) -> None:
         links = Alone(device, artifact.model.ranks)
         runner = ModelRunner(device, artifact, artifact.plan(gpu.target), EngineOptions(), Phases(), links)
         meter = GpuMeter(runner.launcher, device, runner.model, runner.pages)
-        seconds = meter.step_bytes(0, Touched([])) / meter.bandwidth
+        seconds = meter.step_bytes(0, 0, Touched([])) / meter.bandwidth
         print(f"Reading all the rank's weights takes {1e3 * seconds:.2f} ms on {meter.name}.")
         for step in STEPS:
             print(f"{step:12}{milliseconds(runner, device, StepShape.parse(step)):8.2f} ms")

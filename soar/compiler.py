@@ -54,7 +54,7 @@ def compile(model: StrPath | nn.Module, output: StrPath, **keywords: Any) -> Pat
         old = Artifact(model) if not isinstance(model, nn.Module) and is_artifact(model) else None
         if old:
             options = _inherit(options, old)
-        _check_split(options)
+        check_split(options)
         targets = [replace(each, deterministic=bool(options.deterministic)) for each in targets]
         additions = _Additions(_added_passes(options, old), kernel_files(options.kernels, old))
         dump = Dump(dump_folder, model)
@@ -108,7 +108,7 @@ def _inherit(options: CompileOptions, old: Artifact) -> CompileOptions:
     return replace(options, deterministic=deterministic, tensor_parallel_size=old.model.ranks)
 
 
-def _check_split(options: CompileOptions) -> None:
+def check_split(options: CompileOptions) -> None:
     """Refuses the options that tensor parallelism does not support."""
     if (options.tensor_parallel_size or 1) == 1:
         return

@@ -23,7 +23,7 @@ from soar.passes.merge_projections import merge_projections
 from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
-from soar.passes.published_weights import Grids
+from soar.passes.published_weights import Published
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
 from soar.passes.recipes import Checkpoint
@@ -58,7 +58,7 @@ class Weights:
     """What passes know of the tensors that a graph's weights name."""
 
     checkpoint: Checkpoint = field(default_factory=dict)  # empty if they will be random
-    published: Grids = field(default_factory=dict)
+    published: Published = field(default_factory=dict)
     weight_format: QuantisedFormat | None = None
     can_repack: bool = True  # False if kernels read them where their owner keeps them, and may change them
 
@@ -76,7 +76,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _required(route_in_float32),
         _optional(sum_experts),
         _required(split_across_ranks, when=ranks > 1, ranks=ranks),  # here, so that each rank's shares are merged
-        _optional(merge_projections, when=can_repack),
+        _optional(merge_projections, when=can_repack, published=weights.published),
         _optional(interleave_weights, when=can_repack),
         _required(page_attention),
         _required(inline_weight_arithmetic, when=not can_repack),
@@ -98,8 +98,8 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
     ]
 
 
-def _optional(run: Callable[..., Any], when: bool = True) -> Pass:
-    return Pass(run.__name__, run, True, when)
+def _optional(run: Callable[..., Any], when: bool = True, **settings: Any) -> Pass:
+    return Pass(run.__name__, partial(run, **settings), True, when)
 
 
 def _required(run: Callable[..., Any], when: bool = True, **settings: Any) -> Pass:

@@ -6,7 +6,8 @@ from itertools import pairwise
 from statistics import mean
 from typing import NamedTuple
 
-from soar.dump.listing import Block, Listing, type_text
+from soar import ops
+from soar.dump.listing import Block, Listing, picks_text, type_text
 from soar.runtime.graph import Node
 from soar.runtime.graph.pointwise import POINTWISE
 
@@ -159,6 +160,9 @@ def _box(node: Node, x: float, y: float, inside: bool, listing: Listing, layer: 
     module = node.module.rpartition(".")[2]
     module = f"layer {module}" if module.isdigit() else module
     title = module if not inside or node.op == "linear" else node.op
+    if inside and (node.op == "topk" or ops.is_indexed(node)):
+        title = picks_text(node)
     title = title if len(title) <= TITLE_LETTERS else f"{title[: TITLE_LETTERS - 1]}…"
+    kind = "routing" if node.traits.kind == "routing" else kind
     kind = KINDS.get(node.op, kind) if inside else "outside"
     return Box(x, y, title, type_text(node), kind, listing.line(node, layer), next(iter(node.lines), None))

@@ -50,6 +50,10 @@ class Block:
     lines: list[str]
 
 
+def _weight(block: Block) -> tuple[int, bool]:
+    return len(block.layers), any(node.op == "topk" for kernel in block.kernels for node in kernel)
+
+
 class Listing:
     """A graph as text, by kernel and layer. The next pass may change the nodes, and only `lines` outlasts that."""
 
@@ -70,7 +74,7 @@ class Listing:
 
     def typical(self) -> Block:
         """Returns the commonest kind of layer; for a model that has no numbered layers, all of it."""
-        return max(self.kinds, key=lambda block: len(block.layers), default=Block([], self.kernels, []))
+        return max(self.kinds, key=_weight, default=Block([], self.kernels, []))
 
     def _divide(self) -> tuple[Kernels, dict[int, Kernels], Kernels]:
         before: Kernels = []
@@ -129,13 +133,16 @@ class Listing:
     def line(self, node: Node, layer: Layer, entry: Node | None = None) -> str:
         """Writes the node as seen from a layer, which is called L."""
         arguments = ["%in" if source is entry else self.name(source, layer) for source in node.inputs]
+        roles = ("ids", "shares")[: len(arguments) - 2] if ops.is_indexed(node) else node.attrs.get("extras", ())
+        for place, role in enumerate(roles, len(arguments) - len(roles)):
+            arguments[place] = f"{role}={arguments[place]}"
         for key, value in node.attrs.items():
-            if value is not None:
+            if value is not None and key != "extras":
                 arguments.append(f"{key}={_relative(value, layer) if key == 'layer' else repr(value)}")
         home = self.home[node]
         module = node.module if home is None else with_layer(node.module, _relative(home, layer))
         origin = f"{module} {brief(node.lines)}".strip()
-        return f"{self.name(node, layer)}: {type_text(node)} = {node.op}({', '.join(arguments)})  # {origin}"
+        return f"{self.name(node, layer)}: {type_text(node)} = {op_name(node)}({', '.join(arguments)})  # {origin}"
 
     def name(self, node: Node, layer: Layer) -> str:
         if node.op == "constant":
@@ -148,6 +155,18 @@ class Listing:
             return name if (own := layer_of(name)) is None else with_layer(name, _relative(own, layer))
         home = self.home[node]
         return f"%{self._names[node]}" if home is None else f"%{_relative(home, layer)}.{self._names[node]}"
+
+
+def op_name(node: Node) -> str:
+    return "indexed_linear" if ops.is_indexed(node) else node.op
+
+
+def picks_text(node: Node) -> str:
+    """Says what a `topk` chooses, or among which matrices an indexed matmul does."""
+    if node.op == "topk":
+        return f"top {node.width * node.attrs['group'] // node.inputs[0].width} of {node.attrs['group']}"
+    ids, count = node.inputs[2], node.attrs["experts"]
+    return f"{count} heads" if ids.is_static else f"{ids.width} of {count} experts"
 
 
 def type_text(node: Node) -> str:

@@ -17,7 +17,7 @@ import jinja2
 from soar.codegen.source import Source
 from soar.dump import drawing
 from soar.dump.layers import layer_of, layers_text, lead, with_layer
-from soar.dump.listing import Listing
+from soar.dump.listing import Listing, op_name
 from soar.dump.plans import plan_lines
 from soar.dump.steps import PassRecord
 from soar.frontend.origins import by_file, short_path
@@ -86,7 +86,7 @@ class HtmlReport:
             lines = by_file(line for node in computing for line in node.lines)
             ordered = [f"{file}:{number}" for file, numbers in lines.items() for number in numbers]
             key = (*modules, *((node.op, node.shape, *(node.attrs | {"layer": 0}).items()) for node in nodes))
-            new = KernelCard(len(self._cards) + 1, [node.op for node in nodes], modules, ordered)
+            new = KernelCard(len(self._cards) + 1, list(map(op_name, nodes)), modules, ordered)
             card = self._card_of[nodes[0]] = self._cards.setdefault(key, new)
             if (layer := layer_of(lead(nodes).module)) is not None:
                 card.layers.append(layer)

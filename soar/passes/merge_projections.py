@@ -1,6 +1,7 @@
 """Makes one matmul of all those that read the same input, such as Q, K and V.
 
-A router stays apart, since it is never quantised and its scores are stored in float32.
+A router stays apart, since it is never quantised and its scores are stored in float32. So do matrices that a
+checkpoint has in different formats.
 """
 
 from dataclasses import replace
@@ -11,16 +12,19 @@ from soar import ops
 from soar.passes.analysis.routing import routers
 from soar.passes.canonicalise import compose_takes
 from soar.passes.matcher import op
+from soar.passes.published_weights import Published, published_formats
 from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
 from soar.runtime.graph import Graph, Node
 
 
-def merge_projections(graph: Graph, report: Report) -> Graph:
-    apart = routers(graph.nodes())
+def merge_projections(graph: Graph, report: Report, published: Published | None = None) -> Graph:
+    apart, published = routers(graph.nodes()), published or {}
 
     @rule(op("linear"))
     def merge_siblings(m: Match) -> Outcome:
         siblings = [user for user in m.users[m.root.inputs[0]] if _are_alike(user, m.root) and user not in apart]
+        formats = published_formats(m.root.inputs[1], published)
+        siblings = [each for each in siblings if published_formats(each.inputs[1], published) == formats]
         if len(siblings) < 2 or m.root in apart:
             return None
         if len({(sibling.dtype, sibling.inputs[1].dtype) for sibling in siblings}) > 1:

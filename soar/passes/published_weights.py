@@ -14,7 +14,6 @@ from soar.runtime.graph import Node, in_order
 from soar.runtime.graph.dtypes import FP8
 
 Published = Mapping[str, Fp8]  # the format of each matrix that a checkpoint has in FP8
-Grids = Published
 CODES, SCALES = ":codes", ":scales"  # after the matrix's name. The scales have a row for each of its rows.
 MOVES_ROWS = ("weight", "take", "concat", "shard", "shard_inputs")
 

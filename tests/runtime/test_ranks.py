@@ -24,7 +24,6 @@ from soar.runtime.errors import LostRankError
 from soar.runtime.ranks import distributed, loading, start
 from soar.runtime.ranks.group import RankGroup
 from soar.tools.bench.command import profile
-from soar.tools.explain.command import explain
 from tests.support.constraints import byte_model, check_a_mixed_batch
 from tests.support.engines import NGRAM
 from tests.support.families import greedy, random_prompts
@@ -224,7 +223,6 @@ def test_what_does_not_combine_is_refused_by_name(artifact, tiny, tmp_path):
         ("A draft model", lambda: LLM(artifact, backend="cpu", speculative_config={"model": str(whole.artifact)})),
         ("A draft model", lambda: LLM(whole.artifact, backend="cpu", speculative_config={"model": str(artifact)})),
         ("--profile does not", lambda: profile(str(artifact), {}, None, tmp_path / "trace.json")),
-        ("soar explain", lambda: explain(str(artifact))),
     ]:
         with pytest.raises(SoarError, match=cause):
             attempt()

@@ -39,7 +39,7 @@ def test_the_count_is_of_the_experts_that_transformers_picks(tmp_path):
     meter = object.__new__(GpuMeter)  # its constructor measures a GPU
     meter.launcher, meter.model = llm.engine.backend.launcher, llm.artifact.model
     unread = sum(12 - count for count in counts) * 3 * 48 * 64 * 4
-    assert meter.step_bytes(0, touched._replace(counts=[])) - meter.step_bytes(0, touched) == unread
+    assert meter.step_bytes(0, 0, touched._replace(counts=[])) - meter.step_bytes(0, 0, touched) == unread
 
 
 @pytest.mark.parametrize(

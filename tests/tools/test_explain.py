@@ -36,7 +36,9 @@ def sizing(llama):
 def large(llama):
     """With the KV cache of a real model: 128 kB a token."""
     model = replace(
-        llama.model, max_length=32768, caches=[replace(each, head_size=4096) for each in llama.model.caches]
+        llama.model,
+        max_length=32768,
+        caches=[replace(each, head_size=4096, value_size=4096) for each in llama.model.caches],
     )
     return Sizing(model, llama.graph(), llama.plan("cpu"))
 

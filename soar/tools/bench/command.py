@@ -51,7 +51,7 @@ def benchmark(
     for name in (name for name in names if name != "start"):
         before = len(results)
         for result in _watched(_results(workloads, name, llm), meter) if meter else _results(workloads, name, llm):
-            if result.context_tokens:
+            if result.context:
                 result.notes |= _reads(result, workloads, llm, meter)
             print(report.row(result), flush=True)
             results.append(result)
@@ -90,7 +90,7 @@ def _reads(step: Measurement, workloads: Workloads, llm: LLM, meter: GpuMeter | 
     touched = touched_in_decode(llm.engine, workloads.prompts([DECODE_PROMPT] * step.batch), params)
     if touched is None or meter is None:
         return touched.notes() if touched else {}
-    limit_ms = 1e3 * meter.step_bytes(step.context_tokens or 0, touched) / meter.bandwidth
+    limit_ms = 1e3 * meter.step_bytes(step.batch, step.context, touched) / meter.bandwidth
     return touched.notes() | {"share_of_limit": limit_ms / step.percentile(50)}
 
 

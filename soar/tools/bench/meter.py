@@ -12,7 +12,7 @@ from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.cuda import CudaDevice
 from soar.runtime.backends.interface import Backend
 from soar.runtime.backends.launcher import Launcher
-from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
+from soar.runtime.cache.spec import cache_buffer, page_bytes
 from soar.runtime.errors import SoarError
 from soar.tools.bench.experts import Touched
 
@@ -51,11 +51,11 @@ class GpuMeter:
         probe = self.device.bind(launcher.load(launcher.plan.helpers["probe"]), programs, values)
         return programs * 4 * PROBE_BLOCK / min(self.device.time(probe, 5))
 
-    def step_bytes(self, context_tokens: int, touched: Touched) -> int:
+    def step_bytes(self, sequences: int, context: int, touched: Touched) -> int:
         """Returns what a decode step must read: each matmul's weights, and the KV of its sequences."""
         programs, shares = (self.launcher.fitting(stage, 1).program for stage in ("decode", "head")), touched.shares()
         weights = sum(self.weight_bytes(launch, shares) for program in programs for launch in program.launches)
-        return weights + context_tokens * page_bytes(self.model.caches) // PAGE_TOKENS
+        return weights + sequences * sum(spec.bytes_read(context) for spec in self.model.caches)
 
     def weight_bytes(self, launch: Launch, shares: Mapping[str, float]) -> int:
         """Returns the bytes of the weights that a launch reads: all of each, or else its share in `shares`.

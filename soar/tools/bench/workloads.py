@@ -25,7 +25,7 @@ class Measurement:
     name: str
     unit: str
     runs: list[float]
-    context_tokens: int | None = None  # for a decode step, the tokens whose KV it reads
+    context: int = 0  # for a decode step, the tokens that each sequence has
     notes: dict[str, float] = field(default_factory=dict)
     batch: int = 1  # for a decode step, its sequences
     sampling: dict[str, Any] = field(default_factory=dict)  # and how they sample
@@ -69,7 +69,7 @@ class Workloads:
 
     def _decode(self, name: str, batch: int, **sampling: Any) -> Measurement:
         short, long = self._short_and_long(batch, DECODE_PROMPT, FEW_TOKENS, MANY_TOKENS, **sampling)
-        context = batch * (DECODE_PROMPT + (FEW_TOKENS + MANY_TOKENS) // 2)
+        context = DECODE_PROMPT + (FEW_TOKENS + MANY_TOKENS) // 2
         steps = list((long - short) / (MANY_TOKENS - FEW_TOKENS))
         return Measurement(name, "ms a step", steps, context, batch=batch, sampling=sampling)
 
@@ -102,7 +102,7 @@ class Workloads:
             first, whole = self._short_and_long(1, LONG_PROMPT, 1, LONG_TOKENS)
             yield Measurement("first token 32K", "ms", list(first))
             steps = list((whole - first) / (LONG_TOKENS - 1))
-            yield Measurement("decode 32K", "ms a step", steps, context_tokens=LONG_PROMPT + LONG_TOKENS // 2)
+            yield Measurement("decode 32K", "ms a step", steps, context=LONG_PROMPT + LONG_TOKENS // 2)
 
 
 def through(llm: Any, sampling_params: Any) -> Generate:

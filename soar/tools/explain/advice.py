@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from statistics import mode
 
 from rich.filesize import decimal
 
@@ -12,6 +13,7 @@ from soar.targets import TARGETS
 from soar.tools.explain.cards import CARDS, Card
 from soar.tools.explain.sizing import SHARES, ServingLoad, Sizing
 
+BATCHES = 1, 8, 32, 128
 LIMIT_NOTE = (
     "  Real steps are slower: no card reaches its published bandwidth, and with many sequences arithmetic binds first."
 )
@@ -35,12 +37,24 @@ def _token_cost(pool: PoolLayout) -> str:
     return text
 
 
+def expert_lines(sizing: Sizing, card: Card, load: ServingLoad) -> Iterator[str]:
+    """Says how a step's reading grows with its batch, as its tokens touch more of the experts."""
+    routing = mode(sizing.stacks.values())
+    yield f"Experts: each token picks {routing.picks} of {routing.experts}. If they are picked evenly, a step reads:"
+    yield f"  {'sequences':>9}{'experts':>10}{'weights':>12}{'KV':>12}{f'limit on {card.name}':>24}"
+    for each in (load._replace(sequences=count) for count in sorted({*BATCHES, load.sequences})):
+        touched = routing.experts * routing.share(each.sequences)
+        weights, kv = _size(sizing.weights_read(each.sequences)), _size(sizing.kv_read(each))
+        limit = f"{1e3 * each.sequences / sizing.token_limit(card, each):.3g} ms a step"
+        yield f"  {each.sequences:9,}{touched:10.1f}{weights:>12}{kv:>12}{limit:>24}"
+
+
 def card_table(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
     yield f"Bandwidth limit for {load}, by NVIDIA's published figures"
     yield _reads(sizing, load)
     yield f"  {'card':12}{'GB':>5}{'GB/s':>8}{'tokens/s':>11}{'sequences that fit':>21}"
     for card in CARDS.values():
-        if layers_in(sizing.model.caches, FP8) and not TARGETS[card.target].fp8:
+        if sizing.needs_fp8 and not TARGETS[card.target].fp8:
             continue
         most = sizing.most_sequences(card, load.context)
         limit = f"{sizing.token_limit(card, load):,.0f}" if most >= load.sequences else "-"
@@ -77,7 +91,7 @@ def _remedies(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[s
         yield f"  There is room for {other}, with a limit of {sizing.token_limit(card, other):,.0f} tokens a second:"
         yield f"    {_serving(command, other)}"
     if not others:
-        yield "  The weights and the workspace leave no room for a KV pool. Use a larger card, or several."
+        yield "  The weights and the workspace leave no room for a KV pool. Use a larger card, or several with -tp."
     if fewer.sequences:
         yield "  If most requests are shorter, you can allow more sequences: they wait whenever the pool is full."
     if sizing.model.dtype == "float32":
@@ -92,7 +106,7 @@ def _serving(command: Sequence[str], load: ServingLoad, share: float = SHARES[0]
 
 
 def _reads(sizing: Sizing, load: ServingLoad) -> str:
-    weights, kv = _size(sizing.weights_read), _size(sizing.kv_read(load))
+    weights, kv = _size(sizing.weights_read(load.sequences)), _size(sizing.kv_read(load))
     return f"  At that context, a decode step reads {weights} of weights and {kv} of KV."
 
 

@@ -1,22 +1,27 @@
 """`soar explain`: what a model compiles to and what it needs, from its config alone."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from soar import model_sources, pipeline
+from soar.compiler import check_split
 from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
+from soar.runtime.graph import Graph
 from soar.runtime.options import ModelOptions
 from soar.runtime.progress import progress
 from soar.targets import TARGETS
 from soar.tools.explain import advice
-from soar.tools.explain.cards import GPU_TARGETS, Card
+from soar.tools.explain.cards import CARDS, GPU_TARGETS, Card
+from soar.tools.explain.experts import active_share
 from soar.tools.explain.fusions import Notes, kernel_lines, schedule_lines, unfused_lines
 from soar.tools.explain.sizing import MOST_SEQUENCES, ServingLoad, Sizing
 
 DEFAULT_CONTEXT = 4096
+ARTIFACT = "artifact"  # the folder that suggested commands compile into
 
 
 def explain(
@@ -28,20 +33,25 @@ def explain(
     revision: str | None = None,
     download_dir: str | None = None,
     kv_cache_dtype: str = "auto",
+    weight_format: str = "auto",
+    tensor_parallel_size: int | None = None,
 ) -> str:
     check_number("--concurrency", concurrency, 1, MOST_SEQUENCES, whole=True)
     check_number("--context", DEFAULT_CONTEXT if context is None else context, 2, whole=True)
     artifact = Artifact(model) if is_artifact(model) else None
-    if artifact and artifact.model.ranks > 1:
-        raise SoarError(f"soar explain does not cover a tensor_parallel_size above 1, as {model} has. Give the model.")
+    if artifact:
+        artifact.check_ranks(tensor_parallel_size)
     options = CompileOptions(
         dtype=dtype,
         kv_cache_dtype=kv_cache_dtype,
+        weight_format=weight_format,
+        tensor_parallel_size=tensor_parallel_size,
         revision=revision,
         download_dir=download_dir,
         random_weights=True,
         disable_pass=artifact.manifest["options"]["disabled_passes"] if artifact else (),
     )
+    check_split(options)
     notes = Notes()
     built = model_sources.optimise(model, options, notes)
     load, target = _load(built.info, context, concurrency), card.target if card else GPU_TARGETS[-1]
@@ -50,26 +60,31 @@ def explain(
         plan = pipeline.plan(built.graph, settings, disabled=built.disabled, dump=notes).plan
     has_plan = artifact is not None and target in artifact.targets  # its buckets may be larger
     sizing = Sizing(built.info, built.graph, artifact.plan(target) if artifact and has_plan else plan)
-    command = _serve_command(model, options)
+    must_compile = weight_format != "auto"  # a server takes no weight format
+    command = ["soar", "serve", *([ARTIFACT] if must_compile else [model, *_model_flags(options)])]
     sections: list[Iterable[str]] = [
-        [_headline(built.info)],
+        _headline(built.info, built.graph),
         kernel_lines(built.graph, notes.selected, target),
         schedule_lines(built.graph, notes.selected, pipeline.switched(settings, built.disabled)),
         unfused_lines(None if artifact else notes.misses),
         advice.memory_lines(sizing, load),
+        *([advice.expert_lines(sizing, card or CARDS["h100"], load)] if sizing.stacks else []),
         advice.card_lines(sizing, card, load, command) if card else advice.card_table(sizing, load),
     ]
     if options.kv_cache_dtype == "fp8" and not artifact:
         sections.append(["The weights decide which layers suit an FP8 cache. For that, explain the compiled artifact."])
+    if must_compile and card:
+        flags = ["--target", target, "--weight-format", weight_format, *_model_flags(options)]
+        sections.append([f"First compile it: {shlex.join(['soar', 'compile', model, '-o', ARTIFACT, *flags])}"])
     if artifact and card and not has_plan:
         rebuild = artifact.rebuild_command("--target", target)
         sections.append([f"The artifact has no kernels for {target}. First rebuild it: {rebuild}"])
     return "\n\n".join("\n".join(lines) for lines in sections)
 
 
-def _serve_command(model: str, options: ModelOptions) -> list[str]:
-    """Returns the command that serves the model in the form that was explained."""
-    words = ["soar", "serve", model]
+def _model_flags(options: ModelOptions) -> list[str]:
+    """Returns the flags that give the model the form that was explained."""
+    words = []
     for spec in ModelOptions.specs():
         if (value := getattr(options, spec.name)) != spec.default:
             words += [spec.flag, str(value)]
@@ -84,8 +99,13 @@ def _load(model: ModelInfo, context: int | None, concurrency: int) -> ServingLoa
     return ServingLoad(concurrency, context or min(DEFAULT_CONTEXT, model.max_length))
 
 
-def _headline(model: ModelInfo) -> str:
-    return (
-        f"{model.model_type}: {model.parameters:,} parameters in {model.dtype}, {len(model.caches)} layers, "
-        f"context up to {model.max_length:,}"
+def _headline(model: ModelInfo, graph: Graph) -> Iterator[str]:
+    formats = dict.fromkeys(node.attrs["format"] for node in graph.nodes() if node.op == "dequantise")
+    yield (
+        f"{model.model_type}: {model.parameters:,} parameters in {' and '.join([*formats, model.dtype])}, "
+        f"{len(model.caches)} layers, context up to {model.max_length:,}"
     )
+    if (share := active_share(graph)) < 1:
+        yield f"About {float(f'{share * model.parameters:.3g}'):,.0f} of them are active for a token."
+    if model.ranks > 1:
+        yield f"Kernels, memory and bytes are those of each of {model.ranks} ranks. Limits leave out the collectives."

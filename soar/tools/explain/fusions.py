@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 
+from soar import ops
 from soar.codegen import schedules
 from soar.dump import Dump
 from soar.dump.layers import layers_text, with_layer
-from soar.dump.listing import Block, Listing
+from soar.dump.listing import Block, Listing, picks_text
 from soar.dump.misses import Miss, misses_of
 from soar.passes.rewrite import Report
 from soar.planning.bucket_shapes import Bucket
@@ -88,11 +89,18 @@ def _parts(kernel: list[Node]) -> Iterator[str]:
 
 
 def _op_text(node: Node) -> str:
+    if ops.is_indexed(node):
+        height, depth = node.inputs[1].shape
+        summed = ", summed" if len(node.inputs) > 3 else ""
+        return f"matmul {depth} -> {height // node.attrs['experts']} by {picks_text(node)}{summed}"
     if node.op == "linear":
         return f"matmul {node.inputs[0].width} -> {node.width}"
+    if node.op == "topk":
+        return picks_text(node)
     if node.op == "norm":
         return "LayerNorm" if node.attrs["centred"] else "RMSNorm"
     settings = [f"{key} {node.attrs[key]:g}" for key in ("window", "softcap") if node.attrs.get(key)]
+    settings += ["sinks"] if "sinks" in node.attrs.get("extras", ()) else []
     return f"{node.op} with {' and '.join(settings)}" if settings else node.op
 
 
@@ -109,8 +117,8 @@ def _launch_counts(block: Block, buckets: list[Bucket]) -> Iterator[str]:
 
 def _difference(other: Block, typical: Block, names: dict[Node, list[str]]) -> str:
     def outline(block: Block) -> list[str]:
-        ops = (dict.fromkeys(_op_text(node) for node in kernel if node.op != "take") for kernel in block.kernels)
-        return [f"{names[kernel[0]][0]} ({', '.join(each)})" for kernel, each in zip(block.kernels, ops, strict=True)]
+        texts = (dict.fromkeys(_op_text(node) for node in kernel if node.op != "take") for kernel in block.kernels)
+        return [f"{names[kernel[0]][0]} ({', '.join(each)})" for kernel, each in zip(block.kernels, texts, strict=True)]
 
     if differing := [each for each in outline(other) if each not in outline(typical)]:
         return f"{len(other.kernels)} kernels, among them {', '.join(differing)}"

@@ -13,9 +13,10 @@ from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
-from soar.runtime.graph.dtypes import ITEM_BYTES
+from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
 from soar.runtime.options import EngineOptions
 from soar.tools.explain.cards import Card
+from soar.tools.explain.experts import routed_weights
 
 CONTEXT_BYTES = 600 << 20  # an allowance for the CUDA context, which lies outside SOAR's share of the card
 SHARES = tuple(percent / 100 for percent in range(round(100 * EngineOptions.gpu_memory_utilization), 96))
@@ -49,7 +50,14 @@ class Sizing:
             node: [each for user in users[node] for each in (users[user] if user.is_static else [user])]
             for node in weights
         }
-        self.weights_read = sum(_bytes(node) for node in weights if any(each.op != "lookup" for each in readers[node]))
+        self._multiplied = [node for node in weights if any(each.op != "lookup" for each in readers[node])]
+        self.stacks = routed_weights(graph)
+        self.needs_fp8 = any(node.dtype == FP8 for node in users)
+
+    def weights_read(self, sequences: int) -> int:
+        """Returns the bytes of weights that a decode step reads, if its tokens pick experts at random."""
+        shares = {node: routing.share(sequences) for node, routing in self.stacks.items()}
+        return round(sum(_bytes(node) * shares.get(node, 1) for node in self._multiplied))
 
     def fixed(self, load: ServingLoad) -> dict[str, int]:
         """Returns the bytes that are set aside before the KV pool takes the rest."""
@@ -100,7 +108,7 @@ class Sizing:
 
     def token_limit(self, card: Card, load: ServingLoad) -> float:
         """Returns the tokens a second of all the sequences, if steps took only the time to read weights and KV."""
-        return load.sequences * card.bandwidth * 1e9 / (self.weights_read + self.kv_read(load))
+        return load.sequences * card.bandwidth * 1e9 / (self.weights_read(load.sequences) + self.kv_read(load))
 
 
 def _bytes(weight: Node) -> int:

@@ -152,7 +152,7 @@ def _check_plans(
         if len(findings.unchecked) > skipped:
             findings.skip("the whole model", "It needs a kernel that is unchecked")
         else:
-            check_end_to_end(runner, oracle, findings)
+            check_end_to_end(runner, artifact, oracle, findings)
 
 
 def _without_cubins(subject: Subject) -> Executable:

@@ -6,24 +6,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.backends import engine_reference
+from soar.runtime.backends.interface import StepInput
 from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.engine.scheduler import Chunk
 from soar.runtime.engine.synthetic import SyntheticSteps
 from soar.runtime.progress import progress
 from soar.tools.verify.findings import Findings
+from soar.tools.verify.graph_run import run_graph
 from soar.tools.verify.oracle import Oracle, scored_positions
+from soar.tools.verify.routes import Routes, compare_routes
 
 
-def check_end_to_end(runner: ModelRunner, oracle: Oracle, findings: Findings) -> None:
-    logits = _logits(runner, oracle.texts)
-    errors = oracle.errors(logits)
+def check_end_to_end(runner: ModelRunner, artifact: Artifact, oracle: Oracle, findings: Findings) -> None:
+    logits, routes = _run(runner, oracle.texts)
     findings.note("SOAR", oracle.compare(logits))
     findings.note("transformers", oracle.compare(oracle.own))
+    if any(routes):
+        # The graph, which agrees with the standard, shows what the other picks do to the logits. That is taken out.
+        graph, tensors = artifact.graph(), {name: each.to_torch() for name, each in artifact.tensors().items()}
+        ours, theirs = (run_graph(graph, tensors, oracle.texts, each) for each in (routes, oracle.routes))
+        findings.record("the end-to-end", "choice of experts", *compare_routes(routes, ours.routes, oracle.limit.mean))
+        logits = logits - (ours.logits - theirs.logits)
+    errors = oracle.errors(logits)
     findings.record("the end-to-end", "logit error", errors.within(oracle.limit), errors.describe(oracle.limit))
 
 
-def _logits(runner: ModelRunner, texts: list[list[int]]) -> Tensor:
+def _run(runner: ModelRunner, texts: list[list[int]]) -> tuple[Tensor, Routes]:
+    """Returns the scored rows of logits, and the experts that the kernels picked."""
     synthetic, found = SyntheticSteps(runner), dict[tuple[int, int], np.ndarray]()
+    picked: dict[tuple[int, int], list[np.ndarray]] = {}
     sequences = [synthetic.sequence([*text, 0]) for text in texts]  # only a prompt's tokens can be scored
     for sequence in sequences:
         sequence.stages = frozenset()
@@ -37,12 +50,30 @@ def _logits(runner: ModelRunner, texts: list[list[int]]) -> Tensor:
                 if count
             ]
             starts = [start + count for start, count in zip(starts, counts, strict=True)]
-            if samples := synthetic.run(chunks).samples:
+            step = synthetic.run(chunks)
+            if samples := step.samples:
                 places = [(sequence.state_index, position - 1) for sequence, position in samples]
                 found |= zip(places, runner.logits(len(samples)), strict=True)
+            picked |= _picks(runner, step.input)
             advance(1)
     rows = [found[row, position] for row, text in enumerate(texts) for position in scored_positions(text)]
-    return torch.from_numpy(np.stack(rows))
+    by_token = ([picked[row, position] for position in range(len(text))] for row, text in enumerate(texts))
+    routes = [[torch.from_numpy(np.stack(layer)) for layer in zip(*each, strict=True)] for each in by_token]
+    return torch.from_numpy(np.stack(rows)), routes
+
+
+def _picks(runner: ModelRunner, step: StepInput) -> dict[tuple[int, int], list[np.ndarray]]:
+    """Replays the last step, and returns each layer's ids for each of its tokens, by its sequence and position."""
+    layers = [ids for _, ids in runner.launcher.replay_routes(runner.body(step).program, step.tokens)]
+    state = {
+        name: runner.device.download(runner.buffers[name]).view(np.int32).reshape(runner.layout.shapes[name])
+        for name in ("step", "decode_spans", "prefill_spans")
+    }
+    return {
+        (sequence, start + row): [ids[offset + row] for ids in layers]
+        for sequence, start, count, offset in engine_reference.spans(state)
+        for row in range(count)
+    }
 
 
 def _scored(text: list[int], start: int, stop: int) -> range:

@@ -53,7 +53,7 @@ def check_kernels(
 def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
     stage, size = trial.program.stage, trial.program.rows
     live = min(size - (size > 2), most_rows)  # a row of padding shows a missing mask
-    rows, expected = rig.arrange(stage, live), rig.reference.expected(trial.fused)
+    rows = rig.arrange(stage, live)
     device, margins = rig.runner.device, list(_margins(rig, trial, rows))
     for address, nbytes in margins:
         device.upload(address, np.full(nbytes, 0xA5, np.uint8))
@@ -67,6 +67,10 @@ def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
         return False, f"It writes to other slots of the KV pool than its rows' ({where})"
     if not all(map(np.array_equal, before, map(device.download, margins))):
         return False, f"It writes past the end of its last live row ({where})"
+    chosen = {node: (_own(node, rows), got.int()) for node, got in results.items() if node.op == "topk"}
+    if wrong := next((node for node, ids in chosen.items() if not rig.reference.is_top(trial.fused, node, *ids)), None):
+        return False, f"The topk of {wrong.module} picks scores that are not the largest ({where})"
+    expected = rig.reference.expected(trial.fused, chosen)
     shares = {node: expected[node].excess(got, _own(node, rows)) for node, got in results.items()}
     for node, share in shares.items():
         if not share <= 1:

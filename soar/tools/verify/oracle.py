@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
 from soar.models.kinds import auto_class
 from soar.runtime.errors import SoarError
+from soar.tools.verify.routes import Picks, Routes, watching_picks
 
 SCORED_ROWS = 128  # of each text, the last
 FLOAT32_FLOOR = 1e-4
@@ -45,14 +47,18 @@ class Oracle:
 
     def __init__(self, folder: ModelFolder, dtype: str, texts: list[list[int]]) -> None:
         self.texts = texts
-        narrow = None if dtype == "float32" else self._narrow_logits(folder, dtype)
         model = _load(folder, "float32", "eager")  # other kinds of attention may drop a soft cap
-        self.exact = self._logits(model)
+        with watching_picks(model) as picks:
+            self.exact = self._logits(model)
         self.standard, self.standard_name = self.exact, "transformers"  # by which errors are measured
+        ids = iter(each.ids for each in picks)
+        self.routes: Routes = [list(islice(ids, len(picks) // len(texts))) for _ in texts]  # the standard's
         self.weights = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict()
         model.get_input_embeddings().register_forward_hook(_change_last_bits)
-        shaken = self._logits(model)
-        self.own = shaken if narrow is None else narrow  # transformers' logits in the dtype
+        with watching_picks(model, picks):
+            shaken = self._logits(model)
+        # transformers' logits in the dtype, and the same with the experts that it picks in float32
+        self.own, narrow = (shaken, None) if dtype == "float32" else self._narrow_logits(folder, dtype, picks)
         if not (self.exact.isfinite().all() and self.own.isfinite().all()):
             raise SoarError(f"Transformers' own logits are not finite in {dtype}. Check the weights, or try bfloat16.")
         self.float32_limit = self._limit(shaken, FLOAT32_FACTOR)
@@ -92,10 +98,14 @@ class Oracle:
         mean = factor * rows.mean().item() + STANDARD_ERRORS * rows.std().item() / len(rows) ** 0.5
         return Errors(FLOAT32_FLOOR + mean, WORST_ROW_FACTOR * (FLOAT32_FLOOR + factor * rows.max().item()))
 
-    def _narrow_logits(self, folder: ModelFolder, dtype: str) -> Tensor:
-        """Returns the 16-bit logits. Eager attention can overflow float16, and then the default kind is used."""
-        logits = self._logits(_load(folder, dtype, "eager"))
-        return logits if logits.isfinite().all() else self._logits(_load(folder, dtype, None))
+    def _narrow_logits(self, folder: ModelFolder, dtype: str, picks: list[Picks]) -> tuple[Tensor, Tensor]:
+        """Returns the 16-bit logits, free and with these picks. If eager attention overflows, the default is used."""
+        logits = self._logits(model := _load(folder, dtype, "eager"))
+        if not logits.isfinite().all():
+            del model
+            logits = self._logits(model := _load(folder, dtype, None))
+        with watching_picks(model, picks):
+            return logits, self._logits(model) if picks else logits
 
     @torch.no_grad()
     def _logits(self, model: Any) -> Tensor:
@@ -117,6 +127,8 @@ def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
         if isinstance(value, list) and len(value) == depth:
             setattr(text, name, value[:layers])
     text.num_hidden_layers = layers
+    if shared := getattr(text, "num_kv_shared_layers", 0):  # they are counted from the last layer
+        text.num_kv_shared_layers = max(0, shared - (depth - layers))
     tensors = {key: tensor for key, tensor in folder.tensors.items() if _layer(key) < layers}
     return replace(folder, config=config, tensors=tensors)
 
@@ -164,6 +176,7 @@ def _load(folder: ModelFolder, dtype: str, attention: str | None) -> Any:
             generation_config=transformers.GenerationConfig(),
             dtype=getattr(torch, dtype),
             attn_implementation=attention,
+            experts_implementation="eager",
             trust_remote_code=False,
         )
 

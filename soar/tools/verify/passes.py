@@ -18,9 +18,11 @@ from soar.passes.published_weights import CODES, SCALES
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
 from soar.runtime.artifact.reader import Artifact
-from soar.runtime.graph import LOGITS, Graph, reference
+from soar.runtime.graph import Graph, reference
 from soar.tools.verify.findings import Findings, cause
-from soar.tools.verify.oracle import Errors, Oracle, scored_positions
+from soar.tools.verify.graph_run import GraphRun, run_graph
+from soar.tools.verify.oracle import Errors, Oracle
+from soar.tools.verify.routes import compare_routes
 
 
 def check_passes(
@@ -36,25 +38,29 @@ def check_passes(
             return
         parts = _published_parts(folder, graph) if is_quantising else {}
         oracle.weights |= parts
+        is_lossy = name == quantise_cache.__name__ or (is_quantising and not parts)
         try:
-            errors = oracle.errors(logits := _logits(graph, oracle))
+            logits, routes = _run(graph, oracle, forced=not is_lossy)
         except Exception as error:
             raise findings.departure("the pass", name, f"Its graph cannot run ({cause(error)})") from error
+        errors = oracle.errors(logits)
         cost = f"{oracle.compare(logits)} (from {oracle.perplexity(oracle.exact):.4g})"
         if name == quantise_cache.__name__:
             findings.note(name, cost)
             oracle.allow_rounding(logits)
             return
-        if is_quantising and not parts:  # it is meant to lose accuracy, and nothing after it may lose more
+        if is_lossy:  # it is meant to lose accuracy, and nothing after it may lose more
             findings.note(name, cost)
-            oracle.standard, oracle.standard_name = logits, "the quantised graph"
+            oracle.standard, oracle.routes, oracle.standard_name = logits, routes, "the quantised graph"
             return
         if name == "capture" and not errors.within(limit) and errors.within(oracle.limit):
             # A 16-bit model may round its constants. Then it must be right in float32, and no pass may add to that.
-            exact = oracle.errors(_logits(_captured(folder, "float32"), oracle))
+            exact = oracle.errors(_run(_captured(folder, "float32"), oracle, forced=True).logits)
             findings.record("the pass", "capture in float32", exact.within(limit), exact.describe(limit))
             limit = Errors(errors.mean + limit.mean, errors.worst + limit.worst)
-        findings.record("the pass", name, errors.within(limit), errors.describe(limit))
+        agrees, picks = compare_routes(routes, oracle.routes, limit.mean) if any(routes) else (True, "")
+        detail = errors.describe(limit) if agrees else f"It chooses other experts: {picks}"
+        findings.record("the pass", name, agrees and errors.within(limit), detail)
 
     return model_sources.from_model(folder, options, pipeline.Watcher(check))
 
@@ -90,15 +96,12 @@ def _captured(folder: ModelFolder, dtype: str) -> Graph:
     return Graph.from_json(graphs[0])
 
 
-def _logits(graph: Graph, oracle: Oracle) -> Tensor:
-    tensors, parts = oracle.weights, []
+def _run(graph: Graph, oracle: Oracle, forced: bool) -> GraphRun:
+    """Runs a graph on transformers' weights, and if `forced` with the standard's experts."""
+    tensors = oracle.weights
     if isinstance(graph, PackedGraph):
         tensors = {name: reference.static_value(recipe, tensors) for name, recipe in graph.recipes.items()}
-    for text in oracle.texts:
-        inputs = dict.fromkeys(graph.inputs(), torch.arange(len(text)))  # positions, which serve as slots too
-        inputs |= {"tokens": torch.tensor(text), "logit_rows": torch.tensor(scored_positions(text))}
-        parts.append(reference.run(graph, inputs, tensors, reference.WholeSequences([len(text)]))[LOGITS])
-    return torch.cat(parts)
+    return run_graph(graph, tensors, oracle.texts, oracle.routes if forced else None)
 
 
 def check_weights(artifact: Artifact, graph: PackedGraph, oracle: Oracle, findings: Findings) -> None:

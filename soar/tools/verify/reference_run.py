@@ -5,7 +5,7 @@ tolerance suits them: real activations have outliers, and sums that cancel. So t
 with each value that a kernel may round moved by about one rounding, and the spread of the results is the yardstick.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,9 @@ ROUNDINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, FP8: 2.0**-5}  # the refe
 SMALLEST = {"float16": 2.0**-24, FP8: 2.0**-9}  # there is nothing between these and zero
 TYPICAL_LIMIT, WORST_LIMIT = 0.75, 3.0  # of a row's error and of one value's, in units of the spread
 ROUNDED_OPERANDS = {"linear": 0, "paged_attention": 2}  # the values stand in for the probabilities that weigh them
+NEAR_TIE = 1e-5  # between scores that a kernel computes in float32
+
+Chosen = Mapping[Node, tuple[np.ndarray, Tensor]]  # for each topk that a kernel stores: some rows, and its ids there
 
 
 class Expected(NamedTuple):
@@ -62,24 +65,45 @@ class ReferenceRun:
     def inputs(self, fused: Fused) -> dict[Node, Tensor]:
         """Returns all that a kernel reads, with activations rounded as they are stored."""
         known = {source: self._values[source] for source in _sources(fused)}
-        for node in filter(is_activation, known):
-            narrowest = fused.core if fused.core and node in fused.core.inputs else node
+        for node in (node for node in known if is_activation(node) and node.dtype != "int32"):
+            narrowest = fused.core if fused.core and node in fused.core.inputs[:3] else node
             known[node] = known[node].to(getattr(torch, node.dtype)).to(getattr(torch, narrowest.dtype)).float()
         return known
 
-    def expected(self, fused: Fused) -> dict[Node, Expected]:
-        if (key := tuple(fused.nodes)) not in self._expected:
+    def is_top(self, fused: Fused, topk: Node, rows: np.ndarray, ids: Tensor) -> bool:
+        """Returns whether a kernel's ids for these rows name the largest scores in order, near ties aside."""
+        if ids.min() < 0 or ids.max() >= topk.attrs["group"]:
+            return False
+        scores = topk.inputs[0]
+        exact = reference.Routine(fused.nodes, self._cache, [scores, topk])(self.inputs(fused))
+        got, wanted = (reference.gather(topk, exact[scores][rows], each) for each in (ids, exact[topk][rows]))
+        groups = ids.unflatten(1, (scores.width // topk.attrs["group"], -1))
+        return bool(groups.sort().values.diff().all()) and torch.allclose(got, wanted, NEAR_TIE, NEAR_TIE)
+
+    def expected(self, fused: Fused, chosen: Chosen) -> dict[Node, Expected]:
+        """Returns what a kernel should store, given the ids that it chose."""
+        if (key := tuple(fused.nodes)) not in self._expected or chosen:
             known, generator = self.inputs(fused), torch.Generator().manual_seed(0)
-            exact = reference.Routine(fused.nodes, self._cache, fused.stored)(known)
-            runs = [self._shaken(fused, known, generator) for _ in range(SHAKEN_RUNS)]
+            exact = dict(known)
+            for node in fused.nodes:
+                exact[node] = reference.operation(node, self._cache)(*(exact[source] for source in node.inputs))
+                if node in chosen:
+                    exact[node][chosen[node][0]] = chosen[node][1]
+            runs = [self._shaken(fused, known, exact, generator) for _ in range(SHAKEN_RUNS)]
             self._expected[key] = {
-                node: Expected(exact[node], _spread(node, exact[node], [run[node] for run in runs]))
+                node: Expected(exact[node], _spread(node, exact[node].float(), [run[node] for run in runs]))
                 for node in fused.stored
             }
         return self._expected[key]
 
-    def _shaken(self, fused: Fused, known: dict[Node, Tensor], generator: torch.Generator) -> dict[Node, Tensor]:
+    def _shaken(
+        self, fused: Fused, known: dict[Node, Tensor], exact: dict[Node, Tensor], generator: torch.Generator
+    ) -> dict[Node, Tensor]:
+        """Runs a kernel's nodes with every value but the ids moved by a rounding."""
+
         def shake(value: Tensor, dtype: str) -> Tensor:
+            if not value.is_floating_point():
+                return value
             return value * (1 + _rounding(dtype) * torch.randn(value.shape, generator=generator))
 
         values = {node: shake(value, "float32") if is_activation(node) else value for node, value in known.items()}
@@ -87,7 +111,8 @@ class ReferenceRun:
             operands = [values[source] for source in node.inputs]
             if (index := ROUNDED_OPERANDS.get(node.op)) is not None:
                 operands[index] = shake(operands[index], ops.operand_dtype(node))
-            values[node] = shake(reference.operation(node, self._cache)(*operands), node.dtype)
+            value = exact[node] if node.op == "topk" else reference.operation(node, self._cache)(*operands)
+            values[node] = shake(value, node.dtype)
         return {node: values[node] for node in fused.stored}
 
 
