@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, libdevice
 
-wait_for_previous = gdc_wait  # until it returns, a kernel may read nothing but weights
+wait_for_previous = gdc_wait  # until it returns, a kernel may read only what no running kernel writes
 release_next = gdc_launch_dependents  # the next kernel starts once every program has called this, or ended
 tanh = libdevice.tanh
 expm1 = libdevice.expm1

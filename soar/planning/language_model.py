@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from soar.codegen.kernels import engine
+from soar.codegen.kernels import attention, engine
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
 from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.cache.layout import PoolLayout
@@ -18,12 +18,11 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     """
     vocab_size = graph.outputs[LOGITS].width
     few, many = guards_up_to(target.decode_buckets), guards_up_to(_mixed_buckets(target, max_tokens))
-    specs = cache_specs(graph)
-    tables = len(PoolLayout(specs).tables)
+    tables = len(PoolLayout(cache_specs(graph)).tables)
     prepare = [engine.prepare(target, tables)]
     sampling = engine.sampling_stages(vocab_size, target)
-    kv_heads = specs[0].heads
-    split_contexts = {guard: _split_context(int(guard.sup) * kv_heads, target) for guard in few}
+    layers = [node for node in graph.nodes() if node.op == "paged_attention"]
+    split_contexts = {guard: attention.split_context(layers, int(guard.sup), target) for guard in few}
     stages = [
         Stage("decode", few, TOKENS, prepare),
         Stage("split", few, TOKENS, prepare, split_contexts),
@@ -39,8 +38,3 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
 
 def _mixed_buckets(target: Target, max_tokens: int) -> tuple[int, ...]:
     return (*target.mixed_buckets, max_tokens) if max_tokens > target.mixed_buckets[-1] else target.mixed_buckets
-
-
-def _split_context(programs: int, target: Target) -> int:
-    """Returns the context from which split attention pays. It must be longer once the sequences alone fill the GPU."""
-    return target.split_context * max(1, 2 * programs // target.sms)

@@ -14,7 +14,9 @@ def attention(keys, values, heads=4, kv_heads=4, shared_first=False, **extras):
     """Attention whose heads join their part of `keys` to the same shared columns."""
     own = np.arange(keys.width).reshape(kv_heads, OWN)
     shared = np.tile(keys.width + np.arange(SHARED), (kv_heads, 1))
-    k = ops.take(ops.concat([keys, hidden(SHARED, "shared")]), np.hstack([shared, own] if shared_first else [own, shared]))
+    k = ops.take(
+        ops.concat([keys, hidden(SHARED, "shared")]), np.hstack([shared, own] if shared_first else [own, shared])
+    )
     return ops.attention(hidden(heads * (OWN + SHARED), "q"), k, values, OWN + SHARED, 0.5, 4, 3.0, "float32", **extras)
 
 

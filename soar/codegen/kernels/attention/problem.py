@@ -14,6 +14,7 @@ from soar.runtime.artifact.state import Step
 from soar.runtime.cache.layout import table_array
 from soar.targets import Target
 
+WIDEST_NARROW_HEAD = 256  # whose results for 64 queries fit the registers of four warps
 SPARE_SPANS = 4  # a step's prompts seldom end on a span's edge; beyond this many, programs take several tiles each
 
 
@@ -32,6 +33,10 @@ class AttentionProblem:
     latent: bool = False  # whether queries score the values too
     fp8: bool = False  # whether the pool is in FP8
     deterministic: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        return self.value_size > WIDEST_NARROW_HEAD
 
     @property
     def key(self) -> str:

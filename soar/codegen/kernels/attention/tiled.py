@@ -60,7 +60,7 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         programs = problem.rows * problem.kv_heads
         if problem.deterministic:
             tiles = KeyTiles(64, stages=5, tma=problem.phase == "prefill")
-        elif _is_wide(problem):
+        elif problem.is_wide:
             tiles = _wide_default(problem, target)
         elif problem.phase == "prefill":
             is_tall = programs * problem.group >= 128 * 2 * target.sms and 64 < problem.head_size <= 128
@@ -99,11 +99,6 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         ]
 
 
-def _is_wide(problem: AttentionProblem) -> bool:
-    """Whether a tile of 64 queries has more results than the registers of four warps can hold."""
-    return problem.value_size > 256
-
-
 def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:
     """An SM has room for one such program. Where they would be too few, they also share out the heads."""
     if problem.phase == "prefill":
@@ -125,7 +120,7 @@ def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
 def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
     if problem.deterministic:  # only how the keys are loaded may differ
         return [KeyTiles(64, 4, stages, tma=tma) for stages, tma in product((2, 3, 5, 7), (False, True))]
-    if _is_wide(problem):
+    if problem.is_wide:
         usual = _wide_default(problem, target)
         splits = {usual.splits, min(2 * usual.splits, 64)} if problem.phase == "split" else {1}
         choices = product((32, 64), (3, 5), (False, True), sorted(splits))
@@ -152,11 +147,11 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
     if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
         tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target, heads)
         tiles = KeyTiles(
-            32 if _is_wide(problem) else 64, 8 if _is_wide(problem) else 4, tiles.stages, tokens, tma=tiles.tma
+            32 if problem.is_wide else 64, 8 if problem.is_wide else 4, tiles.stages, tokens, tma=tiles.tma
         )
     tiles = replace(tiles, tokens=min(tiles.tokens, tallest // heads), heads=heads % problem.group)
     queries = power_of_two(max(16, tiles.tokens * heads)) * query_bytes
-    if _is_wide(problem):  # there is no room to spare, so this leaves it to the build to drop stages
+    if problem.is_wide:  # there is no room to spare, so this leaves it to the build to drop stages
         while 2 * tiles.keys * key_bytes + queries > target.shared_bytes and tiles.keys > 16:
             tiles = replace(tiles, keys=tiles.keys // 2)
     else:
