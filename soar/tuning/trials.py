@@ -11,7 +11,7 @@ from soar.planning.bucket_shapes import Bucket
 from soar.planning.plan_memory import lasting_values
 from soar.planning.select_kernels import with_calls
 from soar.runtime.engine.synthetic import StepShape
-from soar.runtime.graph import Graph
+from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
@@ -29,14 +29,17 @@ class Contest:
 
 
 def first_layers(graph: Graph) -> Graph:
-    """Returns a copy of the graph in which the head follows an early layer."""
+    """Returns a copy of the graph in which the head follows an early layer. It keeps a layer of each kind."""
     graph = Graph.from_json(graph.to_json())
     nodes, last = graph.nodes(), next(iter(lasting_values(graph)))
     weight_bytes = layers = 0
     layer_end = last
+    kinds = {node: _kind(node) for node in nodes if node.traits.kind == "core" and node.rows == last.rows}
+    unseen = set(kinds.values())
     for node in nodes:
-        if node.op == "paged_attention" and layers >= 2 and weight_bytes >= BEYOND_L2_BYTES:
+        if node.op == "paged_attention" and layers >= 2 and weight_bytes >= BEYOND_L2_BYTES and not unseen:
             break
+        unseen.discard(kinds.get(node))
         layers += node.op == "paged_attention"
         if node.op == "linear":
             matrix = node.inputs[1]
@@ -46,6 +49,10 @@ def first_layers(graph: Graph) -> Graph:
     for node in nodes:
         node.inputs = [layer_end if source is last else source for source in node.inputs]
     return graph
+
+
+def _kind(core: Node) -> object:
+    return core.op, core.attrs.get("window"), *(source.shape for source in core.inputs)
 
 
 def contests(buckets: list[Bucket], target: Target, max_length: int) -> Iterator[Contest]:

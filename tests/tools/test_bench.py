@@ -26,7 +26,7 @@ from soar.targets import TARGETS
 from soar.tools.bench import command, profile, workloads
 from soar.tools.bench.meter import GpuMeter
 from soar.tuning import trials
-from tests.support.families import tiny_config
+from tests.support.families import expert_config, tiny_config
 
 SM90 = TARGETS["sm90"]
 
@@ -153,6 +153,15 @@ def test_older_cards_get_candidates_without_tma(rows):
     for problem in problems:
         found = [schedules.choose(problem, TARGETS["sm86"]), *schedules.candidates(problem, TARGETS["sm86"])]
         assert len(found) > 2 and not any(getattr(each, "tma", False) for each in found)
+
+
+@pytest.mark.slow
+def test_trials_keep_a_layer_of_each_kind(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "BEYOND_L2_BYTES", 0)
+    expert_config("glm4_moe", num_hidden_layers=5, first_k_dense_replace=3).save_pretrained(tmp_path / "model")
+    whole = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)).graph()
+    found = [node.op for node in trials.first_layers(whole).nodes()]
+    assert found.count("paged_attention") == 4 and "topk" in found
 
 
 def test_trials_run_on_the_first_layers_and_differ_in_one_choice(tmp_path, monkeypatch):
