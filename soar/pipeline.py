@@ -11,6 +11,7 @@ from soar.codegen.replaced_kernels import KernelFiles, with_replacements
 from soar.dump import Dump
 from soar.formats.base import QuantisedFormat
 from soar.options import CompileOptions
+from soar.passes.absorb_latents import absorb_latents
 from soar.passes.assign_block_tables import assign_block_tables
 from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
@@ -76,6 +77,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _required(route_in_float32),
         _optional(sum_experts),
         _required(split_across_ranks, when=ranks > 1, ranks=ranks),  # here, so that each rank's shares are merged
+        _optional(absorb_latents, when=can_repack),
         _optional(merge_projections, when=can_repack, published=weights.published),
         _optional(interleave_weights, when=can_repack),
         _required(page_attention),

@@ -1,0 +1,39 @@
+"""The accuracy gate for sinks, latents and heads of 256 and 512, at published widths."""
+
+import pytest
+import torch
+
+import soar
+from tests.support.attention_models import WIDE, wide_config
+from tests.support.families import random_model
+from tests.support.gate import GATE, failing
+from tests.support.wide_models import assert_passes, sweep
+
+pytestmark = pytest.mark.gpu
+
+
+def compiled(name, folder, device, **options):
+    model = random_model(wide_config(name), device=device)
+    for path, parameter in model.named_parameters():
+        if path.endswith("sinks"):
+            parameter += 4  # which gives them a good share of a long context's softmax
+            parameter.copy_(parameter.bfloat16())
+    model.save_pretrained(folder / "model")
+    return model, soar.compile(folder / "model", folder / "artifact", dtype="bfloat16", **options)
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("name", WIDE)
+def test_every_bucket(name, tmp_path, oracle_device):
+    model, artifact = compiled(name, tmp_path, oracle_device)
+    done = sweep(artifact)
+    assert_passes(done.ratios(model))
+    if name == "sinks":
+        model.model.layers[1].self_attn.sinks.fill_(-torch.inf)
+        assert len(failing(done.ratios(model), GATE)) == len(done.rows), "the gate sees a dropped sink"
+
+
+@pytest.mark.gate
+def test_every_bucket_with_the_latent_unabsorbed(tmp_path, oracle_device):
+    model, artifact = compiled("latent", tmp_path, oracle_device, disable_pass=["absorb_latents"])
+    assert_passes(sweep(artifact).ratios(model))
