@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from typing import TypeVar
 
 from soar.codegen.kernels.matmul.problem import MatmulProblem
@@ -45,10 +45,13 @@ MANY_ROW_TILES = (
     BlockTiles(64, 64, 128, stages=6, tma=True),
     BlockTiles(64, 32, 128, stages=6, tma=True),
 )
+NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5)
 
 
 def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
     rows, weights = problem.rows, problem.weight_format
+    if _is_narrow(problem) and NARROW_TILES.count(problem) <= target.sms:
+        return fit(NARROW_TILES, problem, target)
     if rows > 64 and problem.dtype != "float32" and not weights.is_quantised:
         return fit(_fewest_loads(problem, target), problem, target)
     m = min(power_of_two(max(rows, 16)), 64)
@@ -68,6 +71,11 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
         room = target.sms * (2 if weights.is_quantised else 1)
         tiles = replace(tiles, split=max(1, min(room // tiles.count(problem), problem.k // 1024, 4)))
     return fit(tiles, problem, target)
+
+
+def _is_narrow(problem: MatmulProblem) -> bool:
+    """Whether it has as few outputs as a router. The usual tiles would leave so long a sum to one or two programs."""
+    return problem.n <= 256 and problem.k >= 1024 and not problem.weight_format.is_quantised
 
 
 def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
@@ -135,6 +143,8 @@ def _in_one_order(tiles: T, problem: MatmulProblem) -> T:
 def worth_timing(problem: MatmulProblem, target: Target) -> Iterator[BlockTiles]:
     """Yields each shape of tile, with as many parts as keep the GPU between a third full and twice full."""
     shapes = _quantised_shapes(problem) if problem.weight_format.is_quantised else _dense_shapes(problem.rows)
+    if _is_narrow(problem) and problem.rows <= 1024:
+        shapes = chain(shapes, [NARROW_TILES, replace(NARROW_TILES, warps=4), replace(NARROW_TILES, n=32, warps=4)])
     for tiles, split in product(shapes, (1, 2, 4, 8)):
         programs = tiles.count(problem) * split
         fits = programs <= 2 * target.sms and problem.k >= 4 * split * tiles.k and not tiles.persistent
