@@ -48,7 +48,7 @@ def test_the_examples(here):
     explained, _, summary = map(run, blocks("sh")[0].splitlines())
     shown, graph = blocks("text")
     assert_shows(without_figures(shown), without_figures(explained))
-    assert_shows(graph, Path("dumps/11_fuse_pointwise.txt").read_text())
+    assert_shows(graph, next(Path("dumps").glob("*_fuse_pointwise.txt")).read_text())
     assert "rms_norm: fired 33x" in summary and "+++ 02_recognise_norms.txt" in summary
     assert Path("dumps/report.html").is_file()
 

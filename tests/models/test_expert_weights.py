@@ -1,5 +1,11 @@
 """Experts stream from a checkpoint as transformers would stack them, or are refused by name."""
 
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import closing
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +18,11 @@ from soar.models import checkpoint
 from soar.models.checkpoint import WEIGHTS_FILE, bind_weights, read_checkpoint
 from soar.models.lazy import lazy
 from soar.passes import recipes
+from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.tensor_file import encode_header
+from soar.runtime.backends.device import Buffer
+from soar.runtime.backends.interpreter import InterpreterDevice
+from soar.runtime.backends.weights import load_weights
 from soar.runtime.errors import SoarError
 from tests.support.families import expert_config, random_model
 
@@ -141,3 +152,36 @@ def test_recipes_apply_to_the_rows_of_a_stack(transposed, model, tensors, tmp_pa
     recipe = ops.take(ops.concat([weight, weight]), order)
     for source in bind(model, tensors, tmp_path), {STACK: stack}:
         assert torch.equal(torch.cat(list(recipes.blocks(recipe, source))), rows.repeat(2, 1)[order])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"], ids=["stacked and transposed", "a tensor each"])
+def test_a_stack_of_over_two_gigabytes_streams_and_loads(family, tmp_path):
+    count, width = 66, 2880
+    sizes = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 1, "dtype": "bfloat16"}
+    sizes |= {"num_local_experts": count, "layer_types": None} if family == "gpt_oss" else {"num_experts": count}
+    config = expert_config(family, **sizes, moe_intermediate_size=width)
+    config.save_pretrained(tmp_path / "model")
+    with torch.device("meta"):
+        lm = AutoModelForCausalLM.from_config(config)
+    stored = loading.revert_weight_conversion(lm, lm.state_dict())
+    with (tmp_path / "model" / WEIGHTS_FILE).open("wb") as file:  # sparse: zeros, but for the stack's last value
+        header = encode_header({key: ("bfloat16", tuple(each.shape)) for key, each in stored.items()})
+        file.truncate(file.write(header) + sum(2 * each.numel() for each in stored.values()))
+        file.flush()
+        last = read_checkpoint(tmp_path / "model")[STACK if STACK in stored else f"{EXPERTS}.65.up_proj.weight"]
+        file.seek(last.offset + last.nbytes - 2)
+        file.write(b"\x80\x3f")
+    script = "import sys, soar; soar.compile(*sys.argv[1:], target='cpu'); print(open('/proc/self/status').read())"
+    try:
+        status = subprocess.check_output(
+            [sys.executable, "-c", script, tmp_path / "model", tmp_path / "out"], text=True
+        )
+        with closing(InterpreterDevice()) as device:
+            address, nbytes = load_weights(device, Artifact(tmp_path / "out"), {}, 0)[STACK]
+            assert nbytes > 2**31 and device.download(Buffer(address + nbytes - 4, 4)).tobytes() == b"\0\0\x80\x3f"
+    finally:
+        shutil.rmtree(tmp_path)  # pytest would keep its gigabytes
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    print(f"peak {peak / 1e9:.2f} GB")
+    assert peak < 2e9

@@ -1,5 +1,6 @@
 """Real weights on the CPU in float32: every way of scheduling gives transformers' greedy tokens."""
 
+import shutil
 from contextlib import closing
 from typing import NamedTuple
 
@@ -9,11 +10,13 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+import soar
 from soar import LLM, SamplingParams
 from soar.runtime.cache.spec import PAGE_TOKENS
 from tests.support.families import greedy
 
 GPT2 = "openai-community/gpt2"
+MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     pytest.param("EleutherAI/pythia-14m", marks=pytest.mark.slow),
@@ -110,3 +113,23 @@ def test_split_across_ranks(real, ranks):
     with closing(LLM(real.name, backend="cpu", **options)) as llm:
         assert ids(llm.generate(real.prompts, PARAMS)) == real.replies
         assert llm.artifact.model.ranks == ranks and llm.engine.scheduler.preemptions
+
+
+@pytest.mark.slow
+def test_a_trained_mixture_of_experts(tmp_path):
+    chat, tokenizer = (
+        [{"role": "user", "content": "What is the capital of France?"}],
+        AutoTokenizer.from_pretrained(MOE),
+    )
+    question = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    prompts = [tokenizer.encode(text) for text in (question, STORY, "1, 2, 3, 4,")]
+    model = AutoModelForCausalLM.from_pretrained(MOE, dtype=torch.float32)
+    replies = [greedy(model, prompt, 32) for prompt in prompts]
+    del model
+    try:
+        llm = LLM(soar.compile(MOE, tmp_path, target="cpu", dtype="float32"), backend="cpu", kv_cache_tokens=1024)
+    finally:
+        shutil.rmtree(tmp_path)  # pytest would keep its gigabytes
+    assert ids(llm.generate(prompts, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True))) == replies
+    (result,) = llm.chat(chat, SamplingParams(temperature=0, max_tokens=10))
+    assert result.outputs[0].text.startswith("The capital of France is Paris.")
