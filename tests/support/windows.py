@@ -46,6 +46,7 @@ def check_long_replies(llm, model, count):
     assert llm.engine.scheduler.cache.pool_tokens < len(long)
     expected = [greedy(model, prompt, count) for prompt in prompts]
     assert tokens(llm.generate([*others, long], exactly(count))) == [*expected[1:], expected[0]]
-    (again,) = llm.generate([long + expected[0][: count // 2]], exactly(count - count // 2))
-    assert again.num_cached_tokens >= 5 * PAGE_TOKENS and again.outputs[0].token_ids == expected[0][count // 2 :]
+    (again,) = llm.generate([long + expected[0][:-2]], exactly(2))
+    assert again.outputs[0].token_ids == expected[0][-2:]
+    assert again.num_cached_tokens == (len(again.prompt_token_ids) - 1) // PAGE_TOKENS * PAGE_TOKENS
     assert is_idle(llm)
