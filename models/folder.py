@@ -12,7 +12,7 @@ from soar.models.checkpoint import INDEX_FILE, NOT_GGUF, WEIGHTS_FILE, read_chec
 from soar.models.config import PUBLISHED_IN_FP8, read_config
 from soar.models.files import ADAPTER_FILE, CONFIG_FILE, find_files, read_json
 from soar.models.hub import Snapshot, explain_hub_errors
-from soar.models.kinds import skeleton
+from soar.models.kinds import is_multimodal, skeleton
 from soar.models.quantised import Fp8Tensors, split_scales
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
@@ -44,7 +44,7 @@ def open_model(
         with explain_hub_errors(name, revision):
             snapshot = Snapshot.open(name, revision, download_dir)
             path, config = snapshot.path, _read_config(snapshot.path, name)
-            snapshot.fetch_text_files()
+            snapshot.fetch_text_files(is_multimodal(config))
             if weights:
                 _refuse_adapter(path, name)
                 snapshot.fetch_weights()

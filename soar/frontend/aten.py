@@ -257,7 +257,7 @@ def _outer(call: TracedOp) -> View:
 def _look_up(call: TracedOp, table: Any, rows: Any) -> View:
     index, offset = as_view(rows).materialise(), 0
     if routing.choices(index):
-        return routing.pick(call, table, rows)
+        return routing.index_by_ids(call, table, rows)
     if index.op == "add":
         index, offset = index.inputs[0], int(ops.scalar_value(index.inputs[1]) or 0)
     ids, replacements = ops.unreplace(index)

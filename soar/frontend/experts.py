@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 @torch.library.custom_op("soar::indexed_linear", mutates_args=())
 def indexed_linear(x: Tensor, matrices: Tensor, ids: Tensor, transposed: bool) -> Tensor:
-    """Multiplies x [tokens, 1 or slots, inputs] by the matrices that ids [tokens, slots] name.
+    """Multiplies x [tokens, 1 or picks, inputs] by the matrices that ids [tokens, picks] name.
 
     `matrices` is [experts, outputs, inputs], or [experts, inputs, outputs] if `transposed`.
     """
@@ -38,7 +38,7 @@ def experts_forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, to
         inner = experts._apply_gate(project(hidden_states[:, None], "gate_up_proj"))
     else:
         inner = experts.act_fn(project(hidden_states[:, None], "up_proj"))
-    slots = project(inner, "down_proj")
+    picks = project(inner, "down_proj")
     if getattr(experts, "has_post_expert_norm", False):
-        slots = experts._apply_post_expert_norm(slots, top_k_index)
-    return (slots * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        picks = experts._apply_post_expert_norm(picks, top_k_index)
+    return (picks * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

@@ -101,7 +101,7 @@ def _scatter(call: TracedOp) -> View:
     return call.result(ops.scatter(base, ids, written))
 
 
-def pick(call: TracedOp, table: Any, index: View) -> View:
+def index_by_ids(call: TracedOp, table: Any, index: View) -> View:
     """Lowers `table[index]`, for a vector or a matrix that has something for each expert."""
     if isinstance(table, Node):
         return call.result(ops.lookup(table, _ids(index, table.width)))

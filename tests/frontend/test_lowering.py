@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from soar import SoarError, pipeline
 from soar.frontend.capture import attention, capture
+from soar.frontend.experts import indexed_linear
 from soar.frontend.lower import lower
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View
 from tests.support.small_graphs import (
@@ -29,6 +30,7 @@ class Block(nn.Module):
         super().__init__()
         self.function = function
         self.vector, self.matrix, self.gains = (nn.Parameter(torch.randn(shape)) for shape in (12, (12, 12), (3, 4)))
+        self.experts = nn.Parameter(torch.randn(12, 2, 4))
         self.register_buffer("table", torch.randn(64, 12), persistent=False)
 
     def forward(self, x, positions):
@@ -66,7 +68,7 @@ def each_function(m, x):
     return (
         *(function(x) for function in (torch.neg, torch.square, torch.exp, torch.sin, torch.cos, torch.erf)),
         *(function(x) for function in (torch.tanh, torch.sigmoid, torch.relu, functional.silu, functional.gelu)),
-        *(function(positive) for function in (torch.reciprocal, torch.sqrt, torch.rsqrt, torch.log)),
+        *(function(positive) for function in (torch.reciprocal, torch.sqrt, torch.rsqrt, torch.log, torch.log1p)),
         *(function(x, m.vector) for function in (torch.sub, torch.div, torch.maximum, torch.minimum)),
         *(positive**power for power in (1, 2, 3, 4, 0.5, -0.5, -1)),
         *(x.clamp(-0.5, 0.2), x.clamp(max=0.1), x.clamp(0.1), 1 - x, 2 / positive),
@@ -93,6 +95,31 @@ def through_slices(m, x):
     filled = x.new_empty(*x.shape[:2], 2, 12)
     filled[:, :, 0], filled[:, :, 1] = x, y
     return y, earlier, part, doubled, filled
+
+
+def routed(m, x):
+    values, ids = x.topk(3)
+    groups = heads(x).topk(2)[0].sum(-1)
+    kept = torch.zeros_like(groups).scatter_(2, groups.topk(2)[1], 1).bool()
+    largest, place = heads(x).max(2)
+    return (
+        *(values, x.exp().gather(2, ids), m.vector[ids], m.matrix[ids], m.table[0][ids], largest, m.vector[place]),
+        *(heads(x).masked_fill(~kept[..., None], -3), x.scatter(2, ids, values.exp()), x.scatter(2, place, 0.5)),
+        *(m.vector[torch.cat([ids[..., 1:], x.argmax(-1, keepdim=True)], -1)], x * x.scatter(2, x.topk(12)[1], 2.0)),
+        indexed_linear(heads(x[0])[:, :1], m.experts, ids[0], False)[None],
+        indexed_linear(x[0, :, :6].unflatten(1, (3, 2)), m.experts, ids[0], True)[None],
+    )
+
+
+def in_complex_numbers(m, x):
+    turns = torch.polar(m.vector[:2].abs(), m.positions[..., None] * m.vector[2:4]) * 1.5
+    return (torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (3, 2, 2))) * turns.unsqueeze(2)),)
+
+
+def replacing_ids(m, x):
+    ids = m.positions.clone()
+    ids[ids == 1] = 7
+    return (x + m.matrix[torch.where((m.positions == 2) | (m.positions == 3), 11, ids)],)
 
 
 FAITHFUL = {
@@ -142,6 +169,9 @@ FAITHFUL = {
     ),
     "functions": each_function,
     "copies": lambda m, x: (x.double().exp().float(), functional.dropout(x, 0.5, False), x.detach().contiguous()),
+    "routing": routed,
+    "complex numbers": in_complex_numbers,
+    "replaced ids": replacing_ids,
     "in place": in_place,
     "through slices": through_slices,
     "masks": lambda m, x: (
@@ -183,6 +213,12 @@ def changes_the_base(m, x):
 def changes_an_alias(m, x):
     y = x * 2
     return y.detach().add_(1) * y
+
+
+def writes_a_token(m, x):
+    y = x * 2
+    y[:, 0] = m.vector
+    return y
 
 
 def writes_to_out(m, x):
@@ -239,6 +275,28 @@ REFUSED = {  # the block, the op, and the reason
     "a buffer in place": (lambda m, x: x * torch.atleast_1d(m.table).mul_(2)[0], "mul_", "in place"),
     "the largest over tokens": (lambda m, x: x - x.max(1, keepdim=True).values, "max", MIXES),
     "half filled": (fills_a_part, "exp", "may not have been filled"),
+    "the best tokens": (lambda m, x: x * x.topk(1, 1)[0], "topk", MIXES),
+    "the smallest": (lambda m, x: x.topk(2, largest=False)[0], "topk", "smallest"),
+    "a gather of tokens": (lambda m, x: x.gather(1, x.topk(12)[1]), "gather", MIXES),
+    "a gather by position": (lambda m, x: x.gather(2, m.positions[..., None]), "gather", "straight from topk"),
+    "a gather beyond the end": (lambda m, x: x[..., :11].gather(2, x.topk(2)[1]), "gather", "11 places .* among 12"),
+    "a scatter beyond the end": (lambda m, x: x[..., :11].scatter(2, x.topk(2)[1], 1), "scatter", "11 places"),
+    "a row beyond the end": (lambda m, x: m.gains[x.argmax(2)], "index", "3 places"),
+    "an element beyond the end": (lambda m, x: m.vector[:5][x.argmax(2)], "index", "5 places"),
+    "an expert beyond the end": (
+        lambda m, x: indexed_linear(x[0, :, None, :4], m.experts, x[0].repeat(1, 2).topk(2)[1], False)[None, :, 0],
+        "indexed_linear",
+        "12 places .* among 24",
+    ),
+    "arithmetic on ids": (lambda m, x: x.gather(2, x.topk(2)[1] + 1), "gather", "straight from topk"),
+    "two writes to a place": (lambda m, x: x.scatter(2, x.topk(6)[1].repeat(1, 1, 2), x), "scatter", "two values"),
+    "an id replaced by no row": (
+        lambda m, x: x + m.matrix[m.positions.masked_fill(m.positions == 2, 12)],
+        "index",
+        "row",
+    ),
+    "a write to the first token": (writes_a_token, "(slice|select)", MIXES),
+    "a write by a mask of tokens": (lambda m, x: x.index_put([m.positions > 2], m.vector), "index_put", "places"),
     "an odd power": (lambda m, x: x**1.5, "pow", "power"),
 }
 

@@ -431,7 +431,6 @@ def test_only_what_is_needed_is_downloaded(hub, sharded):
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"model_type": "qwen", "auto_map": {"AutoConfig": "code.Config"}}, "remote code"),
-        ({"model_type": "mixtral"}, "mixture-of-experts"),
         ({"model_type": "mamba"}, "state-space"),
     ],
 )

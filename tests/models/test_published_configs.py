@@ -4,15 +4,16 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 import soar
 from soar import LLM, SamplingParams
 from soar.frontend.adapter import CausalLM
 from soar.model_sources import captured_graph
 from soar.models.folder import open_model
+from soar.models.kinds import auto_class
 from soar.runtime.graph import reference
-from tests.support.families import GROUPED, logits, random_model, random_prompts, tiny_config
+from tests.support.families import BOTH_KINDS, GROUPED, logits, random_model, random_prompts, tiny_config
 from tests.support.paths import ROOT
 from tests.support.small_graphs import assert_close, assert_generates_like
 
@@ -20,49 +21,48 @@ CONFIGS = {
     file.parent.name: file
     for file in (*ROOT.glob("benchmarks/configs/*/*.json"), *ROOT.glob("tests/data/configs/*/*.json"))
 }
-EXPERTS = "qwen3-30b-a3b"
-DENSE = sorted(CONFIGS.keys() - {EXPERTS})
+UNQUANTISED = sorted(name for name in CONFIGS if not name.endswith("fp8"))
 QUICK = ("gemma-3-1b", "llama-3.1-8b", "phi-3-mini-4k")
 BACKENDS = ["cpu", pytest.param("interpreter", marks=pytest.mark.slow)]
+SMALLER = {"moe_intermediate_size": 8, "num_global_key_value_heads": 1, "layer_types": BOTH_KINDS["layer_types"]}
 ONE_LAYER = GROUPED | {"num_hidden_layers": 1}
 
 
-def narrowed(name):
+def narrowed(settings):
     """Returns a small config with the published spelling, head size, group of heads, rotary and window."""
-    settings = json.loads(CONFIGS[name].read_text())
+    if "text_config" in settings:
+        tower = settings["vision_config"] | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        return settings | {"text_config": narrowed(settings["text_config"]), "vision_config": tower}
     group = settings["num_attention_heads"] // settings["num_key_value_heads"]
     width = 64 if "head_dim" in settings else settings["hidden_size"] // settings["num_key_value_heads"]
     sizes = {"hidden_size": width, "num_attention_heads": group, "num_key_value_heads": 1, "intermediate_size": 32}
     if "sliding_window_pattern" in settings:
         sizes["sliding_window_pattern"] = 2
-    layers = 2 if settings["model_type"].startswith("gemma") else 1  # one of each type
+    sizes |= {key: size for key, size in SMALLER.items() if key in settings}
+    if "kv_lora_rank" in settings:
+        sizes["hidden_size"] = 64
+    has_two_kinds = settings["model_type"].startswith("gemma") or settings.get("first_k_dense_replace")
+    layers = 2 if has_two_kinds else 1
     return settings | sizes | {"num_hidden_layers": layers, "vocab_size": 101, "pad_token_id": 0}
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in DENSE]
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in UNQUANTISED]
 )
 def test_as_published_and_as_saved_again(name, tmp_path):
-    (tmp_path / "config.json").write_text(published := json.dumps(narrowed(name)))
+    (tmp_path / "config.json").write_text(published := json.dumps(narrowed(json.loads(CONFIGS[name].read_text()))))
     random_model(AutoConfig.from_pretrained(tmp_path)).save_pretrained(tmp_path)
     for text in (tmp_path / "config.json").read_text(), published:
         (tmp_path / "config.json").write_text(text)
-        oracle = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
         config, tokens, rows = open_model(tmp_path).config, torch.tensor(random_prompts([9])), torch.arange(9)
+        oracle = auto_class(config).from_pretrained(tmp_path, dtype=torch.float32, attn_implementation="eager")
         config.dtype, config.transformers_version = torch.float32, None  # so that equal configs share a capture
         graph = captured_graph(CausalLM(config, "float32"), "float32")
         # Far apart, since attention sees only distances, and it is at long ones that scalings differ.
-        positions = rows * (config.max_position_embeddings - 1) // 8
+        positions = rows * (config.get_text_config().max_position_embeddings - 1) // 8
         wanted = oracle(tokens, position_ids=positions[None], attention_mask=torch.ones_like(tokens)).logits[0]
         inputs = {"tokens": tokens[0], "positions": positions, "logit_rows": rows}
         assert_close(reference.run(graph, inputs, oracle.state_dict())["logits"], wanted.detach())
-
-
-def test_the_published_mixture_of_experts_is_refused_by_name(tmp_path):
-    AutoConfig.from_pretrained(CONFIGS[EXPERTS].parent).save_pretrained(tmp_path)
-    for folder in CONFIGS[EXPERTS].parent, tmp_path:
-        with pytest.raises(soar.SoarError, match=r"\(qwen3_moe\) is a mixture-of-experts model"):
-            open_model(folder)
 
 
 def compiled(config, folder):
