@@ -75,8 +75,7 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
     """Captures and optimises a transformers model."""
     config = folder.config
     dtype = _stored_dtype(folder) if options.dtype == "auto" else options.dtype
-    has_wide_matrices = any(each.dtype == "float32" and len(each.shape) == 2 for each in folder.tensors.values())
-    model = CausalLM(config, dtype, has_wide_matrices)
+    model = CausalLM(config, dtype)
     graph = captured_graph(model, dtype)
     needed = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
     checkpoint, published = read_weights(model, folder, needed, options.tensor_parallel_size or 1)
@@ -133,7 +132,7 @@ def captured_graph(model: CausalLM, dtype: str) -> Graph:
     """Returns a model's graph as lowered. Capture takes seconds and needs only the config, so the result is cached."""
     config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
     versions = soar_digest(), version("torch"), version("transformers")
-    key = digest(json.loads(json.dumps(config, default=str)), dtype, model.widened, *versions)
+    key = digest(json.loads(json.dumps(config, default=str)), dtype, *versions)
     place = cache_folder("graphs") / f"{key}.json"
     if entry := read_entry(place):
         mark_used(place)

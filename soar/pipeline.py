@@ -21,6 +21,7 @@ from soar.passes.fuse_routing import fuse_routing
 from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
+from soar.passes.narrow_routers import narrow_routers
 from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
@@ -75,6 +76,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(recognise_rotary),
         _optional(pick_rows_early),
         _required(route_in_float32),
+        _required(narrow_routers, when=can_repack, checkpoint=checkpoint),
         _optional(sum_experts),
         _required(split_across_ranks, when=ranks > 1, ranks=ranks),  # here, so that each rank's shares are merged
         _optional(absorb_latents, when=can_repack),

@@ -21,8 +21,7 @@ IMPLEMENTATION = "soar"
 class CausalLM(torch.nn.Module):
     """A transformers model on the meta device, as a function of one sequence."""
 
-    def __init__(self, config: Any, dtype: str, has_wide_matrices: bool = False) -> None:
-        """`has_wide_matrices` says that the checkpoint holds some matrices in float32."""
+    def __init__(self, config: Any, dtype: str) -> None:
         super().__init__()
         _refuse_what_the_graph_hides(config.get_text_config(decoder=True))
         AttentionInterface.register(IMPLEMENTATION, _attention)
@@ -32,7 +31,7 @@ class CausalLM(torch.nn.Module):
         self.lm = skeleton(config, dtype=getattr(torch, dtype), **implementations)
         if dtype == "float32":
             self.lm.float()  # some layers make their weights in 16 bits, whatever the model's dtype
-        self.widened = _keep_in_float32(self.lm, getattr(torch, dtype), has_wide_matrices)
+        _keep_in_float32(self.lm, getattr(torch, dtype))
         self.cap = fix_frequencies(text_model(self.lm))
         self.eval().requires_grad_(False)
 
@@ -53,19 +52,13 @@ class CausalLM(torch.nn.Module):
         return buffers
 
 
-def _keep_in_float32(lm: Any, dtype: torch.dtype, matrices: bool) -> list[str]:
-    """Widens the weights that `from_pretrained` would load in float32, such as a router's bias. Returns their names.
-
-    A matrix that is stored in 16 bits gains nothing by it, and would lose the tensor cores.
-    """
-    if not (plan := lm._get_dtype_plan(dtype)):
-        return []
-    pattern = build_glob_alternation(list(plan))[0]
-    weights = {name: each for name, each in lm.state_dict(keep_vars=True).items() if each.dtype == dtype}
-    names = [name for name, each in weights.items() if pattern.search(name) and (matrices or each.ndim < 2)]
-    for name in names:
-        weights[name].data = weights[name].data.float()
-    return names
+def _keep_in_float32(lm: Any, dtype: torch.dtype) -> None:
+    """Widens the weights that `from_pretrained` would load in float32, such as the bias by which a router chooses."""
+    if plan := lm._get_dtype_plan(dtype):
+        pattern = build_glob_alternation(list(plan))[0]
+        for name, weight in lm.state_dict(keep_vars=True).items():
+            if weight.dtype == dtype and pattern.search(name):
+                weight.data = weight.data.float()
 
 
 def _initialise_buffer(lm: Any, path: str, name: str) -> Tensor:

@@ -233,11 +233,9 @@ def _project(call: TracedOp, x: Any, matrix: Any, bias: Any, transposed: bool) -
     flat, depth = as_view(x).grouped([-1])
     if flat.width != depth:
         raise Unsupported("applies one matrix to several parts of a token")
-    # A kernel multiplies in the dtype that is stored, and sums in float32. So widening both operands changes nothing.
-    if matrix.dtype != call.dtype and (matrix.dtype, call.dtype) != (flat.dtype, "float32"):
+    if matrix.dtype != call.dtype:  # the model casts it, and a kernel multiplies in the dtype that is stored
         matrix = replace(matrix, dtype=call.dtype)
-    product = ops.linear(flat, ops.transposed(matrix) if transposed else matrix)
-    result = call.result(replace(product, dtype=call.dtype))
+    result = call.result(ops.linear(flat, ops.transposed(matrix) if transposed else matrix))
     return result if bias is None else call.apply("add", result, bias)
 
 

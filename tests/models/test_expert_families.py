@@ -7,6 +7,7 @@ import soar
 from soar.frontend.adapter import CausalLM
 from soar.model_sources import captured_graph
 from soar.passes.analysis.routing import routing
+from soar.runtime.artifact.reader import Artifact
 from tests.support.families import EXPERT_FAMILIES, LATENT, ROUTED, expert_config, random_model, tiny_config
 from tests.support.small_graphs import assert_generates_like
 
@@ -39,18 +40,13 @@ def test_routing_and_clamps_add_no_roundings_in_16_bits(name):
 
 
 @slow
-def test_a_router_in_float32_keeps_its_bias_wide_and_its_matrix_as_stored():
-    def dtypes(model):
-        nodes = captured_graph(model, "bfloat16").nodes()
-        stored = {
-            each.attrs["name"]: each.dtype for node in routing(nodes) for each in node.inputs if each.op == "weight"
-        }
-        return [stored[f"model.layers.1.mlp.gate.{name}"] for name in ("e_score_correction_bias", "weight")]
-
-    assert dtypes(CausalLM(expert_config("glm4_moe"), "bfloat16")) == ["float32", "bfloat16"]
-    wide = CausalLM(expert_config("glm4_moe"), "bfloat16", has_wide_matrices=True)
-    if "gate.weight" in wide.lm._get_dtype_plan(torch.bfloat16):  # as it is from some release of transformers on
-        assert dtypes(wide) == ["float32", "float32"]
+@pytest.mark.parametrize("stored", ["bfloat16", "float32"])
+def test_a_router_in_float32_keeps_its_bias_wide_and_its_matrix_as_stored(stored, tmp_path):
+    random_model(expert_config("glm4_moe")).to(getattr(torch, stored)).save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", dtype="bfloat16")
+    nodes = routing(Artifact(artifact).graph().nodes())
+    weights = {each.shape: each.dtype for node in nodes for each in node.inputs if each.op == "weight"}
+    assert (weights[9,], weights[9, 64]) == ("float32", stored)
 
 
 @slow

@@ -1,6 +1,7 @@
 """Multimodal checkpoints, which serve text straight from their folder."""
 
 import json
+from contextlib import closing
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -69,7 +70,7 @@ def test_placeholders_across_ranks(gemma4, tmp_path, monkeypatch):
     tables = [node.inputs[0] for node in Artifact(artifact).graph().nodes() if node.op == "lookup"]
     assert (101, 64) not in [table.shape for table in tables]
     monkeypatch.setattr(start, "_start_workers", workers_as_threads)
-    with LLM(artifact, backend="cpu", kv_cache_tokens=512) as llm:
+    with closing(LLM(artifact, backend="cpu", kv_cache_tokens=512)) as llm:
         assert_placeholders_are_read_as_in_transformers(model, llm)
 
 

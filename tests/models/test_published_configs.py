@@ -40,7 +40,7 @@ def narrowed(settings):
         sizes["sliding_window_pattern"] = 2
     sizes |= {key: size for key, size in SMALLER.items() if key in settings}
     if "kv_lora_rank" in settings:
-        sizes["hidden_size"] = 64
+        sizes |= {"hidden_size": 64, "q_lora_rank": 64, "kv_lora_rank": 64}
     has_two_kinds = settings["model_type"].startswith("gemma") or settings.get("first_k_dense_replace")
     layers = 2 if has_two_kinds else 1
     return settings | sizes | {"num_hidden_layers": layers, "vocab_size": 101, "pad_token_id": 0}
