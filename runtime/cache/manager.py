@@ -28,9 +28,8 @@ class CacheManager:
         self.groups = [PagedGroup(self.pool, each) for each in by_window.values()]
         self.sliding = [group for group, window in zip(self.groups, by_window, strict=True) if window]
         self.pool_tokens = pages * PAGE_TOKENS  # that fit in every layer at once
-        lengths = _page_ends(0, MOST_PAGES)
-        # The longest sequence that fits when it is alone.
-        self.max_tokens = bisect_right(lengths, self.pool.blocks, key=partial(blocks_needed, tables)) * PAGE_TOKENS
+        longest = bisect_right(_page_ends(0, MOST_PAGES), self.pool.blocks, key=partial(blocks_needed, tables))
+        self.max_tokens = longest * PAGE_TOKENS  # of a sequence that is alone
 
     @property
     def usage(self) -> float:
@@ -38,6 +37,7 @@ class CacheManager:
         return 1 - self.pool.free / self.pool.blocks
 
     def sequences_that_fit(self, tokens: int) -> int:
+        """Returns how many sequences can grow to so many tokens at once."""
         return self.pool.blocks // blocks_needed(self.tables, tokens)
 
     def admit(self, allocation: Allocation, limit: int) -> int | None:
@@ -56,23 +56,20 @@ class CacheManager:
             group.attach(allocation, prefixes, hit)
         for group in self.groups:
             group.reserve(allocation, group.first_room(allocation, hit))
-        self._count_capacity(allocation)
+        allocation.capacity = min(group.capacity(allocation) for group in self.groups)
         return hit
 
     def reserve(self, allocation: Allocation, tokens: int) -> int:
         """Makes room for so many tokens in all, as far as memory is free. Returns how many of them have room."""
         if tokens <= allocation.capacity:
             return tokens
-
-        def cost(length: int) -> int:
-            return sum([group.blocks_to_reserve(allocation, length) for group in self.groups])
-
-        if cost(tokens) > self.pool.free:
+        if self._cost(allocation, tokens) > self.pool.free:
             lengths = _page_ends(allocation.capacity // PAGE_TOKENS, pages_for(tokens))
+            cost = partial(self._cost, allocation)
             tokens = allocation.capacity + bisect_right(lengths, self.pool.free, key=cost) * PAGE_TOKENS
         for group in self.groups:
             group.reserve(allocation, tokens)
-        self._count_capacity(allocation)
+        allocation.capacity = pages_for(tokens) * PAGE_TOKENS
         return tokens
 
     def has_any_room(self, allocation: Allocation, position: int) -> bool:
@@ -134,8 +131,9 @@ class CacheManager:
     def take_back(self, loans: Iterable[Loan]) -> None:
         self.pool.put_back([block for loan in loans for block in loan])
 
-    def _count_capacity(self, allocation: Allocation) -> None:
-        allocation.capacity = min([group.capacity(allocation) for group in self.groups])
+    def _cost(self, allocation: Allocation, tokens: int) -> int:
+        """Returns the blocks that an allocation lacks for so many tokens."""
+        return sum([group.blocks_to_reserve(allocation, tokens) for group in self.groups])
 
     def _find(self, allocation: Allocation, limit: int) -> tuple[list[Prefix], int]:
         """Returns the prefix that each page of the hit ends, and its tokens."""

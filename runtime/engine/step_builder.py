@@ -122,7 +122,7 @@ class StepBuilder:
     def _flush(self) -> np.ndarray:
         message = np.empty((len(self._words), 2), np.int32)
         message[:, 0] = np.array(self._shifts).repeat(self._counts) + np.arange(len(message))
-        message[:, 1] = self._words
+        message[:, 1] = np.fromiter(self._words, np.int32, len(message))  # quicker than assigning the list
         self._words, self._counts, self._shifts = [], [], []
         return message
 
