@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -71,10 +72,9 @@ def lazy(tensor: AnyTensor, transposed: bool = False) -> LazyTensor:
     height, width = (1, 1, *shape)[-2:]
 
     def rows(index: np.ndarray) -> Tensor:
-        # Reshaping a transposed stack to [rows, width] would copy all of it.
-        stored = whole(tensor)
-        matrices = (stored.mT if transposed else stored).reshape(-1, height, width)
-        return matrices[index // height, index % height]
+        if transposed:  # reshaping it to [rows, width] would copy the whole stack
+            return whole(tensor).mT.reshape(-1, height, width)[index // height, index % height]
+        return whole(tensor).reshape(-1, width).index_select(0, torch.from_numpy(index))
 
     return LazyTensor(shape, rows)
 
@@ -97,5 +97,10 @@ def _transpose(tensor: LazyTensor) -> LazyTensor:
 
 def _in_order(pieces: list[Tensor], owners: np.ndarray) -> Tensor:
     """Joins rows that were read owner by owner, the lowest first, into the order in which they were asked for."""
-    joined = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
-    return joined if (np.diff(owners) >= 0).all() else joined[owners.argsort(kind="stable").argsort()]
+    if len(pieces) == 1:
+        return pieces[0]
+    dtype = reduce(torch.promote_types, {piece.dtype for piece in pieces})
+    joined = torch.empty(len(owners), pieces[0].shape[1], dtype=dtype)
+    for owner, piece in zip(np.unique(owners), pieces, strict=True):
+        joined[np.flatnonzero(owners == owner)] = piece.to(dtype)
+    return joined
