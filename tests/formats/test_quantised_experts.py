@@ -1,23 +1,22 @@
 """Experts in each weight format, against transformers with the same rounded weights."""
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import soar
-from soar import LLM, SamplingParams, SoarError
+from scripts import tiny_configs
+from soar import SoarError
 from soar.runtime.artifact.reader import Artifact
-from tests.support.families import expert_config, greedy, random_model, random_prompts
+from soar.runtime.ranks import start
+from tests.support.families import expert_config, random_model
 from tests.support.folders import edit_json
 from tests.support.fp8 import publish, with_fp8_weights
+from tests.support.ranks import workers_as_threads
+from tests.support.small_graphs import assert_generates_like
 
 SLOW = pytest.mark.slow
 WIDE = {"hidden_size": 128, "moe_intermediate_size": 96, "num_hidden_layers": 1}  # 96 is a block of 64 and a half
-
-
-def assert_generates_like(model, artifact):
-    (prompt,) = random_prompts([30])
-    llm = LLM(artifact, backend="cpu", kv_cache_tokens=256)
-    (result,) = llm.generate([prompt], SamplingParams(temperature=0, max_tokens=20, ignore_eos=True))
-    assert result.outputs[0].token_ids == greedy(model, prompt, 20)
 
 
 def formats(artifact):
@@ -43,7 +42,7 @@ def of_experts(artifact):
 def test_published_experts_keep_their_scales(block, saving, blocks, tmp_path):
     model = publish(random_model(expert_config("qwen3_moe", **WIDE)), tmp_path / "model", block, **saving)
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
-    assert_generates_like(model, artifact)
+    assert_generates_like(model, artifact, "cpu")
     assert of_experts(artifact) == [("fp8", each) for each in blocks]
     assert Artifact(artifact).model.parameters == model.num_parameters()
 
@@ -52,7 +51,7 @@ def test_published_experts_keep_their_scales(block, saving, blocks, tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "granitemoe", "gpt_oss", "deepseek_v3", "gemma4_text"])
 def test_published_families(family, tmp_path):
     model = publish(random_model(expert_config(family)), tmp_path / "model", (32, 32))
-    assert_generates_like(model, soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu"))
+    assert_generates_like(model, soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu"), "cpu")
 
 
 def test_a_block_that_is_cut_short_must_be_stated(tmp_path):
@@ -67,7 +66,7 @@ def test_rounding_experts_to_fp8_leaves_routers_and_biases(family, tmp_path):
     model = random_model(expert_config(family, **WIDE))
     model.save_pretrained(tmp_path / "model")
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", weight_format="fp8")
-    assert_generates_like(with_fp8_weights(model), artifact)
+    assert_generates_like(with_fp8_weights(model), artifact, "cpu")
     assert len(formats(artifact)) == 4 and of_experts(artifact) == [("fp8", None)] * 2
 
 
@@ -79,7 +78,7 @@ def test_experts_in_exact12(family, tmp_path):
     packed = soar.compile(tmp_path / "model", tmp_path / "packed", weight_format="exact12", **options)
     assert of_experts(packed) == [("exact12", None)] * 2
     assert not [name for name in formats(packed) if name.endswith(("gate.weight", "router.weight", "bias"))]
-    assert_generates_like(model, packed)
+    assert_generates_like(model, packed, "cpu")
 
 
 def test_random_weights_take_the_format_that_the_config_states(tmp_path):
@@ -95,3 +94,26 @@ def test_mxfp4_is_refused_by_name(tmp_path):
     edit_json(tmp_path / "model/config.json", quantization_config={"quant_method": "mxfp4"})
     with pytest.raises(SoarError, match=r"quantised \(mxfp4\)"):
         soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
+
+
+@SLOW
+@pytest.mark.parametrize(("ranks", "backend", "blocks"), [(1, "interpreter", [64, 64]), (2, "cpu", [64, 32])])
+def test_published_experts_in_kernels_and_on_ranks_that_share_a_block(ranks, backend, blocks, tmp_path, monkeypatch):
+    config = expert_config("qwen2_moe", **WIDE | {"moe_intermediate_size": 192, "shared_expert_intermediate_size": 128})
+    model = publish(random_model(config), tmp_path / "model", (64, 64))
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", tensor_parallel_size=ranks)
+    assert of_experts(artifact) == [("fp8", each) for each in blocks]
+    assert len(formats(artifact)) == 6, "the shared expert stays in FP8 beside its gate, which is not"
+    monkeypatch.setattr(start, "_start_workers", workers_as_threads)
+    assert_generates_like(model, artifact, backend)
+
+
+@SLOW
+def test_a_tower_in_fp8_is_not_read(tmp_path):
+    model = publish(random_model(tiny_configs.tiny_config("qwen3_vl_moe")), tmp_path / "model", (32, 32))
+    tensors = load_file(tmp_path / "model/model.safetensors")
+    tower = {key: each.to(torch.float8_e4m3fn) for key, each in tensors.items() if "visual" in key}
+    save_file(tensors | tower, tmp_path / "model/model.safetensors")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
+    assert tower and of_experts(artifact)
+    assert_generates_like(model, artifact, "cpu")

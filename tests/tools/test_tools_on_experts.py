@@ -5,8 +5,10 @@ from functools import cache
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 import soar
+from scripts import tiny_configs
 from soar import SoarError, ops
 from soar.added_passes import runs_after
 from soar.runtime.artifact.reader import Artifact
@@ -149,3 +151,16 @@ def test_a_dump_names_the_ids_and_the_shares(artifact):
     assert re.search(r"= indexed_linear\(.*down_proj, ids=%\S+topk, shares=%\S+, experts=7\)", listing.read_text())
     page = (artifact.parent / "dump/report.html").read_text()
     assert ">3 of 7 experts<" in page and ">top 3 of 7<" in page
+
+
+@slow
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_vl_moe"])
+def test_a_multimodal_model_can_be_cut(family, verify, tmp_path):
+    settings = tiny_configs.tiny_config(family).to_dict()
+    if family == "gemma4":
+        settings["text_config"] = expert_config("gemma4_text:shared", hidden_size_per_layer_input=0).to_dict()
+    config = AutoConfig.for_model(**settings)
+    random_model(config).save_pretrained(tmp_path)
+    layers = config.text_config.num_hidden_layers - 1
+    last, out = verify(tmp_path, layers=layers)
+    assert last == "Nothing departs." and layers > 0, out
