@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import itemgetter
+from typing import Any
 
-from soar.runtime.graph import Graph
+from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 
 PAGE_TOKENS = 64
@@ -56,11 +56,12 @@ def cache_specs(graph: Graph) -> list[CacheSpec]:
     nodes = graph.nodes()
     writes = {node.attrs["layer"]: node for node in nodes if node.op == "write_kv"}
     layers = {node.attrs["layer"]: node.attrs for node in nodes if node.op == "paged_attention"}
-    shape = itemgetter("kv_heads", "head_size", "value_size")
-    return [
-        PagedKV(*shape(attrs), writes[layer].dtype, attrs["window"], writes[layer].attrs.get("table"))
-        for layer, attrs in sorted(layers.items())
-    ]
+    return [_spec(attrs, writes[layer]) for layer, attrs in sorted(layers.items())]
+
+
+def _spec(attention: dict[str, Any], write: Node) -> PagedKV:
+    heads, head_size, value_size = attention["kv_heads"], attention["head_size"], attention["value_size"]
+    return PagedKV(heads, head_size, value_size, write.dtype, attention["window"], write.attrs.get("table"))
 
 
 def page_bytes(specs: Iterable[CacheSpec]) -> int:
