@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 import soar
-from soar import LLM, SamplingParams
+from soar import LLM, SamplingParams, pipeline
+from soar.codegen.build.cubins import build_cubins
+from soar.passes.analysis.fusion import Fusion
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.graph.dtypes import FP8
 from soar.runtime.ranks import start
 from soar.targets import TARGETS
-from tests.support.attention_models import AWKWARD, WIDE, awkward_config, wide_config
-from tests.support.families import greedy
+from tests.support.attention_models import AWKWARD, WIDE, awkward_config, heads, wide_config
+from tests.support.families import greedy, random_model
+from tests.support.fp8 import publish
 from tests.support.gate import GATE, Sweep, failing
 from tests.support.ranks import workers_as_threads
 from tests.support.small_graphs import assert_generates_like
@@ -109,6 +112,17 @@ def test_an_fp8_cache_is_read_as_the_reference_reads_it(name, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_latent_whose_projections_are_published_in_fp8(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "q_lora_rank": 128, "kv_lora_rank": 128}
+    sizes |= {"qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256} | heads(2, 2)
+    model = publish(random_model(awkward_config("latent", **sizes)), tmp_path / "model", (128, 128))
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", dtype="float32")
+    assert caches(artifact) == [(1, 64, 128)] * 2
+    for backend in "cpu", "interpreter":
+        assert_generates_like(model, artifact, backend)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sinks", "latent"])
 def test_a_deterministic_token_has_the_same_bits_in_every_stage(name, tmp_path):
     saved(awkward_config(name), tmp_path / "model")
@@ -135,12 +149,26 @@ def test_drafts_attend_to_the_latents_of_their_own_step(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm80", "sm86", "sm90"])
+@pytest.mark.parametrize("target", ["sm86", "sm90"])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("bfloat16", {}), ("bfloat16", {"deterministic": True}), ("bfloat16", {"kv_cache_dtype": "fp8"}), ("float32", {})],
+)
 @pytest.mark.parametrize("name", WIDE)
-def test_published_widths_fit_every_card(name, target, tmp_path):
-    wide_config(name, dtype="bfloat16").save_pretrained(tmp_path / "model")
-    card = replace(TARGETS[target], decode_buckets=(1, 256), mixed_buckets=(2048,))
-    plan = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target=card, random_weights=True)).plan(
-        target
-    )
-    assert max(kernel.shared_bytes for kernel in plan.kernels.values()) <= card.shared_bytes
+def test_published_widths_build_for_the_smallest_and_the_largest_card(name, dtype, options, target, tmp_path):
+    wide_config(name, dtype=dtype).save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True, **options)
+    card = TARGETS["sm89" if target == "sm86" and "kv_cache_dtype" in options else target]
+    card = replace(card, decode_buckets=(1, 256), mixed_buckets=(2048,), deterministic="deterministic" in options)
+    sources = pipeline.plan(Artifact(artifact).graph(), card).sources
+    built = build_cubins([each for each in sources if each.function.startswith(("attend", "merge"))], card)
+    assert built and not [cubin.facts["error"] for cubin in built.values() if "error" in cubin.facts]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "launches"), [("latent", 7), ("two sizes", 4), ("sinks", 3)])
+def test_launches_from_the_first_projection_to_the_last(name, launches, tmp_path):
+    awkward_config(name).save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
+    kernels = Fusion(Artifact(artifact).graph()).kernels()
+    assert sum(any("self_attn" in node.module for node in kernel) for kernel in kernels) == 2 * launches

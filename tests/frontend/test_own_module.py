@@ -97,6 +97,18 @@ class AsOracle(SimpleNamespace):
         return SimpleNamespace(logits=self.module(tokens[0], torch.arange(tokens.shape[1]))[None])
 
 
+def test_sinks_and_values_of_their_own_size(tmp_path):
+    def function(m, x, positions):
+        heads = x.view(-1, 2, 8)
+        keys = heads[:, :1, :6]
+        return m.head(soar.attention(heads[..., 2:], keys, heads[:, 1:], sinks=m.sinks).flatten(1))
+
+    module = Small(function)
+    module.sinks = nn.Parameter(torch.tensor([2.0, -1.0]))
+    artifact = soar.compile(module, tmp_path / "artifact", target="cpu")
+    assert_generates_like(AsOracle(module=module), artifact, "cpu")
+
+
 def test_tables_ties_and_arithmetic_after_the_head(tmp_path):
     def function(m, x, positions):
         x = m.dropout(x * m.table[positions].flatten(1) + m.shift)

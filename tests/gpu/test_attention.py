@@ -16,8 +16,10 @@ def compiled(name, folder, device, **options):
     model = random_model(wide_config(name), device=device)
     for path, parameter in model.named_parameters():
         if path.endswith("sinks"):
-            parameter += 4  # which gives them a good share of a long context's softmax
+            parameter += 8  # which gives them a good share of a long context's softmax
             parameter.copy_(parameter.bfloat16())
+        if path.endswith("k_norm.weight"):
+            parameter /= 8  # Gemma 4 does not scale its scores, and with gains of 1 a near tie would decide each row
     model.save_pretrained(folder / "model")
     return model, soar.compile(folder / "model", folder / "artifact", dtype="bfloat16", **options)
 
@@ -29,7 +31,8 @@ def test_every_bucket(name, tmp_path, oracle_device):
     done = sweep(artifact)
     assert_passes(done.ratios(model))
     if name == "sinks":
-        model.model.layers[1].self_attn.sinks.fill_(-torch.inf)
+        for layer in model.model.layers:
+            layer.self_attn.sinks.fill_(-torch.inf)
         assert len(failing(done.ratios(model), GATE)) == len(done.rows), "the gate sees a dropped sink"
 
 

@@ -67,7 +67,9 @@ def _choose(problem, target):
         chosen = KeyTiles(32 if problem.rows == 40 else 64, stages=2, tokens=16, tma=problem.rows != 20)
     else:
         chosen = KeyTiles(128 if problem.rows == 1 else 32, splits=2 if problem.phase == "split" else 1)
-    return attention.fit(chosen, problem, target)
+    if problem.rows in (3, 60):
+        chosen = replace(chosen, heads=max(problem.group // 2, 1))
+    return attention.fit(replace(chosen, prefetch=32 * (problem.rows == 2)), problem, target)
 
 
 @contextmanager

@@ -77,7 +77,11 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         return fit(tiles, problem, target)
 
     def candidates(self, problem: AttentionProblem, target: Target) -> Iterator[KeyTiles]:
-        return (fit(tiles, problem, target) for tiles in _worth_timing(problem, target))
+        found = _worth_timing(problem, target)
+        if problem.phase != "prefill" and problem.rows * problem.kv_heads <= target.sms:  # then latency bounds it
+            usual = self.default(problem, target)
+            found.append(replace(usual, prefetch=usual.keys if usual.splits > 1 else 256))
+        return (fit(tiles, problem, target) for tiles in found)
 
     def emit(self, fused: Fused, problem: AttentionProblem, tiles: KeyTiles, target: Target) -> list[Call]:
         (out,) = fused.nodes
@@ -142,7 +146,9 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
     size = ITEM_BYTES[problem.dtype]
     block_d, block_v = power_of_two(problem.head_size), power_of_two(problem.value_size)
     key_bytes, query_bytes = (block_d + block_v) * size, (block_d + block_v * problem.latent) * size
-    tallest = max(16, min(MOST_RESULTS // block_v, power_of_two(target.shared_bytes // query_bytes + 1) // 4))
+    results = MOST_RESULTS // (4 if problem.dtype == "float32" else 1)  # whose operands take registers too
+    in_half_the_memory = power_of_two(target.shared_bytes // query_bytes + 1) // 4
+    tallest = max(16, min(results // block_v, in_half_the_memory))
     heads = _most_heads(problem.group, min(tiles.heads or problem.group, tallest))
     if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
         tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target, heads)
