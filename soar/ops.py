@@ -232,8 +232,8 @@ def attention(
     value; and `value_queries`, whose products with the values are added to those of q with the keys.
     """
     kv_heads = k.width // head_size
-    attrs = {"kv_heads": kv_heads, "head_size": head_size, "value_size": v.width // kv_heads}
-    attrs |= {"scale": scale, "window": window, "softcap": softcap, "extras": tuple(extras)}
+    sizes = {"kv_heads": kv_heads, "head_size": head_size, "value_size": v.width // kv_heads}
+    attrs = sizes | {"scale": scale, "window": window, "softcap": softcap, "extras": tuple(extras)}
     return Node("attention", [q, k, v, *extras.values()], (q.rows, q.width // k.width * v.width), dtype, attrs)
 
 

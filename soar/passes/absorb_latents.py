@@ -64,8 +64,8 @@ def absorb_projections(m: Match) -> Outcome:
     from_keys = ops.transpose_heads(ops.take(to_keys.inputs[1], own_keys.columns), heads)
     value_queries = ops.indexed_linear(queries[:, ~is_shared].joined(), from_keys, ids, heads)
     operands = queries[:, is_shared].joined(), shared_keys, to_values.inputs[0]
-    settings = shared_keys.width, attrs["scale"], attrs["window"], attrs["softcap"], m.root.dtype
-    attended = ops.attention(*operands, *settings, value_queries=value_queries, **m.root.extras)
+    settings = {name: attrs[name] for name in ("scale", "window", "softcap")} | m.root.extras
+    attended = ops.attention(*operands, shared_keys.width, dtype=m.root.dtype, value_queries=value_queries, **settings)
     result = ops.indexed_linear(attended, ops.take(to_values.inputs[1], values.columns), ids, heads)
     value_queries.module, attended.module, result.module = to_keys.module, m.root.module, to_values.module
     return result

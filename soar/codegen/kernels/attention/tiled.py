@@ -112,8 +112,9 @@ def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:
     heads = _most_heads(problem.group, 16 if contexts * problem.group <= target.sms else 64)
     if problem.phase == "decode":
         return KeyTiles(64, 8, 5, heads=heads)
-    splits = power_of_two(target.sms // (contexts * problem.group // heads) + 1) // 2
-    return KeyTiles(32, 8, 5, splits=min(max(splits, 2), 64), heads=heads)
+    spare = target.sms // (contexts * problem.group // heads)  # SMs for each program
+    splits = min(max(power_of_two(spare + 1) // 2, 2), 64) if spare else 1
+    return KeyTiles(32, 8, 5, splits=splits, heads=heads)
 
 
 def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
@@ -126,8 +127,8 @@ def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
         return [KeyTiles(64, 4, stages, tma=tma) for stages, tma in product((2, 3, 5, 7), (False, True))]
     if problem.is_wide:
         usual = _wide_default(problem, target)
-        splits = {usual.splits, min(2 * usual.splits, 64)} if problem.phase == "split" else {1}
-        choices = product((32, 64), (3, 5), (False, True), sorted(splits))
+        counts = {usual.splits, min(2 * usual.splits, 64)} if problem.phase == "split" else {1}
+        choices = product((32, 64), (3, 5), (False, True), sorted(counts))
         return [replace(usual, keys=keys, stages=stages, tma=tma, splits=count) for keys, stages, tma, count in choices]
     if problem.phase == "prefill":
         shapes = product((64, 128), (2, 3))
@@ -152,9 +153,8 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
     heads = _most_heads(problem.group, min(tiles.heads or problem.group, tallest))
     if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
         tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target, heads)
-        tiles = KeyTiles(
-            32 if problem.is_wide else 64, 8 if problem.is_wide else 4, tiles.stages, tokens, tma=tiles.tma
-        )
+        keys, warps = (32, 8) if problem.is_wide else (64, 4)
+        tiles = KeyTiles(keys, warps, tiles.stages, tokens, tma=tiles.tma)
     tiles = replace(tiles, tokens=min(tiles.tokens, tallest // heads), heads=heads % problem.group)
     queries = power_of_two(max(16, tiles.tokens * heads)) * query_bytes
     if problem.is_wide:  # there is no room to spare, so this leaves it to the build to drop stages
@@ -182,11 +182,8 @@ def _suits_tma(problem: AttentionProblem) -> bool:
 def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl: bool) -> tuple[Source, Source | None]:
     """Returns the kernel, and the one that merges its splits, if it has any."""
     block_d, block_v = (power_of_two(max(size, 16)) for size in (layer.head_size, layer.value_size))
-    block_h, heads, keys_of_page = (
-        tiles.heads or layer.group,
-        layer.kv_heads * layer.group,
-        layer.kv_heads * PAGE_TOKENS,
-    )
+    block_h, heads = tiles.heads or layer.group, layer.kv_heads * layer.group
+    keys_of_page = layer.kv_heads * PAGE_TOKENS
     constants: dict[str, float] = {"HEADS": heads, "HEAD_SIZE": layer.head_size, "VALUE_SIZE": layer.value_size}
     constants |= {"PAGE": PAGE_TOKENS, "PAGE_STRIDE": keys_of_page * (layer.head_size + layer.value_size)}
     constants |= {"VALUES_OFFSET": keys_of_page * layer.head_size, "BLOCK_H": block_h, "HEAD_TILES": heads // block_h}
@@ -201,7 +198,7 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
         "layer": layer,
         "tiles": tiles,
         "prefill": prefill,
-        "peels": prefill or (tiles.tma and layer.value_size > 128),
+        "peels": prefill or (tiles.tma and layer.value_size > 128),  # only the last tile of keys is masked
         "constants": constants,
         "block_h": block_h,
         "block_d": block_d,
