@@ -64,7 +64,7 @@ def absorb_projections(m: Match) -> Outcome:
     from_keys = ops.transpose_heads(ops.take(to_keys.inputs[1], own_keys.columns), heads)
     value_queries = ops.indexed_linear(queries[:, ~is_shared].joined(), from_keys, ids, heads)
     operands = queries[:, is_shared].joined(), shared_keys, to_values.inputs[0]
-    settings = {name: attrs[name] for name in ("scale", "window", "softcap")} | m.root.extras
+    settings: dict[str, Any] = {name: attrs[name] for name in ("scale", "window", "softcap")} | m.root.extras
     attended = ops.attention(*operands, shared_keys.width, dtype=m.root.dtype, value_queries=value_queries, **settings)
     result = ops.indexed_linear(attended, ops.take(to_values.inputs[1], values.columns), ids, heads)
     value_queries.module, attended.module, result.module = to_keys.module, m.root.module, to_values.module
