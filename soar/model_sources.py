@@ -25,6 +25,7 @@ from soar.frontend.adapter import CausalLM
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
 from soar.frontend.own_module import OwnModule
+from soar.models.config import PUBLISHED_IN_FP8
 from soar.models.folder import ModelFolder, open_model
 from soar.models.text import export_text, export_tokenizer
 from soar.options import CompileOptions
@@ -44,6 +45,7 @@ from soar.runtime.progress import progress
 from soar.runtime.text.tokenizer import TEXT_FILES
 
 DEFAULT_MAX_LENGTH = 2048  # for a model that states none
+NOT_CAPTURED = "_name_or_path", PUBLISHED_IN_FP8  # settings that leave a model's graph as it is
 
 logger = logging.getLogger("soar")
 
@@ -130,7 +132,7 @@ def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimis
 
 def captured_graph(model: CausalLM, dtype: str) -> Graph:
     """Returns a model's graph as lowered. Capture takes seconds and needs only the config, so the result is cached."""
-    config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
+    config = {key: value for key, value in model.lm.config.to_dict().items() if key not in NOT_CAPTURED}
     versions = soar_digest(), version("torch"), version("transformers")
     key = digest(json.loads(json.dumps(config, default=str)), dtype, *versions)
     place = cache_folder("graphs") / f"{key}.json"

@@ -61,22 +61,25 @@ def test_a_block_that_is_cut_short_must_be_stated(tmp_path):
         soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gpt_oss", marks=SLOW)])
-def test_rounding_experts_to_fp8_leaves_routers_and_biases(family, tmp_path):
-    model = random_model(expert_config(family, **WIDE))
+@pytest.mark.parametrize(
+    ("family", "changes"), [("qwen3_moe", {}), pytest.param("gpt_oss", {"layer_types": None}, marks=SLOW)]
+)
+def test_rounding_experts_to_fp8_leaves_routers_and_biases(family, changes, tmp_path):
+    model = random_model(expert_config(family, **WIDE | changes))
     model.save_pretrained(tmp_path / "model")
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", weight_format="fp8")
     assert_generates_like(with_fp8_weights(model), artifact, "cpu")
     assert len(formats(artifact)) == 4 and of_experts(artifact) == [("fp8", None)] * 2
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("gpt_oss", marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_experts_in_exact12(family, tmp_path):
-    model = random_model(expert_config(family, intermediate_size=64, num_hidden_layers=1))
+    model = random_model(expert_config(family, intermediate_size=64))
     model.save_pretrained(tmp_path / "model")
     options = {"target": "cpu", "dtype": "bfloat16"}
     packed = soar.compile(tmp_path / "model", tmp_path / "packed", weight_format="exact12", **options)
-    assert of_experts(packed) == [("exact12", None)] * 2
+    assert of_experts(packed) == [("exact12", None)] * 4
     assert not [name for name in formats(packed) if name.endswith(("gate.weight", "router.weight", "bias"))]
     assert_generates_like(model, packed, "cpu")
 

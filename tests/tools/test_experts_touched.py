@@ -19,6 +19,7 @@ from tests.support.families import expert_config, random_model, random_prompts
 slow = pytest.mark.slow
 
 
+@slow
 def test_the_count_is_of_the_experts_that_transformers_picks(tmp_path):
     model, picked = random_model(expert_config("qwen3_moe", num_experts=12)), []
     model.save_pretrained(tmp_path / "model")
