@@ -138,12 +138,19 @@ def split_scales(tensors: Mapping[str, StoredTensor], scheme: Scheme) -> tuple[d
 def converted_matrices(lm: PreTrainedModel, scheme: Scheme) -> list[str]:
     """Returns the parameters that a checkpoint of this scheme would have in FP8, judged by the config alone."""
     left_out = scheme.get("modules_to_not_convert") or scheme.get("ignored_layers") or scheme.get("ignore") or ()
-    patterns = [each[3:] if each.startswith("re:") else rf"(.*\.)?{re.escape(each)}(\.|$)" for each in left_out]
-    is_left_out = re.compile("|".join(f"(?:{each})" for each in patterns) or "$^").match
+    try:
+        patterns = [re.compile(each[3:] if each.startswith("re:") else _inside(each)) for each in left_out]
+    except (re.error, AttributeError, TypeError) as error:
+        raise SoarError(f"config.json has a bad list of modules to leave unquantised ({error}). Mend it.") from None
     return [
         name
         for path, module in lm.named_modules()
-        if module is not lm.get_output_embeddings() and not is_left_out(path)
+        if module is not lm.get_output_embeddings() and not any(each.match(path) for each in patterns)
         for name, parameter in module.named_parameters(path, recurse=False)
         if parameter.ndim == (2 if isinstance(module, torch.nn.Linear) else 3)
     ]
+
+
+def _inside(module: str) -> str:
+    """Returns a pattern for the paths that have this one as a whole part."""
+    return rf"(.*\.)?{re.escape(module)}(\.|$)"

@@ -66,7 +66,7 @@ class Program:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Program":
         routes = [Route(launch, Argument(*ids), *rest) for launch, ids, *rest in data.get("routes", ())]
-        return cls(**data | {"launches": list(map(_launch, data["launches"])), "routes": routes})
+        return replace(cls(**data), launches=list(map(_launch, data["launches"])), routes=routes)
 
 
 @dataclass(frozen=True)

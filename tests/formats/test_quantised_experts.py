@@ -90,6 +90,10 @@ def test_random_weights_take_the_format_that_the_config_states(tmp_path):
     edit_json(tmp_path / "model/config.json", quantization_config=scheme)
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
     assert list(formats(artifact).values()) == of_experts(artifact) == [("fp8", 64), ("fp8", 32)]
+    for change, cause in ({"modules_to_not_convert": ["re:("]}, "bad list"), ({"weight_block_size": [0]}, "blocks of"):
+        edit_json(tmp_path / "model/config.json", quantization_config=scheme | change)
+        with pytest.raises(SoarError, match=cause):
+            soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
 
 
 def test_mxfp4_is_refused_by_name(tmp_path):

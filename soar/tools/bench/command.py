@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -86,7 +87,7 @@ def _watched(results: Iterator[Measurement], meter: GpuMeter) -> Iterator[Measur
 
 def _reads(step: Measurement, workloads: Workloads, llm: LLM, meter: GpuMeter | None) -> dict[str, float]:
     """Returns the experts that a decode step touched, and how near it came to the time that its bytes take."""
-    params = SamplingParams(max_tokens=MANY_TOKENS, ignore_eos=True, **{"temperature": 0.0} | step.sampling)
+    params = replace(SamplingParams(max_tokens=MANY_TOKENS, ignore_eos=True, temperature=0), **step.sampling)
     touched = touched_in_decode(llm.engine, workloads.prompts([DECODE_PROMPT] * step.batch), params)
     if touched is None or meter is None:
         return touched.notes() if touched else {}
