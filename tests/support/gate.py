@@ -12,6 +12,7 @@ from soar.runtime.engine.scheduler import Chunk
 from soar.runtime.engine.synthetic import SyntheticSteps
 
 GATE = 1.25  # the error allowed in 16 bits, as a multiple of transformers' own
+SHORT = 256  # tokens
 
 
 def poison_pool(runner):
@@ -90,18 +91,22 @@ class Sweep:
             counts[sequence] = min(left, room - sequence.computed, self.rng.randint(max(rows // 3, 1), rows))
         return counts
 
-    def reference(self, model):
-        """Transformers' logits for the same rows, by bucket."""
+    def reference(self, model, together=1):
+        """Transformers' logits for the same rows, by bucket. It takes so many short sequences `together`, padded."""
         wanted = defaultdict(set)
         for sequence, position, _ in (row for rows in self.rows.values() for row in rows):
             wanted[sequence].add(position)
+        shorts = [each for each in wanted if max(wanted[each]) < SHORT]
+        batches = [shorts[first : first + together] for first in range(0, len(shorts), together)]
         found = {}
-        for sequence, positions in wanted.items():
-            keep = torch.tensor(sorted(positions), device=model.device)
-            ids = torch.tensor([sequence.tokens[: max(positions) + 1]], device=model.device)
+        for batch in batches + [[each] for each in wanted if each not in shorts]:
+            positions = sorted(set().union(*(wanted[each] for each in batch)))
+            length, keep = positions[-1] + 1, torch.tensor(positions, device=model.device)
+            ids = torch.tensor([(each.tokens + [0] * length)[:length] for each in batch], device=model.device)
             with torch.no_grad():
-                rows = model(ids, logits_to_keep=keep, use_cache=False).logits[0][:, self.columns].float().cpu().numpy()
-            found |= {(sequence, position): row for position, row in zip(sorted(positions), rows, strict=True)}
+                logits = model(ids, logits_to_keep=keep, use_cache=False).logits[..., self.columns].float().cpu()
+            for sequence, rows in zip(batch, logits.numpy(), strict=True):
+                found |= {(sequence, each): rows[positions.index(each)].copy() for each in wanted[sequence]}
         return {label: np.stack([found[row[:2]] for row in rows]) for label, rows in self.rows.items()}
 
     def logits(self):
@@ -124,10 +129,10 @@ class Sweep:
 
         Those rows are judged pooled over all buckets, and each bucket by its median row.
         """
-        exact = self.reference(model)
+        exact = self.reference(model, together=16)  # transformers' loop over experts waits for the GPU at each
         ours, theirs = (
             {label: np.linalg.norm(got[label] - rows, axis=1) for label, rows in exact.items()}
-            for got in (self.logits(), self.reference(narrowed(model, dtype)))
+            for got in (self.logits(), self.reference(narrowed(model, dtype), together=16))
         )
         pooled = [np.linalg.norm(np.concatenate(list(errors.values()))) for errors in (ours, theirs)]
         medians = {label: float(np.median(ours[label]) / np.median(theirs[label])) for label in exact}

@@ -23,6 +23,7 @@ from soar.targets import Target
 
 MOST_SCANNED = 1024  # ids that it pays for every program to read
 SORT_BLOCK, SORT_WARPS = 8192, 16
+LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,13 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             return fit(GroupedTiles(64, n, k, sorts_first=problem.rows > 64), problem, target)
         if problem.dtype == "float32":
             tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
-        elif m <= 64:
-            n = 128 if problem.indexing.ids != "constant" and problem.rows > 4 else 64
-            tiles = GroupedTiles(m, n, 128, stages=3, flipped=True, tma=True)
-        else:
-            tiles = GroupedTiles(m, 128, 64, warps=8, stages=3, tma=True)
+        elif m <= 32:
+            tiles = GroupedTiles(m, 64, 128, stages=4, flipped=True, tma=True)
+        elif m == 64:
+            tiles = GroupedTiles(m, 128, 128, stages=3, flipped=True, tma=True)
+        else:  # quantised weights need registers of their own
+            n = 256 if target.wgmma and not problem.weight_format.is_quantised else 128
+            tiles = GroupedTiles(m, n, 64, warps=8, stages=4, tma=True)
         return fit(replace(tiles, norm_first=True), problem, target)
 
     def candidates(self, problem: IndexedProblem, target: Target) -> Iterator[GroupedTiles]:
@@ -93,9 +96,6 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             row_tiles, scanned = experts, power_of_two(problem.assignments)
         programs = sympy.Integer(row_tiles * ceil_div(problem.n, tiles.n))
         return [*before, Call(_source(hooks, tiles, scanned, target.pdl), programs, tuple(arguments)), *after]
-
-
-LARGE_TILES = (64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)
 
 
 def _height(problem: IndexedProblem) -> int:

@@ -36,10 +36,14 @@ class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
         tiles = PickTiles(**vars(Matvec().default(problem, target)))
         if target.is_interpreted:
             return replace(tiles, n=min(tiles.n, 64))
-        if _sums_picks(problem):  # a warp for each pick
-            warps = min(power_of_two(problem.indexing.picks), 8)
-            return fit(PickTiles(1, min(power_of_two(problem.k), 1024), warps), problem)
-        return replace(tiles, n=16, warps=2) if problem.k <= 256 else tiles
+        k = power_of_two(problem.k)
+        if _sums_picks(problem):  # a step takes two loads a thread, unless that would unroll over eight steps
+            return fit(PickTiles(1, min(max(2048 // power_of_two(problem.indexing.picks), k // 8), k)), problem)
+        if problem.k <= 256:
+            return replace(tiles, n=16, warps=2)
+        if problem.indexing.ids == "fresh" and not problem.weight_format.is_quantised:
+            return PickTiles(2, min(k, 2048), min(k, 2048) // 256)  # nothing is loaded early, so small programs win
+        return tiles
 
     def candidates(self, problem: IndexedProblem, target: Target) -> Iterator[PickTiles]:
         if not _sums_picks(problem):

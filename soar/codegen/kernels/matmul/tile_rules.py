@@ -45,12 +45,12 @@ MANY_ROW_TILES = (
     BlockTiles(64, 64, 128, stages=6, tma=True),
     BlockTiles(64, 32, 128, stages=6, tma=True),
 )
-NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5)
+NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5, split=2)
 
 
 def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
     rows, weights = problem.rows, problem.weight_format
-    if _is_narrow(problem) and NARROW_TILES.count(problem) <= target.sms:
+    if _is_narrow(problem) and NARROW_TILES.count(problem) * NARROW_TILES.split <= target.sms:
         return fit(NARROW_TILES, problem, target)
     if rows > 64 and problem.dtype != "float32" and not weights.is_quantised:
         return fit(_fewest_loads(problem, target), problem, target)
@@ -144,7 +144,7 @@ def worth_timing(problem: MatmulProblem, target: Target) -> Iterator[BlockTiles]
     """Yields each shape of tile, with as many parts as keep the GPU between a third full and twice full."""
     shapes = _quantised_shapes(problem) if problem.weight_format.is_quantised else _dense_shapes(problem.rows)
     if _is_narrow(problem) and problem.rows <= 1024:
-        shapes = chain(shapes, [NARROW_TILES, replace(NARROW_TILES, warps=4), replace(NARROW_TILES, n=32, warps=4)])
+        shapes = chain(shapes, [NARROW_TILES])
     for tiles, split in product(shapes, (1, 2, 4, 8)):
         programs = tiles.count(problem) * split
         fits = programs <= 2 * target.sms and problem.k >= 4 * split * tiles.k and not tiles.persistent
