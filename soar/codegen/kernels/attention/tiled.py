@@ -178,21 +178,28 @@ def _suits_tma(problem: AttentionProblem) -> bool:
     return ITEM_BYTES[problem.dtype] == 2 and are_whole_rows and math.gcd(*sizes) % (16 if problem.fp8 else 8) == 0
 
 
+def _constants(layer: Layer, tiles: KeyTiles, block_d: int, block_v: int) -> dict[str, float]:
+    block_h, heads = tiles.heads or layer.group, layer.kv_heads * layer.group
+    constants: dict[str, float] = {"HEADS": heads, "HEAD_SIZE": layer.head_size, "VALUE_SIZE": layer.value_size}
+    constants["PAGE"] = PAGE_TOKENS
+    if layer.head_size == layer.value_size:
+        constants["KV_HEADS"] = layer.kv_heads
+    if layer.head_size != layer.value_size or tiles.prefetch:
+        constants["PAGE_STRIDE"] = layer.kv_heads * PAGE_TOKENS * (layer.head_size + layer.value_size)
+        constants["VALUES_OFFSET"] = layer.kv_heads * PAGE_TOKENS * layer.head_size
+    constants |= {"BLOCK_H": block_h, "HEAD_TILES": heads // block_h}
+    constants |= {"BLOCK_M": power_of_two(max(tiles.tokens * block_h, 16)), "BLOCK_T": tiles.keys}
+    constants |= {"BLOCK_D": block_d, "BLOCK_V": block_v, "SCALE": (layer.softcap or layer.scale) / math.log(2)}
+    return constants | ({"SPLITS": tiles.splits} if tiles.splits > 1 else {})
+
+
 @cache
 def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl: bool) -> tuple[Source, Source | None]:
     """Returns the kernel, and the one that merges its splits, if it has any."""
     block_d, block_v = (power_of_two(max(size, 16)) for size in (layer.head_size, layer.value_size))
-    block_h, heads = tiles.heads or layer.group, layer.kv_heads * layer.group
-    keys_of_page = layer.kv_heads * PAGE_TOKENS
-    constants: dict[str, float] = {"HEADS": heads, "HEAD_SIZE": layer.head_size, "VALUE_SIZE": layer.value_size}
-    constants |= {"PAGE": PAGE_TOKENS, "PAGE_STRIDE": keys_of_page * (layer.head_size + layer.value_size)}
-    constants |= {"VALUES_OFFSET": keys_of_page * layer.head_size, "BLOCK_H": block_h, "HEAD_TILES": heads // block_h}
-    constants |= {"BLOCK_M": power_of_two(max(tiles.tokens * block_h, 16)), "BLOCK_T": tiles.keys}
-    constants |= {"BLOCK_D": block_d, "BLOCK_V": block_v, "SCALE": (layer.softcap or layer.scale) / math.log(2)}
+    constants = _constants(layer, tiles, block_d, block_v)
     if prefill:
         constants |= {"TOKENS": tiles.tokens, "TILES": ceil_div(span_tokens, tiles.tokens)}
-    if tiles.splits > 1:
-        constants["SPLITS"] = tiles.splits
     line = 128 // ITEM_BYTES[layer.pool_dtype]
     values = {
         "layer": layer,
@@ -200,7 +207,7 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
         "prefill": prefill,
         "peels": prefill or (tiles.tma and layer.value_size > 128),  # only the last tile of keys is masked
         "constants": constants,
-        "block_h": block_h,
+        "block_h": constants["BLOCK_H"],
         "block_d": block_d,
         "block_v": block_v,
         "lines": (line, ceil_div(block_d, line), ceil_div(block_v, line)),
