@@ -35,6 +35,11 @@ def auto_class(config: PreTrainedConfig) -> Any:
     return AutoModelForMultimodalLM if is_multimodal(config) else AutoModelForCausalLM
 
 
+def other_towers(config: PreTrainedConfig) -> list[str]:
+    """Returns the names of a config's sections for other media than text."""
+    return [section for section in config.sub_configs if re.search(OTHER_MEDIA, section)]
+
+
 def text_model(lm: PreTrainedModel) -> torch.nn.Module:
     """Returns the part of a model that has the layers which text goes through."""
     return lm.get_decoder() if is_multimodal(lm.config) else lm
@@ -47,7 +52,8 @@ def skeleton(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
             # Building a model writes to its config.
             return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=False, **options)
     except Exception as error:  # the model's own code, on the user's config
-        has_own_classes = error.args == (options.get("attn_implementation"),)  # it looked the name up among them
+        implementation = options.get("attn_implementation", {}).get("")  # by section, with "" for the model's own
+        has_own_classes = error.args == (implementation,)  # it looked the name up among them
         reason = "it does not use transformers' attention interface" if has_own_classes else repr(error)
         raise SoarError(f"Cannot build this {config.model_type} model: {reason}. {WHAT_RUNS}") from error
 
@@ -63,7 +69,7 @@ def _kind_of_config(config: PreTrainedConfig) -> str | None:
         return None
     if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return "is not a causal language model"
-    if sections := [section for section in config.sub_configs if re.search(OTHER_MEDIA, section)]:
+    if sections := other_towers(config):
         return f"generates other media than text, with {sections[0]} in its config"
     return None
 

@@ -95,7 +95,7 @@ def _refused(error: soar.SoarError) -> SurveyResult:
 
 
 def _first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0]
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
 
 
 def page(results: Mapping[str, SurveyResult]) -> str:

@@ -11,7 +11,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from soar.frontend.capture import attention
 from soar.frontend.experts import experts_forward
-from soar.models.kinds import skeleton, text_model
+from soar.models.kinds import other_towers, skeleton, text_model
 from soar.models.rotary import fix_frequencies
 from soar.runtime.errors import SoarError
 
@@ -27,7 +27,11 @@ class CausalLM(torch.nn.Module):
         AttentionInterface.register(IMPLEMENTATION, _attention)
         AttentionMaskInterface.register(IMPLEMENTATION, _mask)
         ExpertsInterface.register(IMPLEMENTATION, experts_forward)
-        implementations = {"attn_implementation": IMPLEMENTATION, "experts_implementation": IMPLEMENTATION}
+        # A tower that text never reaches may have no attention but its own.
+        sections = dict.fromkeys(("", *config.sub_configs), IMPLEMENTATION) | dict.fromkeys(
+            other_towers(config), "eager"
+        )
+        implementations = {"attn_implementation": sections, "experts_implementation": IMPLEMENTATION}
         self.lm = skeleton(config, dtype=getattr(torch, dtype), **implementations)
         if dtype == "float32":
             self.lm.float()  # some layers make their weights in 16 bits, whatever the model's dtype

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
-from soar.frontend import filling, masks, routing
+from soar.frontend import filling, lookups, masks, routing
 from soar.frontend.complex_numbers import Complex, lower_complex
 from soar.frontend.traced import FLOATS, RowCount, TracedOp, as_view
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View, layout, share_source
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node
+from soar.runtime.graph import TOKENS, Node
 from soar.runtime.graph.pointwise import POINTWISE
 
 # The movements that may be given the number of tokens. To any other, it would be a place to read from.
@@ -47,8 +47,6 @@ def lower_call(call: TracedOp) -> Any:
         return lower_complex(call, _move if call.name in MOVEMENTS else None)
     if call.name in MOVEMENTS:
         return _move(call)
-    if any(map(filling.is_unwritten, call.args[1 if call.name == "copy" else 0 :])) and "_scatter" not in call.name:
-        raise Unsupported("reads a tensor that may not have been filled in")
     if call.name in COPIES:
         return _copy(call)
     return LOWERINGS.get(call.name, _pointwise)(call)
@@ -252,32 +250,6 @@ def _outer(call: TracedOp) -> View:
     return call.apply("mul", replace(left, labels=left.labels[:, None]), right)
 
 
-def _look_up(call: TracedOp, table: Any, rows: Any) -> View:
-    index, offset = as_view(rows).materialise(), 0
-    if routing.choices(index):
-        return routing.index_by_ids(call, table, rows)
-    if index.op == "add":
-        index, offset = index.inputs[0], int(ops.scalar_value(index.inputs[1]) or 0)
-    ids, replacements = ops.unreplace(index)
-    if not isinstance(table, Node) or ids.op != "input" or ids.rows != TOKENS or offset < 0:
-        raise Unsupported("looks up something other than tokens or positions in a weight")
-    if not all(0 <= row < table.width - offset for row in replacements):
-        raise Unsupported("looks up a row that its table does not have")
-    return call.result(ops.lookup(ops.take(table, np.arange(offset, table.width)), index))
-
-
-def _index(call: TracedOp) -> View:
-    x, (*skipped, rows) = call.args
-    if not skipped and (isinstance(x, Node) or routing.choices(as_view(rows).node)):
-        return _look_up(call, x, rows)
-    index = as_view(rows).materialise()
-    if index.op != "input" or index.rows != LOGIT_ROWS or any(each is not None for each in skipped):
-        raise Unsupported("indexes with a tensor")
-    if not isinstance(x, View) or x.node.rows != TOKENS or x.token_axis != len(skipped):
-        raise Unsupported("picks logit rows from something other than tokens")
-    return call.result(ops.lookup(x.materialise(), index))
-
-
 def _attention(call: TracedOp) -> View:
     q, k, v, scale, window, softcap, sinks, unsupported = call.args
     if unsupported:
@@ -303,6 +275,7 @@ def _bypass(call: TracedOp) -> View:
 
 LOWERINGS: dict[str, Callable[[TracedOp], Any]] = {
     **filling.LOWERINGS,
+    **lookups.LOWERINGS,
     **masks.LOWERINGS,
     **routing.LOWERINGS,
     "add": _add,
@@ -324,8 +297,6 @@ LOWERINGS: dict[str, Callable[[TracedOp], Any]] = {
     "matmul": _matmul,
     "outer": _outer,
     "view_as": _view_as,
-    "embedding": lambda call: _look_up(call, *call.args[:2]),
-    "index": _index,
     "attention": _attention,
     "scaled_dot_product_attention": _bypass,
 }

@@ -13,12 +13,7 @@ from soar.runtime.graph import Node
 FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 EMPTIES = ("empty_like", "new_empty")
 FACTORIES = frozenset({*FILLS, *EMPTIES})  # they may be given the number of tokens, as a size
-UNWRITTEN = "unwritten"  # the op of a node that stands for empty memory, and never reaches the graph
-
-
-def is_unwritten(value: object) -> bool:
-    """Whether a tensor may have elements that nothing has filled in."""
-    return isinstance(value, View) and any(part.op == UNWRITTEN for part in _parts(value.node))
+UNWRITTEN = "unwritten"  # the op of a node that stands for empty memory, for which a graph is refused
 
 
 def _empty(call: TracedOp) -> View:

@@ -23,7 +23,7 @@ def functionalise(graph: fx.Graph) -> None:
             continue
         *views, root = _lineage(write)
         aliases = _aliases(root, write)
-        if root.op != "placeholder" and all(op_name(view) in PUT_BACK or is_mutation(view) for view in aliases[1:]):
+        if root.op != "placeholder" and all(map(_can_redo, (*aliases[1:], write))):
             _redirect_readers(write, views, aliases)
             write.meta["redirected"] = True
 
@@ -35,6 +35,13 @@ def changes_others(traced: fx.Node) -> bool:
     root = _lineage(traced)[-1]
     is_read_later = any(reader > traced for alias in _aliases(root, traced) for reader in readers(alias))
     return is_read_later or root.op == "placeholder" or "out" in traced.kwargs
+
+
+def _can_redo(alias: fx.Node) -> bool:
+    """Whether a tensor can be made again from its base's new value. An op like `transpose_` changes no value."""
+    if isinstance(alias.target, torch._ops.OpOverload) and is_mutation(alias):
+        return torch.Tag.inplace_view not in alias.target.tags
+    return op_name(alias) in PUT_BACK
 
 
 def _lineage(write: fx.Node) -> list[fx.Node]:
@@ -51,10 +58,10 @@ def _redirect_readers(write: fx.Node, views: list[fx.Node], aliases: list[fx.Nod
     with write.graph.inserting_before(write.next):
         renewed = {aliases[0]: _put_back(write, views)}
         for view in (*aliases[1:], write):
-            base = renewed[view.all_input_nodes[0]]
-            renewed[view] = (
-                base if is_mutation(view) else write.graph.node_copy(view, lambda old: renewed.get(old, old))
-            )
+            if is_mutation(view):  # it returns its operand
+                renewed[view] = renewed[view.all_input_nodes[0]]
+            else:
+                renewed[view] = write.graph.node_copy(view, lambda old: renewed.get(old, old))
     for alias, its_readers in later.items():
         for reader in its_readers:
             reader.replace_input_with(alias, renewed[alias])

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, InputSpec
 from soar import ops
 from soar.frontend import aten, capture
 from soar.frontend.experts import is_indexed_linear
+from soar.frontend.filling import UNWRITTEN
 from soar.frontend.in_place import changes_others, functionalise
 from soar.frontend.origins import source_lines
 from soar.frontend.precision import HALVES, Precision
@@ -138,4 +139,8 @@ def _finish(logits: View) -> Graph:
     output = logits.materialise()
     output.dtype = "float32"  # the sampler reads logits unrounded
     attribute(output, "", ())
-    return Graph({LOGITS: output})
+    graph = Graph({LOGITS: output})
+    for node in graph.nodes():
+        if any(source.op == UNWRITTEN for source in node.inputs):
+            raise _refusal(node.module, "reads a tensor that may not have been filled in")
+    return graph

@@ -215,6 +215,12 @@ def changes_an_alias(m, x):
     return y.detach().add_(1) * y
 
 
+def changes_a_shape(m, x):
+    y = torch.stack([x[..., :2], x[..., 2:4]], -1)
+    row = y[:, :, 0]
+    return y.transpose_(2, 3)[:, :, 0] + row
+
+
 def writes_a_token(m, x):
     y = x * 2
     y[:, 0] = m.vector
@@ -274,7 +280,7 @@ REFUSED = {  # the block, the op, and the reason
     "a sum of nothing": (lambda m, x: x[..., :0].sum(2, keepdim=True), "sum", "empty"),
     "a buffer in place": (lambda m, x: x * torch.atleast_1d(m.table).mul_(2)[0], "mul_", "in place"),
     "the largest over tokens": (lambda m, x: x - x.max(1, keepdim=True).values, "max", MIXES),
-    "half filled": (fills_a_part, "exp", "may not have been filled"),
+    "a shape in place": (changes_a_shape, "transpose_", "in place"),
     "the best tokens": (lambda m, x: x * x.topk(1, 1)[0], "topk", MIXES),
     "the smallest": (lambda m, x: x.topk(2, largest=False)[0], "topk", "smallest"),
     "a gather of tokens": (lambda m, x: x.gather(1, x.topk(12)[1]), "gather", MIXES),
@@ -336,6 +342,11 @@ def test_labels_catch_what_export_lets_through(node, move):
     assert View.checked(node, labels, 0).materialise() is node
     with pytest.raises(Unsupported):
         View.checked(node, move(labels), 0)
+
+
+def test_a_tensor_that_is_only_partly_filled_in_is_refused():
+    with pytest.raises(SoarError, match="Cannot compile block: it reads a tensor that may not have been filled in"):
+        lowered(fills_a_part)
 
 
 def test_a_branch_on_values_is_refused_with_its_place(capsys):
