@@ -15,7 +15,10 @@ from soar.runtime.graph.columns import Strided
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor whose `rows` are computed when they are asked for. A row runs along the last axis."""
+    """A tensor whose `rows` are computed when they are asked for. A row runs along the last axis.
+
+    At least one must be asked for.
+    """
 
     shape: tuple[int, ...]
     rows: Callable[[np.ndarray], Tensor]

@@ -51,7 +51,8 @@ def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
     block, first = torch.empty(len(index), matrix.shape[1], dtype=torch.float32), 0
     for part in matrix.inputs:
         own = (index >= first) & (index < first + part.width)
-        block[torch.from_numpy(own)] = _rows(part, index[own] - first, checkpoint).float()
+        if own.any():  # a lazy tensor cannot give no rows
+            block[torch.from_numpy(own)] = _rows(part, index[own] - first, checkpoint).float()
         first += part.width
     return block
 

@@ -19,6 +19,12 @@ SLOW = pytest.mark.slow
 WIDE = {"hidden_size": 128, "moe_intermediate_size": 96, "num_hidden_layers": 1}  # 96 is a block of 64 and a half
 
 
+@pytest.fixture(autouse=True)
+def many_blocks(monkeypatch):
+    """As at real widths, where a block of rows may miss some of the matrices that are merged."""
+    monkeypatch.setattr("soar.passes.recipes.BLOCK_VALUES", 1000)
+
+
 def formats(artifact):
     """Returns the format and the block of each quantised matrix, by its name."""
     matrices = (node for node in Artifact(artifact).graph().nodes() if node.op == "dequantise")

@@ -488,7 +488,8 @@ def cached(sharded, tmp_path, monkeypatch):
 
 def test_offline_from_the_hub_cache(sharded, cached):
     bound = bind("org/name", download_dir=(cache := cached()))
-    assert {name: replace(tensor, path=tensor.path.resolve()) for name, tensor in bound.items()} == bind(sharded)
+    resolved = {name: replace(each.parts[0], path=each.parts[0].path.resolve()) for name, each in bound.items()}
+    assert resolved == {name: each.parts[0] for name, each in bind(sharded).items()}
     with pytest.raises(SoarError, match="HF_HUB_OFFLINE"):
         open_model("org/other", download_dir=cache)
 

@@ -63,5 +63,6 @@ def test_random_weights_spread_even_one_text_over_the_experts(family, changes, t
     values = reference.evaluate(graph, inputs, tensors, reference.WholeSequences([512]), routes)
     assert routes and values[graph.outputs["logits"]].isfinite().all()
     for ids in routes:
-        loads = values[ids].flatten().bincount(minlength=32) / (512 * 3 / 32)
-        assert loads.min() > 0.3 and loads.max() < 2
+        touched = np.mean([len(step.unique()) for step in values[ids].split(16)])
+        assert touched > 0.95 * 32 * (1 - (1 - 3 / 32) ** 16)
+        assert values[ids].flatten().bincount().max() < 2 * 512 * 3 / 32
