@@ -34,7 +34,6 @@ _ONE_AT_A_TIME = threading.Lock()  # the patches and Triton's builder belong to 
 
 TWINS = SimpleNamespace(
     wait_for_previous=lambda: None,
-    prefetch=lambda addresses: None,
     release_next=lambda: None,
     fence_with_host=lambda: None,
     set_condition=lambda handle, value: tl.store(handle.to(tl.pointer_type(tl.int32)), value),

@@ -58,12 +58,6 @@ def finished(product: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(addresses: tl.tensor) -> None:
-    """Starts to bring the cache lines into L2. That is safe before the wait, since every write goes through L2."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
-
-
-@triton.jit
 def fence_with_host() -> None:
     """Makes the host see every write from before this, an earlier kernel's too, ahead of any from after it."""
     tl.inline_asm_elementwise("fence.acq_rel.sys; mov.u32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)

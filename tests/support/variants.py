@@ -69,7 +69,7 @@ def _choose(problem, target):
         chosen = KeyTiles(128 if problem.rows == 1 else 32, splits=2 if problem.phase == "split" else 1)
     if problem.rows in (3, 60):
         chosen = replace(chosen, heads=max(problem.group // 2, 1))
-    return attention.fit(replace(chosen, prefetch=32 * (problem.rows == 2)), problem, target)
+    return attention.fit(chosen, problem, target)
 
 
 @contextmanager

@@ -18,11 +18,16 @@ def split_context(layers: Sequence[Node], rows: int, target: Target) -> int:
 
     What a layer saves grows with the context, so all together break even at the harmonic mean of their own.
     """
-    contexts = []
-    for layer in layers:
-        usual = target.split_context / (4 if layer.attrs["value_size"] > WIDEST_NARROW_HEAD else 1)
-        contexts.append(usual * max(1, 2 * rows * layer.attrs["kv_heads"] // target.sms))
-    return round(harmonic_mean(contexts))
+    return round(harmonic_mean([_break_even(layer, rows, target) for layer in layers]))
+
+
+def _break_even(layer: Node, rows: int, target: Target) -> float:
+    programs, size = rows * layer.attrs["kv_heads"], layer.attrs["value_size"]
+    if waves := 2 * programs // target.sms:
+        return target.split_context * waves
+    if size > 128:  # a program then loads so few keys at a time that a second turn costs more than a merge
+        return target.split_context / (8 if size > WIDEST_NARROW_HEAD else 4)
+    return target.split_context / (2 if 16 * programs <= target.sms else 1)
 
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[AttentionProblem]:

@@ -46,7 +46,6 @@ class KeyTiles:
     splits: int = 1  # programs that share a context
     tma: bool = False
     heads: int = 0  # of queries, if not all that share a KV head. It divides their number.
-    prefetch: int = 0  # keys that a program asks L2 for while the kernel before it runs
 
 
 class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
@@ -63,11 +62,10 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         elif problem.is_wide:
             tiles = _wide_default(problem, target)
         elif problem.phase == "prefill":
-            is_tall = programs * problem.group >= 128 * 2 * target.sms and 64 < problem.head_size <= 128
-            height = 32 if problem.dtype == "float32" else 128 if is_tall else 64
-            tiles = KeyTiles(64, stages=3, tokens=problem.tokens_in(height, target), tma=True)
+            tiles = _prefill_default(problem, target)
         elif problem.phase == "split":
-            tiles = KeyTiles(64, stages=3, splits=_splits(problem, target, least=2))
+            splits = _splits(problem, target, least=2)
+            tiles = KeyTiles(32 if problem.value_size > 128 and splits >= 32 else 64, stages=3, splits=splits)
         elif programs <= target.sms:
             tiles = KeyTiles(256, warps=8)
         elif problem.fp8 and problem.head_size <= 128:
@@ -77,11 +75,7 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         return fit(tiles, problem, target)
 
     def candidates(self, problem: AttentionProblem, target: Target) -> Iterator[KeyTiles]:
-        found = _worth_timing(problem, target)
-        if problem.phase != "prefill" and problem.rows * problem.kv_heads <= target.sms:  # then latency bounds it
-            usual = self.default(problem, target)
-            found.append(replace(usual, prefetch=usual.keys if usual.splits > 1 else 256))
-        return (fit(tiles, problem, target) for tiles in found)
+        return (fit(tiles, problem, target) for tiles in _worth_timing(problem, target))
 
     def emit(self, fused: Fused, problem: AttentionProblem, tiles: KeyTiles, target: Target) -> list[Call]:
         (out,) = fused.nodes
@@ -103,18 +97,29 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
         ]
 
 
+def _prefill_default(problem: AttentionProblem, target: Target) -> KeyTiles:
+    tall_tiles, is_16_bits = problem.rows * problem.kv_heads * problem.group // 128, problem.dtype != "float32"
+    if problem.value_size > 128 and is_16_bits and target.wgmma and not problem.fp8 and tall_tiles >= target.sms:
+        return KeyTiles(64, 8, 3, problem.tokens_in(128, target), tma=True)
+    is_tall = tall_tiles >= 2 * target.sms and 64 < problem.head_size <= 128
+    height = (128 if is_tall else 64) if is_16_bits else 32
+    return KeyTiles(64, stages=3, tokens=problem.tokens_in(height, target), tma=True)
+
+
 def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:
-    """An SM has room for one such program. Where they would be too few, they also share out the heads."""
+    """Returns tiles of which an SM has room for one. Where that leaves SMs idle, they share out contexts or heads."""
     if problem.phase == "prefill":
         heads = math.gcd(problem.group, 64)
-        return KeyTiles(32, 8, 5, problem.tokens_in(64, target, heads), tma=True, heads=heads)
-    contexts = problem.rows * problem.kv_heads
-    heads = _most_heads(problem.group, 16 if contexts * problem.group <= target.sms else 64)
+        stages = 1 if problem.head_size > 256 and target.wgmma else 3  # one buffer of 64 keys beats two of 32
+        return KeyTiles(64, 8, stages, problem.tokens_in(64, target, heads), tma=True, heads=heads)
+    heads = _most_heads(problem.group, 64)
+    queries = problem.rows * problem.kv_heads * problem.group
     if problem.phase == "decode":
-        return KeyTiles(64, 8, 5, heads=heads)
-    spare = target.sms // (contexts * problem.group // heads)  # SMs for each program
+        fewer = _most_heads(problem.group, 16)
+        return KeyTiles(64, 8, 5, heads=fewer if queries // fewer <= target.sms else heads)
+    spare = target.sms // (queries // heads)  # SMs for each program
     splits = min(max(power_of_two(spare + 1) // 2, 2), 64) if spare else 1
-    return KeyTiles(32, 8, 5, splits=splits, heads=heads)
+    return KeyTiles(32 if splits >= 32 else 64, 8, 5, splits=splits, heads=heads)
 
 
 def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
@@ -157,14 +162,13 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
         tiles = KeyTiles(keys, warps, tiles.stages, tokens, tma=tiles.tma)
     tiles = replace(tiles, tokens=min(tiles.tokens, tallest // heads), heads=heads % problem.group)
     queries = power_of_two(max(16, tiles.tokens * heads)) * query_bytes
-    if problem.is_wide:  # there is no room to spare, so this leaves it to the build to drop stages
-        while 2 * tiles.keys * key_bytes + queries > target.shared_bytes and tiles.keys > 16:
+    if problem.is_wide or (problem.phase == "prefill" and tiles.warps == 8):  # the build drops stages that do not fit
+        while min(tiles.stages, 2) * tiles.keys * key_bytes + queries > target.shared_bytes and tiles.keys > 16:
             tiles = replace(tiles, keys=tiles.keys // 2)
     else:
         while tiles.keys * key_bytes * tiles.stages + 2 * queries > target.shared_bytes and tiles.keys > 16:
             tiles = replace(tiles, stages=2) if tiles.stages > 2 else replace(tiles, keys=tiles.keys // 2)
-    tma = tiles.tma and target.tma and _suits_tma(problem)
-    return replace(tiles, tma=tma, prefetch=tiles.prefetch if target.pdl and not tma else 0)
+    return replace(tiles, tma=tiles.tma and target.tma and tiles.keys <= PAGE_TOKENS and _suits_tma(problem))
 
 
 def _most_heads(group: int, limit: int) -> int:
@@ -184,7 +188,7 @@ def _constants(layer: Layer, tiles: KeyTiles, block_d: int, block_v: int) -> dic
     constants["PAGE"] = PAGE_TOKENS
     if layer.head_size == layer.value_size:
         constants["KV_HEADS"] = layer.kv_heads
-    if layer.head_size != layer.value_size or tiles.prefetch:
+    else:
         constants["PAGE_STRIDE"] = layer.kv_heads * PAGE_TOKENS * (layer.head_size + layer.value_size)
         constants["VALUES_OFFSET"] = layer.kv_heads * PAGE_TOKENS * layer.head_size
     constants |= {"BLOCK_H": block_h, "HEAD_TILES": heads // block_h}
@@ -200,7 +204,6 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
     constants = _constants(layer, tiles, block_d, block_v)
     if prefill:
         constants |= {"TOKENS": tiles.tokens, "TILES": ceil_div(span_tokens, tiles.tokens)}
-    line = 128 // ITEM_BYTES[layer.pool_dtype]
     values = {
         "layer": layer,
         "tiles": tiles,
@@ -210,7 +213,6 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
         "block_h": constants["BLOCK_H"],
         "block_d": block_d,
         "block_v": block_v,
-        "lines": (line, ceil_div(block_d, line), ceil_div(block_v, line)),
         "fp8": layer.pool_dtype == FP8,
         "log2_e": 1 / math.log(2),
     }
