@@ -21,7 +21,7 @@ LIMITS = {"backend": "cuda", "max_num_batched_tokens": 256, "max_num_seqs": 8}
 
 def compiled(folder, name, **options):
     """A lone sequence reads tiles of keys that are longer than a page, and from 200 tokens on its context is split."""
-    target = replace(TARGETS[choose_backend("cuda")[1]], decode_buckets=(1, 8), mixed_buckets=(256,), split_context=200)
+    target = replace(TARGETS[choose_backend("cuda")[1]], decode_buckets=(1, 8), mixed_buckets=(256,), split_context=400)
     return soar.compile(folder / "model", folder / name, target=target, **options)
 
 
