@@ -40,7 +40,7 @@ from tests.support.variants import LIMITS, SMALL, compile_variants, every_varian
 
 @pytest.mark.parametrize(
     "family",
-    [name if name in ("qwen3", "gpt_neox") else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
+    [name if name == "qwen3" else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES],
 )
 def test_every_variant_matches_transformers(family, tiny, tmp_path):
     errors = sweep(tiny(family).folder, tmp_path / "artifact").errors(tiny(family).model)

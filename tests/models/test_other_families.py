@@ -15,6 +15,7 @@ UNUSUAL = {
     "gptj": {"rotary_dim": 8},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32, "pad_token_id": 0},
 }
+QUICK_KERNELS = ("gemma2", "phi3", "cohere", "stablelm")
 REFUSED = {
     "granite_swa": (SIZED, "also takes s_aux"),
     # Given no positions, it counts them from its padding token; SOAR counts from 0.
@@ -23,15 +24,27 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("family", [*MORE_FAMILIES, *(pytest.param(name, marks=pytest.mark.slow) for name in UNUSUAL)])
-def test_generates_like_transformers(family, tmp_path):
+def cases():
+    """Every usual family is quick on the cpu backend, and those with the most features are in the interpreter too."""
+    for family in MORE_FAMILIES | UNUSUAL:
+        if family in QUICK_KERNELS:
+            yield pytest.param(family, True, id=family)
+            continue
+        yield pytest.param(family, True, id=family, marks=pytest.mark.slow)
+        if family in MORE_FAMILIES:
+            yield pytest.param(family, False, id=f"{family}-cpu")
+
+
+@pytest.mark.parametrize(("family", "interprets"), list(cases()))
+def test_generates_like_transformers(family, interprets, tmp_path):
     model = random_model(tiny_config(family, **(MORE_FAMILIES | UNUSUAL)[family]))
     if not hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"):
         pytest.skip(f"{family} bypasses the attention interface in this release of transformers")
     model.save_pretrained(tmp_path / "model")
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu")
     assert_generates_like(model, artifact, "cpu", lengths=(150, 19, 1))
-    assert_generates_like(model, artifact, "interpreter", lengths=(13,))
+    if interprets:
+        assert_generates_like(model, artifact, "interpreter", lengths=(13,))
 
 
 @pytest.mark.slow

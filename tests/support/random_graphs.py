@@ -33,7 +33,7 @@ class RandomChains:
 
     def apply(self, function, values, residual):
         x = values[-1]
-        if function in ("sqrt", "sqrt_rn", "rsqrt", "log", "reciprocal"):
+        if function in ("sqrt", "sqrt_rn", "rsqrt", "log", "log1p", "reciprocal"):
             return f(function, f("add", f("abs", x), 0.5))
         if function.startswith("to_"):  # of a value that the matmul's last bits cannot tip
             return f("add", x, f(function, f("mul", f("heaviside", x, 0), 0.3)))
