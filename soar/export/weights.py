@@ -61,7 +61,7 @@ def random_weights(graph: Graph) -> dict[str, RandomWeight]:
             continue
         mean, deviation = _distribution(node, users[0], routes)
         if users[0] in averages:
-            deviation *= FAINT
+            mean, deviation = mean * FAINT, deviation * FAINT
         if node.op == "dequantise":
             fills = format_of(node.attrs).random_fills(node.shape, [part.shape for part in node.inputs], deviation)
             for part, fill in zip(node.inputs, fills, strict=True):
@@ -83,9 +83,10 @@ def _distribution(weight: Node, user: Node, routes: bool) -> tuple[float, float]
 
 
 def _after_attention(graph: Graph) -> set[Node]:
-    """Returns the first matmul that reads each attention's result."""
-    results, matmuls = set[Node](), set[Node]()
-    for node in graph.nodes():
+    """Returns the first matmul that reads each attention's result, and the gain of a norm that would undo its scale."""
+    nodes, results, matmuls = graph.nodes(), set[Node](), set[Node]()
+    for node in nodes:
         if node.op == "paged_attention" or not results.isdisjoint(node.inputs):
             (matmuls if node.op == "linear" else results).add(node)
-    return matmuls
+    norms = {node for node in nodes if node.op == "norm" and node.inputs[0] in matmuls}
+    return matmuls | {node for node in nodes if node.op == "mul" and not norms.isdisjoint(node.inputs)}
