@@ -32,6 +32,8 @@ from soar.runtime.graph.columns import Columns, Strided
 INPUT, ACCUMULATOR = Tile("x"), Tile("acc")
 
 Operand = Node | Columns  # what a pointer points to: a value of the graph, or the table of an irregular take
+# A matmul's ids are settled if an earlier matmul that it depends on has waited for them, and else fresh.
+IdsAge = Literal["constant", "settled", "fresh"]
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,12 @@ class Indexing:
     picks: int  # of each row
     x_per_pick: bool  # whether each pick has its own part of x
     is_summed: bool
-    # Ids are settled if an earlier matmul that this one depends on has waited for them, and else fresh.
-    ids: Literal["constant", "settled", "fresh"]
+    ids: IdsAge
 
     @classmethod
     def of(cls, matmul: Node) -> "Indexing":
         x, matrix, ids, *shares = matmul.inputs
-        age = "constant" if ids.is_static else "settled" if _follows_matmul_by(ids, x) else "fresh"
+        age: IdsAge = "constant" if ids.is_static else "settled" if _follows_matmul_by(ids, x) else "fresh"
         return cls(matmul.attrs["experts"], ids.width, x.width > matrix.shape[1], bool(shares), age)
 
 

@@ -30,10 +30,10 @@ def layer_norm(m: Match) -> Outcome:
     return ops.norm(m["x"], group, m.root.attrs["eps"], centred=True)
 
 
-@rule(op("mul", op("mul", op("norm", name="norm"), "gain"), "factor"))
+@rule(op("mul", op("mul", "norm", "gain"), "factor"))
 def join_gains(m: Match) -> Outcome:
     """Makes one gain of two, since a matmul can take in only one."""
-    if not (m["gain"].is_static and m["factor"].is_static):
+    if m["norm"].op != "norm" or not (m["gain"].is_static and m["factor"].is_static):
         return None
     gain = ops.pointwise("mul", [m["gain"], m["factor"]], "float32")
     return ops.pointwise("mul", [m["norm"], gain], m.root.dtype)

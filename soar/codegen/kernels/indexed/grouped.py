@@ -21,7 +21,7 @@ from soar.codegen.source import Call, Descriptor, Scratch, Signature, Source, Va
 from soar.runtime.artifact.plan import Argument
 from soar.targets import Target
 
-MOST_SCANNED = 1024  # ids that it pays for every program to read
+MOST_SCANNED = 4096  # ids times a tile's rows. A program compares each with each, and more would spill its registers.
 SORT_BLOCK, SORT_WARPS = 8192, 16
 LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
 
@@ -112,7 +112,8 @@ def fit(tiles: GroupedTiles, problem: IndexedProblem, target: Target) -> Grouped
         n=min(tiles.n, power_of_two(problem.n)),
         flipped=tiles.flipped or weights.is_quantised,
         tma=tiles.tma and not weights.is_packed,
-        sorts_first=(tiles.sorts_first or problem.assignments > MOST_SCANNED) and problem.indexing.ids != "constant",
+        sorts_first=(tiles.sorts_first or problem.assignments * tiles.m > MOST_SCANNED)
+        and problem.indexing.ids != "constant",
     )
     return tile_rules.fit(tiles, problem, target)
 
