@@ -16,6 +16,7 @@ from soar.models.rotary import fix_frequencies
 from soar.runtime.errors import SoarError
 
 IMPLEMENTATION = "soar"
+PASSED_ALONG = ("position_ids", "logits_to_keep")  # tensors that models give every layer, and that attention ignores
 
 
 class CausalLM(torch.nn.Module):
@@ -110,7 +111,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     mask = attention_mask  # some models pass it by that name
-    unsupported = [name for name, given in others.items() if isinstance(given, Tensor) and name != "position_ids"]
+    unsupported = [name for name, given in others.items() if isinstance(given, Tensor) and name not in PASSED_ALONG]
     if isinstance(mask, Tensor | str):
         unsupported.append(mask if isinstance(mask, str) else "a mask of its own")
     elif not getattr(module, "is_causal", True) or others.get("is_causal") is False:
