@@ -17,7 +17,6 @@ UNUSUAL = {
 }
 QUICK_KERNELS = ("gemma2", "phi3", "cohere", "stablelm")
 REFUSED = {
-    "granite_swa": (SIZED, "also takes s_aux"),
     # Given no positions, it counts them from its padding token; SOAR counts from 0.
     "roberta": ({"intermediate_size": 96, "is_decoder": True}, "token_type_ids"),
     "falcon": ({"alibi": True}, r"modeling_falcon\.py|attention interface"),
