@@ -143,6 +143,10 @@ def test_an_epilogue_must_treat_every_pick_alike(columns, tmp_path):
     assert_kernels_agree(block, tmp_path)
 
 
+def test_the_epilogue_of_a_lone_pick_may_take_parts_of_it(tmp_path):
+    assert_kernels_agree(lambda x: layer(x, picks=1), tmp_path, ["interleave_weights"])
+
+
 @pytest.mark.parametrize(
     "family",
     [name if name == "gpt_oss" else pytest.param(name, marks=pytest.mark.slow) for name in EXPERT_FAMILIES],

@@ -44,9 +44,9 @@ def print_sections(hooks: Hooks, block_n: int, scope: Scope) -> list[PrintedSect
 def _section(section: Section, hooks: Hooks, block_n: int, scope: Scope) -> PrintedSection:
     """In an indexed matmul, `first_col` is a row of the stacked weights, and `first_out` the same within one matrix.
 
-    Unless the picks are summed, a section covers the whole of every pick, and each row of the tile has its own `pick`.
+    Where several picks lie side by side, a section covers the whole of each, and each row of the tile has its `pick`.
     """
-    n, by_pick = hooks.matrix[0], bool(hooks.indexing and not hooks.indexing.is_summed)
+    n, by_pick = hooks.matrix[0], bool(hooks.indexing and hooks.indexing.picks > 1 and not hooks.indexing.is_summed)
     start, stop = (0, n) if by_pick else (section.columns.start, section.columns.stop)
     first = "first_out" if hooks.indexing else "first_col"
     width, first = (block_n // 2, "half_col") if scope.accumulator == "half" else (block_n, first)
