@@ -157,9 +157,8 @@ def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, val
     queries = scaled(queries, "head_size", "key_scale")
     if "value_queries" in extras:
         queries = torch.cat([queries, scaled(extras["value_queries"], "value_size", "value_scale")], 3)
-    return scaled(cache.attend(node, queries, keys, values, extras.get("sinks")), "value_size", "value_scale").flatten(
-        1
-    )
+    attended = cache.attend(node, queries, keys, values, extras.get("sinks"))
+    return scaled(attended, "value_size", "value_scale").flatten(1)
 
 
 REFERENCES: dict[str, Operation] = {

@@ -37,16 +37,16 @@ def _tables(specs: list[CacheSpec]) -> dict[int, int] | str:
     """Returns each layer's table, or why they must all share one that keeps every page."""
     if len({spec.window for spec in specs}) == 1:
         return dict.fromkeys(range(len(specs)), 0)
-    kinds = defaultdict(list)
+    kinds = defaultdict(list)  # by dtype too, so that a table's pages stay equal when the cpu backend widens them
     for layer, spec in enumerate(specs):
-        kinds[spec.window, spec.page_bytes].append(layer)
-    sizes = [page_bytes * len(layers) for (_, page_bytes), layers in kinds.items()]
+        kinds[spec.window, spec.dtype, spec.page_bytes].append(layer)
+    sizes = [page_bytes * len(layers) for (*_, page_bytes), layers in kinds.items()]
     block = _block_bytes(sizes, math.lcm(*(spec.page_bytes for spec in specs)))
     if (padding := _padding(sizes, block)) > MOST_PADDING:
         return f"blocks that suit the pages of every layer would make the cache {padding:.0%} larger"
     members = [
         layers[first : first + block // page_bytes]
-        for (_, page_bytes), layers in kinds.items()
+        for (*_, page_bytes), layers in kinds.items()
         for first in range(0, len(layers), block // page_bytes)
     ]
     return {layer: table for table, layers in enumerate(sorted(members)) for layer in layers}

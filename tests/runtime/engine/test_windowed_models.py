@@ -132,6 +132,12 @@ def test_layers_of_any_sizes_fill_blocks_and_never_meet(specs, tables, padding):
                 users.add(spec.table)
 
 
+def test_the_pages_of_a_table_stay_equal_when_the_cpu_backend_widens_them():
+    specs = assigned(layers(1, 64, 2, dtype="float8_e4m3fn") + layers(1, 64) + layers(2, None))
+    sizes = {(spec.table, replace(spec, dtype="float32").page_bytes) for spec in specs}
+    assert len(sizes) == len(PoolLayout(specs).tables)
+
+
 def test_pages_that_fit_no_common_block_keep_one_table():
     assert "make the cache 483% larger" in _tables(layers(1, 64, heads=5) + layers(1, None, heads=7))
 
