@@ -50,8 +50,9 @@ Statement = tuple[str, str, Any]  # a setting, the key that states it, and its v
 def read_config(file: Path, name: str) -> PreTrainedConfig:
     """Returns the checked config of the model that the user calls `name`."""
     settings = read_json(file)
-    if is_fp8(settings.get("quantization_config")):
-        settings[PUBLISHED_IN_FP8] = settings.pop("quantization_config")
+    for section in (settings.get("text_config"), settings):  # as in transformers, the outer scheme wins
+        if isinstance(section, dict) and is_fp8(section.get("quantization_config")):
+            settings[PUBLISHED_IN_FP8] = section.pop("quantization_config")
     _check_supported(settings, name)
     settings = _checked(settings, file)
     with tempfile.TemporaryDirectory() as clean:  # AutoConfig reads only files

@@ -20,6 +20,7 @@ def export_text(folder: ModelFolder, out: Path) -> None:
     tokenizer = load_tokenizer(folder.path)
     if tokenizer is not None and is_multimodal(folder.config):
         _prefer_processor_template(folder.path / PROCESSOR_TEMPLATE_FILE, tokenizer)
+        _start_chats_with_bos(tokenizer)
     _export(folder.path, tokenizer, folder.config.get_text_config().vocab_size, out)
 
 
@@ -42,6 +43,17 @@ def _prefer_processor_template(file: Path, tokenizer: TokenizersBackend) -> None
     own = _templates(tokenizer)
     for_tools = {"tool_use": own["default"]} if "tools" in own.get("default", "") else {}
     tokenizer.chat_template = for_tools | own | {"default": template}
+
+
+def _start_chats_with_bos(tokenizer: TokenizersBackend) -> None:
+    """Writes into the templates the first token that a processor would add. LLaVA's templates count on that."""
+    if tokenizer.backend_tokenizer.encode("a").ids[:1] != [tokenizer.bos_token_id]:
+        return
+    opening = "{{ bos_token }}{# Jinja drops this line's end #}\n"  # and then strips the template's indent as before
+    tokenizer.chat_template = {
+        name: text if "bos_token" in text or tokenizer.bos_token in text else opening + text
+        for name, text in _templates(tokenizer).items()
+    }
 
 
 def _templates(tokenizer: TokenizersBackend) -> dict[str, str]:

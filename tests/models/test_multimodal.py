@@ -11,6 +11,8 @@ import soar
 from scripts.tiny_configs import tiny_config
 from soar import LLM, SamplingParams, SoarError
 from soar.models.checkpoint import WEIGHTS_FILE
+from soar.models.config import PUBLISHED_IN_FP8
+from soar.models.folder import open_model
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.ranks import start
 from soar.runtime.text.tokenizer import Tokenizer
@@ -19,7 +21,7 @@ from tests.support.folders import WORDS, contents, copy_with_tokenizer, edit_jso
 from tests.support.ranks import workers_as_threads
 from tests.support.servers import NAME, serving
 from tests.support.small_graphs import assert_close, assert_generates_like
-from tests.support.tokenizers import byte_level, export, save_folder
+from tests.support.tokenizers import byte_level, export, save_folder, sentencepiece
 
 slow = pytest.mark.slow
 GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, prompt_logprobs=0)
@@ -125,6 +127,24 @@ def test_the_processor_has_the_template_of_a_multimodal_model(model_type, wanted
     tools = [{"type": "function", "function": {"name": "f"}}]
     assert tokenizer.apply_chat_template(chat, tokenize=False) == f"{wanted} hi"
     assert tokenizer.apply_chat_template(chat, tools=tools, tokenize=False).startswith("own hi")
+
+
+@pytest.mark.parametrize("start", ["", "  {% if true %}{% endif %}", "{{ bos_token }}", "<s>"])
+def test_a_chat_starts_with_one_bos_token_as_the_processor_makes_it(start, tmp_path):
+    template = start + "{{ messages[0].content[0].text }}"
+    folder = save_folder(tmp_path, sentencepiece(), {"model_type": "llava"}, chat_template=template)
+    chat = [{"role": "user", "content": [{"type": "text", "text": "hello"}]}]
+    assert Tokenizer.load(export(folder)).apply_chat_template(chat, tokenize=False) == "<s>hello"
+
+
+@pytest.mark.parametrize("is_outside_too", [False, True])
+def test_fp8_may_be_stated_in_the_text_config(is_outside_too, tmp_path):
+    stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}
+    settings = {"model_type": "llava", "text_config": {"model_type": "llama"} | stated}
+    config = open_model(
+        save_folder(tmp_path, config=settings | (stated if is_outside_too else {})), weights=False
+    ).config
+    assert getattr(config, PUBLISHED_IN_FP8) == stated["quantization_config"]
 
 
 @slow

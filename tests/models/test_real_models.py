@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 import torch
 from huggingface_hub import hf_hub_download
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 import soar
 from soar import LLM, SamplingParams
@@ -17,6 +17,7 @@ from tests.support.families import greedy
 
 GPT2 = "openai-community/gpt2"
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MULTIMODAL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     pytest.param("EleutherAI/pythia-14m", marks=pytest.mark.slow),
@@ -133,3 +134,12 @@ def test_a_trained_mixture_of_experts(tmp_path):
     assert ids(llm.generate(prompts, SamplingParams(temperature=0, max_tokens=32, ignore_eos=True))) == replies
     (result,) = llm.chat(chat, SamplingParams(temperature=0, max_tokens=10))
     assert result.outputs[0].text.startswith("The capital of France is Paris.")
+
+
+@pytest.mark.slow
+def test_a_trained_multimodal_model_on_text():
+    llm = LLM(MULTIMODAL, backend="cpu", dtype="float32", kv_cache_tokens=512)
+    (result,) = llm.chat([{"role": "user", "content": "What is the capital of France?"}], PARAMS)
+    assert result.prompt == "<|im_start|>User: What is the capital of France?<end_of_utterance>\nAssistant:"
+    model = AutoModelForMultimodalLM.from_pretrained(MULTIMODAL, dtype=torch.float32)
+    assert ids([result]) == [greedy(model, result.prompt_token_ids, COUNT)]
