@@ -146,6 +146,16 @@ def test_explain_counts_active_weights_in_a_format_and_on_each_rank(qwen):
         explain(str(qwen), weight_format="exact12", tensor_parallel_size=2)
 
 
+@slow
+def test_explain_counts_the_layers_that_share_a_cache(tmp_path):
+    def figures(**changes):
+        expert_config("gemma4_text:shared", **changes).save_pretrained(tmp_path)
+        text = explain(str(tmp_path), CARDS["h100"], context=512)
+        return re.search(r"\d+ layers, context", text)[0], re.search(r"and .* of KV", text)[0]
+
+    assert figures() == figures(num_kv_shared_layers=0)
+
+
 def test_a_dump_names_the_ids_and_the_shares(artifact):
     (listing,) = (artifact.parent / "dump").glob("*fuse_pointwise.txt")
     assert re.search(r"= indexed_linear\(.*down_proj, ids=%\S+topk, shares=%\S+, experts=7\)", listing.read_text())

@@ -101,9 +101,10 @@ def _load(model: ModelInfo, context: int | None, concurrency: int) -> ServingLoa
 
 def _headline(model: ModelInfo, graph: Graph) -> Iterator[str]:
     formats = dict.fromkeys(node.attrs["format"] for node in graph.nodes() if node.op == "dequantise")
+    layers = sum(node.op == "paged_attention" for node in graph.nodes())  # several may share a cache
     yield (
         f"{model.model_type}: {model.parameters:,} parameters in {' and '.join([*formats, model.dtype])}, "
-        f"{len(model.caches)} layers, context up to {model.max_length:,}"
+        f"{layers} layers, context up to {model.max_length:,}"
     )
     if (share := active_share(graph)) < 1:
         yield f"About {float(f'{share * model.parameters:.3g}'):,.0f} of them are active for a token."

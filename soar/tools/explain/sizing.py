@@ -51,6 +51,7 @@ class Sizing:
             for node in weights
         }
         self._multiplied = [node for node in weights if any(each.op != "lookup" for each in readers[node])]
+        self._attended = [model.caches[node.attrs["layer"]] for node in users if node.op == "paged_attention"]
         self.stacks = routed_weights(graph)
         self.needs_fp8 = any(node.dtype == FP8 for node in users)
 
@@ -104,7 +105,7 @@ class Sizing:
 
     def kv_read(self, load: ServingLoad) -> int:
         """Returns the bytes of KV that a decode step reads. A layer with a window reads only that many tokens."""
-        return load.sequences * sum(spec.bytes_read(load.context) for spec in self.model.caches)
+        return load.sequences * sum(spec.bytes_read(load.context) for spec in self._attended)
 
     def token_limit(self, card: Card, load: ServingLoad) -> float:
         """Returns the tokens a second of all the sequences, if steps took only the time to read weights and KV."""
