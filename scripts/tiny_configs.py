@@ -63,6 +63,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "hunyuan_v1_moe": {"head_dim": 128},
     "lfm2": {"full_attn_idxs": [2]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "lfm2_vl": {"text_config": {"model_type": "lfm2", "full_attn_idxs": [2]}},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp_text": {"layer_types": ["linear_attention"], "num_hidden_layers": 1},
