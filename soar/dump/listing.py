@@ -50,7 +50,8 @@ class Block:
     lines: list[str]
 
 
-def _weight(block: Block) -> tuple[int, bool]:
+def _prominence(block: Block) -> tuple[int, bool]:
+    """Ranks a kind of layer by how common it is, and then by whether it has experts."""
     return len(block.layers), any(node.op == "topk" for kernel in block.kernels for node in kernel)
 
 
@@ -74,7 +75,7 @@ class Listing:
 
     def typical(self) -> Block:
         """Returns the commonest kind of layer; for a model that has no numbered layers, all of it."""
-        return max(self.kinds, key=_weight, default=Block([], self.kernels, []))
+        return max(self.kinds, key=_prominence, default=Block([], self.kernels, []))
 
     def _divide(self) -> tuple[Kernels, dict[int, Kernels], Kernels]:
         before: Kernels = []
