@@ -7,6 +7,7 @@ import torch
 import soar
 from soar import LLM, SamplingParams
 from soar.passes.analysis.routing import routed_matmuls
+from soar.runtime.artifact.plan import Argument, Launch
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends.engine_reference import random_fill
 from soar.runtime.graph import reference
@@ -41,12 +42,14 @@ def test_the_count_is_of_the_experts_that_transformers_picks(tmp_path):
     meter.launcher, meter.model = llm.engine.backend.launcher, llm.artifact.model
     unread = sum(12 - count for count in counts) * 3 * 48 * 64 * 4
     assert meter.step_bytes(0, 0, touched._replace(counts=[])) - meter.step_bytes(0, 0, touched) == unread
+    lookup = Launch("rows_lookup_0", 1, (Argument("weight:model.embed_tokens.weight"), Argument("arena")))
+    assert meter.weight_bytes(lookup, {}) == 0, "its ids need not be the tokens themselves"
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("glm4_moe", {"n_routed_experts": 32, "n_group": 1, "topk_group": 1}),
+        pytest.param("glm4_moe", {"n_routed_experts": 32, "n_group": 1, "topk_group": 1}, marks=slow),
         pytest.param("qwen3_moe", {"num_experts": 32, "num_hidden_layers": 48}, marks=slow),
         pytest.param("gpt_oss", {"num_local_experts": 32, "num_hidden_layers": 12, "layer_types": None}, marks=slow),
         pytest.param("gemma4_text", {"num_experts": 32, "num_hidden_layers": 12, "layer_types": None}, marks=slow),

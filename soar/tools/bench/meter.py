@@ -60,11 +60,11 @@ class GpuMeter:
     def weight_bytes(self, launch: Launch, shares: Mapping[str, float]) -> int:
         """Returns the bytes of the weights that a launch reads: all of each, or else its share in `shares`.
 
-        A lookup reads next to nothing of its table.
+        A row kernel reads only gains, and next to nothing of the tables that it looks rows up in.
         """
-        names = {argument.name for argument in launch.arguments}
-        if names & {"tokens", "positions"}:
+        if launch.kernel.startswith(("rows_", "dequantise_rows_")):
             return 0
+        names = {argument.name for argument in launch.arguments}
         weights = (name for name in names if name.startswith("weight:"))
         return round(sum(self.launcher.buffers[name].nbytes * shares.get(name, 1) for name in weights))
 

@@ -48,6 +48,7 @@ def check_passes(
         if name == quantise_cache.__name__:
             findings.note(name, cost)
             oracle.allow_rounding(logits)
+            limit = oracle.limit  # later passes inherit the cache's rounding
             return
         if is_lossy:  # it is meant to lose accuracy, and nothing after it may lose more
             findings.note(name, cost)
