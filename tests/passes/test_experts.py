@@ -70,13 +70,6 @@ def test_a_router_and_the_matmuls_beside_it_each_take_in_the_norm():
     assert [kernel[:15] for kernel in kernels(graph) if "norm" in kernel] == ["norm mul linear"] * 3
 
 
-def test_a_shared_expert_runs_between_routing_and_the_experts():
-    x = hidden()
-    shared = project(f("relu", project(x, "up")), "down", 8)
-    _, _, routing, *matmuls = kernels(optimised(graph_of(f("add", shared, picks_of(x, routed(x)[0])))))
-    assert "topk" in routing and matmuls[0] == "linear relu"
-
-
 def test_biases_are_looked_up_in_the_matmuls():
     *_, up, down, _ = kernels(optimised(graph_of(layer(hidden(), grouped_routing, biased=True))))
     assert Counter(up.split()) >= Counter(linear=1, lookup=1, silu=1) and down == "linear lookup add"

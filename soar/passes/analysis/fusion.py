@@ -5,8 +5,6 @@ from dataclasses import replace
 
 import networkx as nx
 
-from soar import ops
-from soar.passes.analysis.routing import scores
 from soar.runtime.graph import Graph, Node
 
 
@@ -61,21 +59,11 @@ class Fusion:
         return any(nx.has_path(self._order, step, end) for step in self._order.successors(start) if step != end)
 
     def kernels(self) -> list[list[Node]]:
-        """Returns each kernel's nodes, with kernels and nodes in an order that can run.
-
-        Routing runs as early as it can, and experts as late. A kernel between them, such as a shared expert's, then
-        loads its weights while routing leaves the memory idle.
-        """
+        """Returns each kernel's nodes, with kernels and nodes in an order that can run."""
         place = {node: index for index, node in enumerate(self.nodes)}
         members = {kernel: sorted(nodes, key=place.__getitem__) for kernel, nodes in self._members.items()}
-        early = scores(self.nodes) | {node for node in self.nodes if node.op == "topk"}
-        late = {node for node in self.nodes if ops.is_indexed(node) and not node.inputs[2].is_static}
-
-        def rank(kernel: int | None) -> tuple[bool, bool, int]:
-            own = members[kernel]
-            return early.isdisjoint(own), not late.isdisjoint(own), place[own[0]]
-
-        return [members[kernel] for kernel in nx.lexicographical_topological_sort(self._order, rank)]
+        order = nx.lexicographical_topological_sort(self._order, lambda kernel: place[members[kernel][0]])
+        return [members[kernel] for kernel in order]
 
 
 def group_sizes(nodes: Iterable[Node]) -> set[int]:
