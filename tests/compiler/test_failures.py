@@ -65,7 +65,7 @@ def test_a_pass_that_fails_halfway_through_its_edits(fail, tiny, tmp_path, monke
 def test_a_failure_after_the_passes_saves_the_fused_graph(fail, tiny, monkeypatch):
     monkeypatch.setattr(pipeline, "with_replacements", lambda *_: 1 / 0)
     note, folder = fail()
-    assert "after fuse_pointwise" in note
+    assert f"after {pipeline.PLACES[-1]}" in note
     stored = Artifact(tiny("llama").artifact).checked("graph.json")
     assert json.loads((folder / "graph.json").read_text()) == json.loads(stored.read_text())
 

@@ -50,11 +50,11 @@ def test_the_last_queries_attend_as_in_the_whole_sequence(count, window):
     seen = torch.from_numpy(np.tri(9) - np.tri(9, k=-(window or 9))).bool()
     wanted = functional.scaled_dot_product_attention(q, k, v, seen, scale=0.7, enable_gqa=True)
     node = ops.attention(hidden(32), hidden(), hidden(), 8, 0.7, window, None, "float32")
-    got = reference.attend(node, q.transpose(0, 1).flatten(1)[-count:], k, v)
+    got = reference.attend(node, q.transpose(0, 1).unflatten(1, (2, 2))[-count:], k, v, None)
     assert_close(got, wanted.transpose(0, 1).flatten(1)[-count:])
 
 
 def test_the_table_of_ops_and_the_references_name_the_same_ops():
-    computed = {name for name, op in OPS.items() if op.kind in ("row", "core")}
+    computed = {name for name, op in OPS.items() if op.kind in ("row", "routing", "core")}
     assert computed <= {*reference.REFERENCES, *POINTWISE} <= OPS.keys()
     assert all(hasattr(reference.Collectives, name) and hasattr(ops, name) for name in COLLECTIVES)

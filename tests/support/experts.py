@@ -95,6 +95,10 @@ class ForcedLayer:
             name: torch.cat([block.to(getattr(torch, recipe.dtype)) for block in blocks(recipe, on_host)])
             for name, recipe in self.graph.recipes.items()
         }
+        if self.format and not self.format.is_lossless:  # on the host, since a GPU's scales differ in their last bit
+            for name in "gate_up", "down":
+                parts = (self.format.encode(role, on_host[name]) for role in self.format.roles)
+                self.tensors[name] = self.format.decode(*parts).to(device)
 
     def expected(self, x, ids, shares):
         x, ids, shares = (each.to(self.device) for each in (x, ids, shares))
@@ -109,8 +113,6 @@ class ForcedLayer:
 
     def _project(self, x, name, expert):
         matrix = self.tensors[name].chunk(self.experts)[expert]
-        if self.format and not self.format.is_lossless:
-            matrix = self.format.decode(*(self.format.encode(role, matrix) for role in self.format.roles))
         return x @ matrix.T + (self.tensors[f"{name}_bias"][expert] if f"{name}_bias" in self.tensors else 0)
 
     def worst_errors(self, target, buckets, steps):
