@@ -63,10 +63,10 @@ def test_a_pass_that_fails_halfway_through_its_edits(fail, tiny, tmp_path, monke
 
 
 def test_a_failure_after_the_passes_saves_the_fused_graph(fail, tiny, monkeypatch):
+    stored = Artifact(tiny("llama").artifact).checked("graph.json")
     monkeypatch.setattr(pipeline, "with_replacements", lambda *_: 1 / 0)
     note, folder = fail()
-    assert f"after {pipeline.PLACES[-1]}" in note
-    stored = Artifact(tiny("llama").artifact).checked("graph.json")
+    assert "after assign_block_tables" in note
     assert json.loads((folder / "graph.json").read_text()) == json.loads(stored.read_text())
 
 

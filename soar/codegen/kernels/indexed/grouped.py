@@ -51,9 +51,10 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             tiles = GroupedTiles(m, 64, 128, stages=4, flipped=True, tma=True)
         elif m == 64:
             tiles = GroupedTiles(m, 128, 128, stages=3, flipped=True, tma=True)
-        else:  # quantised weights need registers of their own
-            n = 256 if target.wgmma and not problem.weight_format.is_quantised else 128
-            tiles = GroupedTiles(m, n, 64, warps=8, stages=4, tma=True)
+        elif target.wgmma and not (problem.weight_format.is_quantised or problem.has_biases):  # those would spill
+            tiles = GroupedTiles(m, 256, 64, warps=8, stages=4, tma=True)
+        else:
+            tiles = GroupedTiles(m, 128, 64, warps=8, stages=3, tma=True)
         return fit(replace(tiles, norm_first=True), problem, target)
 
     def candidates(self, problem: IndexedProblem, target: Target) -> Iterator[GroupedTiles]:

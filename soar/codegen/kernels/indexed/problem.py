@@ -14,6 +14,7 @@ class IndexedProblem(MatmulProblem):
     op: ClassVar[str] = "indexed_linear"
 
     indexing: Indexing = field(kw_only=True)
+    has_biases: bool = False  # whether its epilogue looks them up, which takes an id and an address for each value
 
     @property
     def assignments(self) -> int:
@@ -24,4 +25,4 @@ class IndexedProblem(MatmulProblem):
     def key(self) -> str:
         indexing = self.indexing
         matrices = f"{indexing.picks} of {indexing.experts} {'heads' if indexing.ids == 'constant' else 'experts'}"
-        return f"{matrices}{' summed' * indexing.is_summed} {super().key}"
+        return f"{matrices}{' summed' * indexing.is_summed}{' biased' * self.has_biases} {super().key}"
