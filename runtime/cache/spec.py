@@ -43,9 +43,9 @@ class PagedKV:
         """The most pages that kernels can reach. TMA sees the layer as a matrix, and its coordinates have 32 bits."""
         return 2**31 * min(self.head_size, self.value_size) // self.page_items - 1
 
-    def bytes_read(self, context: int) -> int:
-        """Returns the bytes that the layer reads to decode one token of a sequence."""
-        return min(context, self.window or context) * self.page_bytes // PAGE_TOKENS
+    def bytes_read(self, length: int, queries: int = 1) -> int:
+        """Returns the bytes that the layer reads for the last `queries` tokens of a sequence."""
+        return min(length, (self.window or length) + queries - 1) * self.page_bytes // PAGE_TOKENS
 
 
 CacheSpec = PagedKV  # the union of every kind

@@ -24,8 +24,10 @@ from soar.runtime.cache.spec import cache_specs
 from soar.runtime.engine.synthetic import StepShape
 from soar.targets import TARGETS
 from soar.tools.bench import command, profile, workloads
+from soar.tools.bench.experts import Touched
 from soar.tools.bench.meter import GpuMeter
 from soar.tuning import trials
+from tests.support.attention_models import awkward_config
 from tests.support.families import expert_config, tiny_config
 
 SM90 = TARGETS["sm90"]
@@ -115,6 +117,19 @@ def test_what_nvml_withholds_under_mig_is_left_out(withheld, kept, monkeypatch):
     with GpuMeter(Mock(), Mock(), Mock(caches=[]), pages=1).watching() as notes:
         assert asked.wait(60)
     assert notes == kept
+
+
+@pytest.mark.slow
+def test_the_kv_of_a_step_counts_windows_and_each_reader_of_a_shared_cache(tmp_path):
+    awkward_config("shared").save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
+    llm, meter = soar.LLM(artifact, backend="interpreter", kv_cache_tokens=256), object.__new__(GpuMeter)
+    meter.launcher, meter.model = llm.engine.backend.launcher, llm.artifact.model
+    token_bytes = 2 * 32 * 4  # in both kinds of layer, of which there are two each
+    kv = meter.step_bytes(3, 100, Touched([])) - meter.step_bytes(0, 100, Touched([]))
+    assert kv == 3 * 2 * (47 + 100) * token_bytes
+    prefill = meter.launcher.fitting("mixed", 10).program.launches
+    assert sum(meter.kv_bytes(launch, 100, 10) for launch in prefill) == 2 * (56 + 100) * token_bytes
 
 
 def test_a_trace_lays_kernels_end_to_end():

@@ -54,8 +54,16 @@ class GpuMeter:
     def step_bytes(self, sequences: int, context: int, touched: Touched) -> int:
         """Returns what a decode step must read: each matmul's weights, and the KV of its sequences."""
         programs, shares = (self.launcher.fitting(stage, 1).program for stage in ("decode", "head")), touched.shares()
-        weights = sum(self.weight_bytes(launch, shares) for program in programs for launch in program.launches)
-        return weights + sequences * sum(spec.bytes_read(context) for spec in self.model.caches)
+        launches = (launch for program in programs for launch in program.launches)
+        return sum(self.weight_bytes(each, shares) + sequences * self.kv_bytes(each, context) for each in launches)
+
+    def kv_bytes(self, launch: Launch, length: int, queries: int = 1) -> int:
+        """Returns the bytes of KV that a launch reads for the last `queries` tokens of a sequence."""
+        names = {argument.name for argument in launch.arguments}
+        if ("decode_spans" if queries == 1 else "prefill_spans") not in names:
+            return 0
+        caches = (spec for layer, spec in enumerate(self.model.caches) if cache_buffer(layer) in names)
+        return sum(spec.bytes_read(length, queries) for spec in caches)
 
     def weight_bytes(self, launch: Launch, shares: Mapping[str, float]) -> int:
         """Returns the bytes of the weights that a launch reads: all of each, or else its share in `shares`.

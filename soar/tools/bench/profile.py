@@ -10,10 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from soar.runtime.artifact.plan import Launch
-from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, page_bytes
 from soar.runtime.engine.synthetic import StepShape, run_step
 from soar.tools.bench.experts import Touched
 from soar.tools.bench.meter import GpuMeter
@@ -37,18 +34,13 @@ def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> tupl
     for count in range(1, len(bound) + 1):
         with meter.device.brief_graphs():
             ends.append(min(meter.device.time(meter.device.record(bound[:count]), 2)))
-    shares = touched.shares()
-    sizes = (meter.weight_bytes(launch, shares) + _kv_bytes(runner.model, launch, shape) for launch in launches)
+    shares, length = touched.shares(), shape.context + shape.tokens
+    sizes = (
+        meter.weight_bytes(launch, shares) + shape.sequences * meter.kv_bytes(launch, length, shape.tokens)
+        for launch in launches
+    )
     timings = zip(launches, np.diff(ends), sizes, strict=True)
     return [Timed(launch.kernel, float(seconds), nbytes) for launch, seconds, nbytes in timings], touched
-
-
-def _kv_bytes(model: ModelInfo, launch: Launch, shape: StepShape) -> int:
-    names = {argument.name for argument in launch.arguments}
-    if ("decode_spans" if shape.tokens == 1 else "prefill_spans") not in names:
-        return 0
-    specs = [spec for layer, spec in enumerate(model.caches) if cache_buffer(layer) in names]
-    return shape.sequences * (shape.context + shape.tokens) * page_bytes(specs) // PAGE_TOKENS
 
 
 def table(shape: StepShape, timed: list[Timed], touched: Touched) -> Iterator[str]:
