@@ -77,7 +77,7 @@ class Printer:
     def _print(self, expr: Expr) -> str:
         match expr:
             case Constant(value):
-                return repr(value) if math.isfinite(value) else f'float("{value}")'
+                return number_text(value)
             case Tile(name):
                 return self.scope.accumulator if name == "acc" else self.scope.prefix + name
             case Load():
@@ -282,6 +282,10 @@ def _is_one_column(expr: Expr) -> bool:
 def _normalised(normed: Apply) -> Expr:
     x = normed.operands[0]
     return x.operands[0] if isinstance(x, Apply) and x.name == "centred" else x
+
+
+def number_text(value: float) -> str:
+    return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
 def pointwise_text(function: str, operands: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ from soar.codegen.expr import Pointer
 from soar.codegen.hooks import Fused, Operand, dtype_of
 from soar.codegen.kernels.describe import pointer_parameters
 from soar.codegen.names import Names
-from soar.codegen.printer import column_formula, pointwise_text
+from soar.codegen.printer import column_formula, number_text, pointwise_text
 from soar.codegen.sizes import power_of_two
 from soar.codegen.source import ROWS, Call, Signature, Source, count_of_rows, mask_arguments, render
 from soar.runtime.graph import Node
@@ -95,8 +95,7 @@ class _Printer:
         """Returns a node's variable, loading it if it is not the kernel's own."""
         if node not in self._variables:
             if (number := ops.scalar_value(node)) is not None:
-                text = repr(number) if math.isfinite(number) else f'float("{number}")'
-                return f"tl.full([1, 1], {text}, tl.float32)"
+                return f"tl.full([1, 1], {number_text(number)}, tl.float32)"
             role = "factor" if node.is_static else "scores"
             at, masks = self._addresses(node, role)
             loaded = f"tl.load({at}{mask_arguments(*masks, other=0)}).to(tl.float32)"
