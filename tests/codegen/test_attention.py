@@ -15,7 +15,7 @@ from soar.runtime.ranks import start
 from soar.targets import TARGETS
 from tests.support.attention_models import AWKWARD, WIDE, awkward_config, heads, wide_config
 from tests.support.families import greedy, random_model
-from tests.support.fp8 import publish
+from tests.support.fp8 import publish, with_fp8_cache
 from tests.support.gate import GATE, Sweep, failing
 from tests.support.ranks import workers_as_threads
 from tests.support.small_graphs import assert_generates_like
@@ -104,7 +104,7 @@ def test_an_fp8_cache_is_read_as_the_reference_reads_it(name, tmp_path):
     artifact = compile_variants(tmp_path / "model", tmp_path / "artifact", kv_cache_dtype="fp8")
     assert {spec.dtype for spec in Artifact(artifact).model.caches} == {FP8}
     done = each_stage(artifact)
-    assert not failing(done.errors(model), 0.5)  # a wrong scale would give about 1
+    assert not failing(done.errors(with_fp8_cache(model)), 2e-3)  # the rounding itself gives 0.05 or more
     ((sequence, position, expected), _) = done.rows["split"]
     llm = LLM(artifact, backend="cpu")
     llm.generate([sequence.tokens[: position + 1]], SamplingParams(max_tokens=1), use_tqdm=False)

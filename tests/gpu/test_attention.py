@@ -5,6 +5,7 @@ import pytest
 import soar
 from tests.support.attention_models import WIDE, wide_config
 from tests.support.families import random_model
+from tests.support.fp8 import with_fp8_cache
 from tests.support.wide_models import assert_passes, sweep
 
 pytestmark = pytest.mark.gpu
@@ -33,3 +34,10 @@ def test_every_bucket(name, tmp_path, oracle_device):
 def test_every_bucket_with_the_latent_unabsorbed(tmp_path, oracle_device):
     model, artifact = compiled("latent", tmp_path, oracle_device, disable_pass=["absorb_latents"])
     assert_passes(sweep(artifact).ratios(model))
+
+
+@pytest.mark.gate
+@pytest.mark.parametrize("name", ["sinks", "latent"])
+def test_every_bucket_with_an_fp8_cache(name, tmp_path, oracle_device, reads_fp8):
+    model, artifact = compiled(name, tmp_path, oracle_device, kv_cache_dtype="fp8")
+    assert_passes(sweep(artifact).ratios(with_fp8_cache(model)))

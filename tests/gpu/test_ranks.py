@@ -77,6 +77,13 @@ def test_every_bucket_of_two_ranks(tmp_path, oracle_device):
     assert_passes(sweep_on_every_rank(artifact, tmp_path, enforce_eager=True).ratios(model))
 
 
+@pytest.mark.gate
+def test_every_bucket_of_two_ranks_with_experts_and_a_latent(tmp_path, oracle_device):
+    model = wide_model("glm4_moe_lite", tmp_path / "model", oracle_device)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", tensor_parallel_size=2)
+    assert_passes(sweep_on_every_rank(artifact, tmp_path, enforce_eager=True).routed_ratios(model))
+
+
 def test_every_bucket_with_nccl_in_the_graphs_of_one_rank(tmp_path, oracle_device):
     model = wide_model("llama-1b", tmp_path / "model", oracle_device, vocab_size=16_001)
     split = AddedPass(split_in_one, "pick_rows_early")

@@ -8,6 +8,7 @@ import soar
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
 from soar.tools.verify.command import verify
+from tests.support.families import expert_config, random_model
 from tests.support.planted import edit_kernel, texts_of
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +23,14 @@ def test_nothing_departs(tiny, target, capsys):
     status, out = verify(tiny("llama").folder, target=[target], dtype="bfloat16"), capsys.readouterr().out
     print(out)
     assert status == 0 and "on the GPU" in out and "interpreter" not in out
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_nothing_departs_with_experts(family, target, tmp_path, capsys):
+    random_model(expert_config(family)).save_pretrained(tmp_path)
+    status, out = verify(tmp_path, target=[target], dtype="bfloat16"), capsys.readouterr().out
+    print(out)
+    assert status == 0 and "on the GPU" in out and "choice of experts" in out
 
 
 @pytest.mark.parametrize("function", ["norm_matvec_silu", "matmul_silu"])

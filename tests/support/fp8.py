@@ -42,15 +42,23 @@ def with_fp8_weights(model):
 
 
 def with_fp8_cache(model, layers=None):
-    """Keys and values keep 4 significant bits, as in e4m3 once a power of two has brought them into its range."""
+    """What SOAR caches keeps 4 significant bits, as in e4m3 once a power of two has brought it into its range."""
 
-    def attention(module, query, *rest, **options):
-        if layers is None or module.layer_idx in layers:
-            parts = (each.float().frexp() for each in rest[:2])
-            rest = *(torch.ldexp((16 * part).round(), power - 4).to(query.dtype) for part, power in parts), *rest[2:]
-        return sys.modules[type(module).__module__].eager_attention_forward(module, query, *rest, **options)
+    def rounded(x):
+        fraction, power = x.float().frexp()
+        return torch.ldexp((16 * fraction).round(), power - 4).to(x.dtype)
+
+    def attention(module, query, key, value, *rest, **options):
+        if own := getattr(module, "qk_nope_head_dim", 0):  # these columns and the values come from the latent
+            key = torch.cat([key[..., :own], rounded(key[..., own:])], -1)
+        elif layers is None or module.layer_idx in layers:
+            key, value = rounded(key), rounded(value)
+        return sys.modules[type(module).__module__].eager_attention_forward(module, query, key, value, *rest, **options)
 
     model, name = copy.deepcopy(model), f"fp8_cache_{layers}"
+    for path, module in model.named_modules():
+        if path.endswith("kv_a_layernorm"):
+            module.register_forward_hook(lambda _, given, latent: rounded(latent))
     AttentionInterface.register(name, attention)
     AttentionMaskInterface.register(name, AttentionMaskInterface()["eager"])
     model.set_attn_implementation(name)
