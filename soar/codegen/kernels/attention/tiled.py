@@ -112,14 +112,21 @@ def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:
         heads = math.gcd(problem.group, 64)
         stages = 1 if problem.head_size > 256 and target.wgmma else 3  # one buffer of 64 keys beats two of 32
         return KeyTiles(64, 8, stages, problem.tokens_in(64, target, heads), tma=True, heads=heads)
-    heads = _most_heads(problem.group, 64)
+    many, few = _most_heads(problem.group, 64), _most_heads(problem.group, 16)
     queries = problem.rows * problem.kv_heads * problem.group
     if problem.phase == "decode":
-        fewer = _most_heads(problem.group, 16)
-        return KeyTiles(64, 8, 5, heads=fewer if queries // fewer <= target.sms else heads)
-    spare = target.sms // (queries // heads)  # SMs for each program
-    splits = min(max(power_of_two(spare + 1) // 2, 2), 64) if spare else 1
-    return KeyTiles(32 if splits >= 32 else 64, 8, 5, splits=splits, heads=heads)
+        return KeyTiles(64, 8, 5, heads=few if queries // few <= target.sms else many)
+    # In a tile too short for wgmma each warp reads every query, so few heads and few warps win.
+    is_copied_by_tma = target.tma and _suits_tma(problem) and not problem.fp8
+    if many <= 32 and is_copied_by_tma and 2 * queries // few <= target.sms:
+        return KeyTiles(64, 4, 5, splits=_wide_splits(queries // few, target), tma=True, heads=few)
+    splits = _wide_splits(queries // many, target)
+    return KeyTiles(32 if splits >= 32 else 64, 8, 5, splits=splits, heads=many)
+
+
+def _wide_splits(programs: int, target: Target) -> int:
+    spare = target.sms // programs  # SMs for each program
+    return min(max(power_of_two(spare + 1) // 2, 2), 64) if spare else 1
 
 
 def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
