@@ -14,6 +14,7 @@ from tests.support.experts import (
     by_head,
     check_routing,
     grouped_routing,
+    plain_routing,
     softmax_routing,
 )
 from tests.support.families import expert_config, greedy, random_prompts
@@ -46,7 +47,13 @@ def test_every_variant_with_the_routing_forced(width, inner, dtype, weight_forma
 
 @pytest.mark.parametrize(
     ("route", "experts", "picks"),
-    [(softmax_routing, 7, 3), (softmax_routing, 8, 1), (grouped_routing, 15, 3), (grouped_routing, 12, 4)],
+    [
+        (softmax_routing, 7, 3),
+        (softmax_routing, 8, 1),
+        (grouped_routing, 15, 3),
+        (grouped_routing, 12, 4),
+        (plain_routing, 12, 9),
+    ],
 )
 def test_routing_is_one_launch_and_picks_as_torch_does(route, experts, picks):
     check_routing(route, experts, picks, TARGETS["cpu"], (1, 128), (1, 70))

@@ -10,7 +10,7 @@ import soar
 from soar import LLM
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
-from tests.support.experts import ROUNDING, ForcedLayer, check_routing, grouped_routing, softmax_routing
+from tests.support.experts import ROUNDING, ForcedLayer, check_routing, grouped_routing, plain_routing, softmax_routing
 from tests.support.fp8 import publish
 from tests.support.gate import GATE, Sweep, failing
 from tests.support.variants import GROUPED, SMALL, every_variant
@@ -62,6 +62,7 @@ def test_every_variant_at_awkward_shapes(dtype, biased, hopper):
         (softmax_routing, 60, 4),
         (softmax_routing, 7, 1),
         (softmax_routing, 1025, 10),
+        (plain_routing, 12, 9),
         (partial(grouped_routing, groups=8), 256, 8),
         (grouped_routing, 15, 3),
     ],

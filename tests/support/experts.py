@@ -31,6 +31,12 @@ def softmax_routing(scores, experts, picks):
     return ids, f("div", chosen, ops.reduce("sum", chosen, picks, "float32"))
 
 
+def plain_routing(scores, experts, picks):
+    """Ranks the scores as they are, so that zeros of both signs tie."""
+    ids = ops.topk(scores, experts, picks)
+    return ids, f("sub", ops.gather(scores, ids, experts), ops.reduce("amax", scores, experts, "float32"))
+
+
 def grouped_routing(scores, experts, picks, groups=3):
     """As DeepSeek routes: only the two groups with the best two scores count. Each expert has a scale too."""
     scores = f("sigmoid", scores)
