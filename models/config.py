@@ -24,6 +24,7 @@ RUN_SETTINGS = (
     "_attn_implementation",
     "output_attentions",
     "output_hidden_states",
+    "output_router_logits",
     "return_dict",
 )
 ROPE_SECTIONS = ("rope_parameters", "rope_scaling")

@@ -22,6 +22,7 @@ from soar.runtime.graph import Node
 HALVES = (torch.float16, torch.bfloat16)
 LOOKUPS = frozenset({"embedding", "index"})
 MOVES = MOVEMENTS | COPIES | LOOKUPS | {"view_as", "gather", "slice_scatter", "select_scatter"}
+INDEXED = frozenset({"gather", "scatter", "indexed_linear"})  # their integers name places, and are never cast
 PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "indexed_linear", "attention"})
 SUMS = PRODUCTS | {"mean", "sum", "var", "softmax", "layer_norm", "rms_norm"}
 # The last bit of an operand can change their whole result.
@@ -93,6 +94,8 @@ class Precision:
             if isinstance(value, Node) and value.dtype == "float32" and _is_cast_by_its_readers(call):
                 return value  # a matmul stores it in the dtype that it multiplies in, and a lookup rounds its rows
             if isinstance(value, View) and source.meta.get("role") == "number" and call.name not in ROUND_NUMBERS:
+                return value
+            if isinstance(value, View) and call.name in INDEXED and not source.meta["val"].is_floating_point():
                 return value
             if isinstance(value, View | Node):
                 fits = source.meta["val"].dtype in (dtype, torch.bool)

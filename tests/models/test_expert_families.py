@@ -40,6 +40,19 @@ def test_routing_and_clamps_add_no_roundings_in_16_bits(name):
 
 
 @slow
+def test_ids_are_not_rounded_where_what_they_gather_is_compared():
+    graph = captured_graph(CausalLM(tiny_config("phimoe", **OTHER_ROUTERS["phimoe"]), "bfloat16"), "bfloat16")
+    assert {node.inputs[1].op for node in graph.nodes() if node.op in ("gather", "scatter")} == {"topk"}
+
+
+@slow
+def test_a_fine_tune_that_returns_its_routers_logits(tmp_path):
+    model = random_model(expert_config("mixtral", output_router_logits=True))
+    model.save_pretrained(tmp_path / "model")
+    assert_generates_like(model, soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu"), "cpu")
+
+
+@slow
 @pytest.mark.parametrize("stored", ["bfloat16", "float32"])
 def test_a_router_in_float32_keeps_its_bias_wide_and_its_matrix_as_stored(stored, tmp_path):
     random_model(expert_config("glm4_moe")).to(getattr(torch, stored)).save_pretrained(tmp_path / "model")
