@@ -35,6 +35,9 @@ def assemble(lm: PreTrainedModel, name: str, rule: WeightConverter, sources: Seq
     """Returns the parameters that a rule makes, of which `name` is the first. The sources are in natural order."""
     steps, first = [type(each).__name__ for each in rule.operations], sources[0]
     shape = tuple(lm.get_parameter_or_buffer(name).shape)
+    for key, _, tensor in sources:
+        if not tensor.shape or 0 in tensor.shape:
+            raise SoarError(f"{key} has shape {tensor.shape}, which cannot give {name}. {CHECK_CONFIG}")
     if STACK in steps:
         _check_experts(name, shape[0], rule, sources)
     elif repeated := _repeated(sources):

@@ -75,6 +75,7 @@ def test_experts_past_the_tenth_and_in_another_dtype_keep_their_places(model, te
         ({"3.down_proj": None, "12.down_proj": (64, 48)}, r"holds .*experts.12.down_proj.weight, but .* 12 experts"),
         ({"0.gate_proj": (47, 64)}, r"experts.0.gate_proj.weight has shape \(47, 64\), and the other experts"),
         ({f"{each}.down_proj": (48, 64) for each in range(12)}, r"down_proj has shape \(12, 48, 64\)"),
+        ({f"{each}.down_proj": (0,) for each in range(12)}, r"experts.0.down_proj.weight has shape \(0,\)"),
         ({"03.gate_proj": (48, 64)}, "holds an expert twice"),
         ({"0.side_proj": (48, 64)}, "side_proj.*would not use"),
     ],
