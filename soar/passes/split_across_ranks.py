@@ -91,7 +91,7 @@ def _projections(nodes: list[Node]) -> set[Node]:
     """Returns the matmuls that give attention its operands. One that reads a latent leaves that whole on every rank."""
     found = set[Node]()
     for node in reversed(nodes):
-        activations = [source for source in node.inputs if not source.is_static]
+        activations = [source for source in node.inputs if not source.is_static and source.width > 1]  # not a scale
         passes_on = node.traits.kind == "row" and (node.op in ("concat", "rotary") or len(activations) == 1)
         if node.op == "attention" or (node in found and passes_on):
             found.update(activations)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import soar
+from scripts import tiny_configs
 from soar import SoarError, ops, pipeline
 from soar.passes.fuse_norms import fuse_norms
 from soar.passes.merge_projections import merge_projections
@@ -152,6 +153,16 @@ def test_two_ranks_each_hold_half_of_every_expert(family, tmp_path, monkeypatch)
     experts = [node for node in Artifact(artifact).graph().nodes() if ops.is_indexed(node) and node.inputs[2].rows]
     shapes = {(node.inputs[1].width // node.attrs["experts"], node.inputs[1].shape[1]) for node in experts}
     assert shapes == {(48, 64), (64, 24)}
+
+
+@pytest.mark.slow
+def test_ranks_split_queries_that_are_scaled_by_their_position(tmp_path, monkeypatch):
+    monkeypatch.setattr(start, "_start_workers", workers_as_threads)
+    model = saved(tiny_configs.tiny_config("mistral4"), tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "split", target="cpu", tensor_parallel_size=2)
+    assert_generates_like(model, artifact, "cpu")
+    attention = [node for node in Artifact(artifact).graph().nodes() if node.op == "paged_attention"]
+    assert {node.width // node.attrs["value_size"] for node in attention} == {model.config.num_attention_heads // 2}
 
 
 def test_ranks_that_do_not_divide_an_expert_are_refused(tmp_path):
