@@ -16,6 +16,7 @@ class HeldPages:
 
     first: int  # the index of the earliest in the sequence
     pages: list[Page]
+    hit: list[Page]  # that it resumed from, the last first. A window moves on, but others may share the same prefix.
 
     @property
     def end(self) -> int:
@@ -56,7 +57,7 @@ class PagedGroup:
         self._pool.hold(pages)
         if hit % PAGE_TOKENS:
             self._pool.forget(pages[-1])  # since it is about to be filled further
-        allocation.held[self] = HeldPages(first, pages)
+        allocation.held[self] = HeldPages(first, pages, pages[::-1])
         for column, (array, stride) in enumerate(self._arrays):
             allocation.unsent.append((array, first, [page.blocks[column] * stride for page in pages]))
 
@@ -86,10 +87,13 @@ class PagedGroup:
         held = allocation.held[self]
         passed = self._table.first_page(position) - held.first
         self._pool.drop(held.pages[:passed])
+        self._pool.refresh(held.hit)
         del held.pages[:passed]
         held.first += passed
         assert self._table.window
         return (held.first + 1) * PAGE_TOKENS + self._table.window - 1
 
     def release(self, allocation: Allocation) -> None:
-        self._pool.drop(reversed(allocation.held.pop(self).pages))  # a prefix then outlasts its continuations
+        held = allocation.held.pop(self)
+        self._pool.drop(reversed(held.pages))  # a prefix then outlasts its continuations
+        self._pool.refresh(held.hit)

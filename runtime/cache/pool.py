@@ -57,6 +57,12 @@ class BlockPool:
             else:
                 self._blank += page.blocks
 
+    def refresh(self, pages: Iterable[Page]) -> None:
+        """Makes those of the pages that are idle the last to be evicted."""
+        for page in pages:
+            if page in self._idle:
+                self._idle.move_to_end(page)
+
     def remember(self, page: Page, prefix: Prefix) -> None:
         """Caches a page as the end of a prefix. If another of its group has the same content, that one stays."""
         if prefix.pages.setdefault(page.group, page) is page:

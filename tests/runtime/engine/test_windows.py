@@ -161,6 +161,12 @@ def test_pages_that_were_given_back_serve_a_shared_prompt_until_their_room_is_ne
     assert [hit(cache, system + [token] * 300) for token in range(6)] == [0, *[len(system)] * 5]
 
 
+def test_a_shared_prompt_outlasts_texts_that_each_pass_through_the_whole_pool():
+    cache, system = CacheManager(9, MIXED, True), random_tokens(random.Random(0), 3 * PAGE_TOKENS)
+    hit(cache, [*system, 0])
+    assert [hit(cache, system + [token] * 700) for token in range(4)] == [len(system)] * 4
+
+
 def test_a_hit_shortens_until_every_window_has_its_pages():
     cache, text = CacheManager(16, (Table(2), Table(100)), True), [7] * (8 * PAGE_TOKENS + 1)
     hit(cache, text)
