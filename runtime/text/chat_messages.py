@@ -77,7 +77,10 @@ def _is_part(item: Any) -> bool:
 def _read_part(part: Any, where: str) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    kind = str(part.get("type", "text")) if isinstance(part, Mapping) else ""
+    kind = ""
+    if isinstance(part, Mapping):  # as in vLLM, a part with no type is known by its keys
+        media = (key for key in map(str, part) if MEDIA_TYPE.fullmatch(key) and part.get(key))
+        kind = str(part.get("type", next(media, "text")))
     if MEDIA_TYPE.fullmatch(kind):
         raise SoarError(f"{where} has a part of type {kind}, which is not text. {ONLY_TEXT}")
     key = PART_KEYS.get(kind)

@@ -102,6 +102,8 @@ def test_a_chat_takes_text_and_refuses_other_media(gemma4):
         for role in "user", "tool":
             with pytest.raises(SoarError, match=f"part of type {kind}, .* only text, even for a multimodal model"):
                 llm.chat([asking({"type": kind, kind: "x"})[0] | {"role": role}])
+    with pytest.raises(SoarError, match="part of type image_url"):
+        llm.chat(asking({"text": "w7", "image_url": "x"}))
     with pytest.raises(SoarError, match="has images"):
         llm.chat([{"role": "user", "content": "w7", "images": ["x"]}])
 
@@ -114,7 +116,9 @@ def test_an_image_over_http_is_a_400(gemma4):
             server.http.post("/v1/chat/completions", json={"model": NAME, "messages": messages, "max_tokens": 2})
             for messages in (asking(image), asking())
         )
+        beside = server.http.post("/v1/completions", json={"prompt": "w7", "multi_modal_data": {"image": "x"}})
     assert (refused.status_code, served.status_code) == (400, 200)
+    assert beside.status_code == 400 and "multi_modal_data" in beside.text
     assert "messages[0] has a part of type image_url" in refused.json()["error"]["message"]
 
 
