@@ -101,7 +101,9 @@ class Listing:
             abridged = tuple(each.attrs.get("values") or each.attrs.get("columns") for each in own)
             equal[tuple(self._body(kernels, layer, entries[layer])), tuple(filter(None, abridged))].append(layer)
         return [
-            Block(layers, self.layers[layers[0]], [*self._entry_lines(layers, entries), *body])
+            Block(
+                layers, self.layers[layers[0]], [*self._entry_lines(layers, entries), *self._table_lines(layers), *body]
+            )
             for (body, _), layers in equal.items()
         ]
 
@@ -122,8 +124,15 @@ class Listing:
         for layer in layers:
             if entry := entries[layer]:
                 readers[self.name(entry, layer)].append(layer)
-        cases = [f"{name} in {spans(where)}" if len(readers) > 1 else name for name, where in readers.items()]
-        return [f"    %in = {'; '.join(cases)}"] if cases else []
+        return _definition("%in", readers)
+
+    def _table_lines(self, layers: list[int]) -> list[str]:
+        writers = defaultdict(list)
+        for layer in layers:
+            nodes = (node for kernel in self.layers[layer] for node in kernel if "table" in node.attrs)
+            if tables := dict.fromkeys(str(node.attrs["table"]) for node in nodes):
+                writers[" and ".join(tables)].append(layer)
+        return _definition("table", writers)
 
     def _body(self, kernels: Kernels, layer: Layer = None, entry: Node | None = None) -> Iterator[str]:
         for kernel in kernels:
@@ -137,8 +146,11 @@ class Listing:
         roles = ("ids", "shares")[: len(arguments) - 2] if ops.is_indexed(node) else node.attrs.get("extras", ())
         for place, role in enumerate(roles, len(arguments) - len(roles)):
             arguments[place] = f"{role}={arguments[place]}"
-        for key, value in node.attrs.items():
-            if value is not None and key != "extras":
+        settings = {key: value for key, value in node.attrs.items() if key != "extras"}
+        if layer is not None and settings.pop("table", None) is not None:  # it is all that sets many layers apart
+            arguments[1] = "slots[table]"
+        for key, value in settings.items():
+            if value is not None:
                 arguments.append(f"{key}={_relative(value, layer) if key == 'layer' else repr(value)}")
         home = self.home[node]
         module = node.module if home is None else with_layer(node.module, _relative(home, layer))
@@ -172,6 +184,13 @@ def picks_text(node: Node) -> str:
 
 def type_text(node: Node) -> str:
     return f"{STORED_DTYPES[node.dtype].triton_name}[{', '.join(map(str, node.shape))}]"
+
+
+def _definition(name: str, layers_by_value: dict[str, list[int]]) -> list[str]:
+    """Returns the line that says what a name stands for in each of some folded layers, if it stands for anything."""
+    is_alone = len(layers_by_value) == 1
+    cases = [value if is_alone else f"{value} in {spans(layers)}" for value, layers in layers_by_value.items()]
+    return [f"    {name} = {'; '.join(cases)}"] if cases else []
 
 
 def _relative(number: int, layer: Layer) -> str:

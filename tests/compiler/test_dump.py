@@ -117,6 +117,13 @@ def test_layers_that_alternate_fold_by_kind(tmp_path):
         assert text.count("window=5") == 1
 
 
+def test_layers_that_differ_only_in_their_block_table_fold(tmp_path):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    tiny_config("gemma2", num_hidden_layers=3, layer_types=kinds, sliding_window=5).save_pretrained(tmp_path / "model")
+    last = graphs(dump(tmp_path / "model", tmp_path, random_weights=True))[-1]
+    assert headings(last) == ["0-1", "2"] and "table = 0 in 0; 1 in 1" in last and "slots[table]" in last
+
+
 @pytest.mark.parametrize(
     "layer",
     [
