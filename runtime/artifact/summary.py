@@ -8,7 +8,7 @@ from typing import Any
 from soar.formats import format_of
 from soar.runtime.artifact.minimum_driver import MinimumDriver
 from soar.runtime.artifact.reader import Artifact
-from soar.runtime.cache.spec import PAGE_TOKENS, layers_in, page_bytes
+from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, layers_in, page_bytes
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import FP8
 
@@ -31,12 +31,13 @@ def describe(artifact: Artifact) -> dict[str, Any]:
     manifest, model = artifact.manifest, artifact.model
     packed = (node for node in _quantised(artifact) if format_of(node.attrs).is_packed)  # others show as their dtype
     formats = {node.inputs[0].attrs["name"]: node.attrs["format"] for node in packed}
+    layers = len(attention_layers(artifact.graph()))
     return {
         "format": manifest["soar_format"],
         "tools": manifest["tools"],
         "options": manifest["options"] | {"random_weights": bool(artifact.random_weights)},
         "model": {key: value for key, value in asdict(model).items() if key != "caches"}
-        | {"cache_dtypes": [spec.dtype for spec in model.caches], "layers": len(model.caches)}
+        | {"cache_dtypes": [spec.dtype for spec in model.caches], "layers": layers}
         | {"kv_bytes_per_token": page_bytes(model.caches) // PAGE_TOKENS},
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
         "targets": {target: _describe_target(artifact, target) for target in artifact.targets},

@@ -59,6 +59,11 @@ def cache_specs(graph: Graph) -> list[CacheSpec]:
     return [_spec(attrs, writes[layer]) for layer, attrs in sorted(layers.items())]
 
 
+def attention_layers(graph: Graph) -> list[int]:
+    """Returns the number of the cache that each attention layer reads. Several may share one."""
+    return [node.attrs["layer"] for node in graph.nodes() if node.op == "paged_attention"]
+
+
 def _spec(attention: dict[str, Any], write: Node) -> PagedKV:
     heads, head_size, value_size = attention["kv_heads"], attention["head_size"], attention["value_size"]
     return PagedKV(heads, head_size, value_size, write.dtype, attention["window"], write.attrs.get("table"))

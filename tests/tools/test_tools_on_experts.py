@@ -12,6 +12,7 @@ from scripts import tiny_configs
 from soar import SoarError, ops
 from soar.added_passes import runs_after
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.summary import describe
 from soar.runtime.backends import cuda
 from soar.tools.explain.cards import CARDS
 from soar.tools.explain.command import explain
@@ -138,7 +139,9 @@ def test_explain_counts_active_weights_in_a_format_and_on_each_rank(qwen):
     text = explain(str(qwen), CARDS["h100"], weight_format="fp8", tensor_parallel_size=2)
     total = random_model(expert_config("qwen3_moe", num_hidden_layers=1)).num_parameters()
     active = int(re.search(r"About ([\d,]+) of them are active", text)[1].replace(",", ""))
-    assert f"{total:,} parameters in fp8 and float32" in text and active == pytest.approx(total - 4 * 3 * 48 * 64, 0.02)
+    assert f"{total:,} parameters in fp8 and float32" in text and active == pytest.approx(
+        total - 4 * 3 * 48 * 64, 0.002
+    )
     assert "matmul 24 -> 64 by 3 of 7 experts, summed" in text and "indexed_matvec: rows 1" in text
     assert re.search(r"\n +8 +6.9 .* ms a step", text)
     assert "soar serve artifact " in text and text.endswith("--weight-format fp8 --tensor-parallel-size 2")
@@ -154,6 +157,14 @@ def test_explain_counts_the_layers_that_share_a_cache(tmp_path):
         return re.search(r"\d+ layers, context", text)[0], re.search(r"and .* of KV", text)[0]
 
     assert figures() == figures(num_kv_shared_layers=0)
+
+
+@slow
+def test_inspect_and_verify_count_the_layers_that_share_a_cache(saved, verify, tmp_path):
+    folder, layers = saved("gemma4_text:shared"), expert_config("gemma4_text:shared").num_hidden_layers
+    artifact = Artifact(soar.compile(folder, tmp_path / "artifact", target=FEW))
+    assert len(artifact.model.caches) < layers == describe(artifact)["model"]["layers"]
+    assert f"layers: {layers};" in verify(folder)[1]
 
 
 def test_a_dump_names_the_ids_and_the_shares(artifact):

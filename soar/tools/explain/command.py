@@ -8,6 +8,7 @@ from soar import model_sources, pipeline
 from soar.compiler import check_split
 from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
+from soar.runtime.cache.spec import attention_layers
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
@@ -16,7 +17,7 @@ from soar.runtime.progress import progress
 from soar.targets import TARGETS
 from soar.tools.explain import advice
 from soar.tools.explain.cards import CARDS, GPU_TARGETS, Card
-from soar.tools.explain.experts import active_share
+from soar.tools.explain.experts import idle_parameters
 from soar.tools.explain.fusions import Notes, kernel_lines, schedule_lines, unfused_lines
 from soar.tools.explain.sizing import MOST_SEQUENCES, ServingLoad, Sizing
 
@@ -101,12 +102,11 @@ def _load(model: ModelInfo, context: int | None, concurrency: int) -> ServingLoa
 
 def _headline(model: ModelInfo, graph: Graph) -> Iterator[str]:
     formats = dict.fromkeys(node.attrs["format"] for node in graph.nodes() if node.op == "dequantise")
-    layers = sum(node.op == "paged_attention" for node in graph.nodes())  # several may share a cache
     yield (
         f"{model.model_type}: {model.parameters:,} parameters in {' and '.join([*formats, model.dtype])}, "
-        f"{layers} layers, context up to {model.max_length:,}"
+        f"{len(attention_layers(graph))} layers, context up to {model.max_length:,}"
     )
-    if (share := active_share(graph)) < 1:
-        yield f"About {float(f'{share * model.parameters:.3g}'):,.0f} of them are active for a token."
+    if idle := idle_parameters(graph, model.ranks):
+        yield f"About {float(f'{model.parameters - idle:.3g}'):,.0f} of them are active for a token."
     if model.ranks > 1:
         yield f"Kernels, memory and bytes are those of each of {model.ranks} ranks. Limits leave out the collectives."

@@ -28,9 +28,11 @@ def routed_weights(graph: Graph) -> dict[Node, Routing]:
     }
 
 
-def active_share(graph: Graph) -> float:
-    """Returns the share of the parameters that one token uses. By convention that counts the whole embedding."""
-    stacks, computed = routed_weights(graph), (node for node in graph.nodes() if not node.is_static)
-    weights = {source for node in computed for source in node.inputs if source.op in ("weight", "dequantise")}
-    active = sum(math.prod(each.shape) * (stacks[each].share(1) if each in stacks else 1) for each in weights)
-    return active / sum(math.prod(each.shape) for each in weights)
+def idle_parameters(graph: Graph, ranks: int) -> float:
+    """Returns the parameters of the experts that a token does not pick, on all ranks together."""
+    users, idle = graph.users(), 0.0
+    for ids, matmuls in routed_matmuls(graph.nodes()).items():
+        is_split = any(user.op == "all_reduce" for matmul in matmuls for user in users[matmul])
+        parameters = sum(math.prod(matmul.inputs[1].shape) for matmul in matmuls) * (ranks if is_split else 1)
+        idle += parameters * (1 - Routing(ids.width, matmuls[0].attrs["experts"]).share(1))
+    return idle

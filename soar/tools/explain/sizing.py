@@ -10,7 +10,7 @@ from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.cuda import GRAPH_RESERVE
 from soar.runtime.backends.weights import ALIGNMENT
 from soar.runtime.cache.layout import PoolLayout
-from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
@@ -51,7 +51,7 @@ class Sizing:
             for node in weights
         }
         self._multiplied = [node for node in weights if any(each.op != "lookup" for each in readers[node])]
-        self._attended = [model.caches[node.attrs["layer"]] for node in users if node.op == "paged_attention"]
+        self._attended = [model.caches[layer] for layer in attention_layers(graph)]
         self.stacks = routed_weights(graph)
         self.needs_fp8 = any(node.dtype == FP8 for node in users)
 

@@ -108,7 +108,8 @@ def _oracle(folder: ModelFolder, info: ModelInfo, tokens: int, scratch: Path) ->
         raise SoarError(f"This needs about {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free. Try --layers 2.")
     export_text(folder, scratch)
     texts = two_texts(scratch, info, tokens)
-    print(f"{info.model_type} in {info.dtype}; layers: {len(info.caches)}; tokens: {sum(map(len, texts))}")
+    layers = folder.config.get_text_config().num_hidden_layers
+    print(f"{info.model_type} in {info.dtype}; layers: {layers}; tokens: {sum(map(len, texts))}")
     with progress("Running transformers"), tempfile.TemporaryDirectory(prefix="soar-") as copy:
         return Oracle(with_plain_index(dequantised(folder, Path(copy)), Path(copy)), info.dtype, texts)
 
