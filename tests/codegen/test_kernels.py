@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.graph import Graph
 from soar.targets import TARGETS
-from tests.support.families import FAMILIES, tiny_config
+from tests.support.families import EXPERT_FAMILIES, FAMILIES, expert_config, tiny_config
 from tests.support.gate import GATE, Sweep, failing
 from tests.support.paths import CONFIGS, ROOT
 from tests.support.sampling_kernels import SETTINGS, compare_with_reference
@@ -125,15 +126,16 @@ def test_every_variant_builds_for_sm90(tiny, tmp_path):
     assert {kernel.hidden_pointers for kernel in kernels.values()} == {2}
 
 
-@pytest.mark.parametrize(("family", "weight_format"), [("llama", "fp8"), ("olmo", "auto")])
+@pytest.mark.parametrize(("family", "weight_format"), [("llama", "fp8"), ("olmo", "auto"), ("gpt_oss", "auto")])
 def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_format, tmp_path, monkeypatch):
     """Triton lets a product whose first operand is in registers do that, and a GPU then gives wrong results."""
     monkeypatch.setattr(SpecialisedMatmul, "declines", lambda *_: "in Gluon, the template itself waits")
-    tiny_config(family, hidden_size=512, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    config = expert_config if family in EXPERT_FAMILIES else partial(tiny_config, num_hidden_layers=1)
+    config(family, hidden_size=512, dtype="bfloat16").save_pretrained(tmp_path / "model")
     options = {"target": "cpu", "random_weights": True, "weight_format": weight_format}
     graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()
     sources = pipeline.plan(graph, replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(512,))).sources
-    source = next(each for each in sources if each.function == "matmul_silu")
+    source = next(each for each in sources if re.search("matmul.*(silu|sigmoid)", each.function))
     (tmp_path / "kernel.py").write_text(source.text)
     kernel = runpy.run_path(str(tmp_path / "kernel.py"))[source.function]
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(source.types) if kind.startswith("*")}
