@@ -22,9 +22,10 @@ pytestmark = pytest.mark.gpu
 
 LIMITS = {"kv_cache_tokens": 16384, "max_num_batched_tokens": 512}
 ENDLESS = """
-import sys
+import signal, sys
 from soar import LLM, SamplingParams
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it ignored
 llm = LLM(sys.argv[1], resident=True, kv_cache_tokens=16384, max_num_batched_tokens=512)
 while True:
     try:
