@@ -18,11 +18,11 @@ from soar.models.text import export_text
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
 from soar.planning.executable import Executable, build
-from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
+from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, host_memory
 from soar.runtime.phases import Phases
@@ -62,11 +62,11 @@ def verify(model: str | os.PathLike[str], **keywords: Any) -> int:
     if is_artifact(model):
         raise SoarError(f"{model} is an artifact, which transformers cannot run. Give the model that it was made from.")
     whole = open_model(model, revision=options.revision, download_dir=options.download_dir)
-    folder, info = _cut(whole, checks.layers, options.dtype)
+    folder, plain = _cut(whole, checks.layers, options.dtype)
     findings = Findings()
     try:
         with tempfile.TemporaryDirectory(prefix="soar-") as scratch:
-            oracle = _oracle(folder, info, checks.tokens, Path(scratch))
+            oracle = _oracle(folder, plain, checks.tokens, Path(scratch))
             findings.heading("Passes: the logit error against transformers, both in float32")
             optimised = check_passes(folder, options, oracle, findings)
             _check_plans(optimised, _subjects(optimised, targets, files), oracle, Path(scratch), findings)
@@ -90,25 +90,25 @@ def _targets(given: Iterable[str | Target]) -> list[Target]:
     return resolve_targets(["cpu" if isinstance(gpu, str) or gpu.target not in TARGETS else gpu.target, *given])
 
 
-def _cut(whole: ModelFolder, layers: int | None, dtype: str) -> tuple[ModelFolder, ModelInfo]:
+def _cut(whole: ModelFolder, layers: int | None, dtype: str) -> tuple[ModelFolder, model_sources.Optimised]:
     """Compiles it once with no optional pass, for its sizes, and so that it is refused before its weights are read."""
     folder = first_layers(whole, layers) if layers else whole
     try:
         return folder, model_sources.from_model(
             folder, CompileOptions(dtype=dtype, disable_pass=pipeline.OPTIONAL_PASSES), Dump(None)
-        ).info
+        )
     except SoarError as error:
         if folder is whole:
             raise
         raise SoarError(f"{error} If the whole model compiles, it cannot be cut so: leave out --layers.") from error
 
 
-def _oracle(folder: ModelFolder, info: ModelInfo, tokens: int, scratch: Path) -> Oracle:
+def _oracle(folder: ModelFolder, model: model_sources.Optimised, tokens: int, scratch: Path) -> Oracle:
+    info, layers = model.info, len(attention_layers(model.graph))
     if (needed := info.parameters * BYTES_A_PARAMETER) > (free := host_memory()[1]):
         raise SoarError(f"This needs about {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free. Try --layers 2.")
     export_text(folder, scratch)
     texts = two_texts(scratch, info, tokens)
-    layers = folder.config.get_text_config().num_hidden_layers
     print(f"{info.model_type} in {info.dtype}; layers: {layers}; tokens: {sum(map(len, texts))}")
     with progress("Running transformers"), tempfile.TemporaryDirectory(prefix="soar-") as copy:
         return Oracle(with_plain_index(dequantised(folder, Path(copy)), Path(copy)), info.dtype, texts)
