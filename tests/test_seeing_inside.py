@@ -44,6 +44,7 @@ def here(tmp_path, monkeypatch):
     monkeypatch.setattr(logging.getLogger("soar"), "handlers", [])  # the command sets them for its whole process
 
 
+@pytest.mark.slow
 def test_the_examples(here):
     explained, _, summary = map(run, blocks("sh")[0].splitlines())
     shown, graph = blocks("text")

@@ -108,6 +108,7 @@ def test_greedy_tokens_on_the_cpu(family, tiny, any_number_of_exceptions, tmp_pa
     assert result.outputs[0].token_ids == greedy(model, prompt, 20)
 
 
+@pytest.mark.slow
 def test_every_variant_passes_the_gate(any_number_of_exceptions, tmp_path):
     """At widths that few tiles divide, and with more exceptions in a tile than a kernel takes at once."""
     config = tiny_config("qwen2", hidden_size=192, num_attention_heads=6, intermediate_size=64, num_hidden_layers=1)

@@ -133,6 +133,7 @@ def test_a_published_checkpoint_keeps_its_own_scales(block, tiny, tmp_path):
     assert sum(each.dtype == "float8_e4m3fn" for each in llm.artifact.tensors().values()) == 8
 
 
+@pytest.mark.slow
 def test_every_variant_with_scales_by_block(tmp_path):
     config = tiny_config("llama", hidden_size=96, intermediate_size=160, head_dim=16, num_hidden_layers=1)
     model = publish(random_model(config), tmp_path / "model", (16, 32))

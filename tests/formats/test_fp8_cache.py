@@ -62,9 +62,8 @@ def test_greedy_tokens_on_the_cpu_with_every_layer_in_fp8(family, tmp_path):
     assert layers_in(llm.artifact.model.caches, "float8_e4m3fn") == [0, 1]
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype"), [("qwen2", "bfloat16"), *(pytest.param(f, "float16", marks=slow) for f in ("llama", "gemma2"))]
-)
+@slow
+@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "bfloat16"), ("llama", "float16"), ("gemma2", "float16")])
 def test_every_variant_passes_the_gate_at_awkward_shapes(family, dtype, tmp_path):
     model = saved(
         tiny_config(family, **AWKWARD[family] | {"num_hidden_layers": 1, "max_window_layers": 0}), tmp_path / "model"
