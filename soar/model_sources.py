@@ -35,6 +35,7 @@ from soar.passes.recipes import Checkpoint
 from soar.passes.rewrite import Report
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
 from soar.runtime.cache.spec import cache_specs
+from soar.runtime.cache.state_spec import state_specs
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
 from soar.runtime.disk_cache.pruning import prune
@@ -178,7 +179,8 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, op
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
     sizes = {name.removesuffix(CODES): math.prod(shape) for name, shape in weights.items() if not name.endswith(SCALES)}
     parameters = sum(sizes.values())
-    return ModelInfo(name, dtype, vocab_size, length, parameters, cache_specs(graph), options.tensor_parallel_size or 1)
+    ranks = options.tensor_parallel_size or 1
+    return ModelInfo(name, dtype, vocab_size, length, parameters, cache_specs(graph), ranks, state_specs(graph))
 
 
 def _write_files(

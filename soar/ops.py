@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -254,6 +255,43 @@ def paged_attention(whole: Node, keys: Node, values: Node) -> Node:
     """
     inputs = [whole.inputs[0], keys, values, *whole.extras.values()]
     return Node("paged_attention", inputs, whole.shape, whole.dtype, whole.attrs | {"layer": keys.attrs["layer"]})
+
+
+def causal_conv(x: Node, taps: Node, dilation: int, dtype: str) -> Node:
+    """Each column of x, summed over its own latest tokens, which lie `dilation` apart. Before the first are zeros.
+
+    `taps` is a static vector [tokens, columns] of their factors, the oldest token's first.
+    """
+    assert taps.is_static and taps.width % x.width == 0
+    return Node("causal_conv", [x, taps], x.shape, dtype, {"dilation": dilation})
+
+
+class Recurrence(NamedTuple):
+    """The attributes of a `recurrence`."""
+
+    key_size: int
+    value_size: int
+    decay_per: Literal["head", "key", "value"]  # what has a column of the decay to itself, within each head
+    delta: bool  # whether an update is only what the state does not yet predict
+    scale: float = 1.0  # of the queries
+    eps: float | None = None  # with one, each query and key is first divided by sqrt(its sum of squares + eps)
+
+
+def recurrence(q: Node, k: Node, v: Node, log_decay: Node, form: Recurrence, dtype: str, **extras: Node) -> Node:
+    """Carries a state S [keys, values] for each head through a sequence. It starts as zeros, and each token does:
+
+        S = exp(log_decay * rates) * S
+        S += outer(k, beta * (v - k @ S if delta else v))
+        result = scale * q @ S
+
+    Neighbouring heads may share their queries and keys. The `extras` are 1 if they are left out: `beta` has a column
+    for each head, and `rates` is a static vector [heads, keys, values].
+    """
+    heads = v.width // form.value_size
+    assert q.width == k.width and heads % (k.width // form.key_size) == 0
+    assert log_decay.width == heads * {"head": 1, "key": form.key_size, "value": form.value_size}[form.decay_per]
+    attrs = form._asdict() | {"extras": tuple(extras)}
+    return Node("recurrence", [q, k, v, log_decay, *extras.values()], v.shape, dtype, attrs)
 
 
 def transpose_heads(matrix: Node, heads: int) -> Node:

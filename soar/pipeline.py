@@ -22,6 +22,7 @@ from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
 from soar.passes.narrow_routers import narrow_routers
+from soar.passes.number_states import number_states
 from soar.passes.pack_weights import pack_weights
 from soar.passes.page_attention import page_attention
 from soar.passes.pick_rows_early import pick_rows_early
@@ -83,6 +84,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(merge_projections, when=can_repack, published=weights.published),
         _optional(interleave_weights, when=can_repack),
         _required(page_attention),
+        _required(number_states),
         _required(inline_weight_arithmetic, when=not can_repack),
         _required(pack_weights),
         _optional(fuse_norms),

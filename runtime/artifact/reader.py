@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,6 +17,7 @@ from soar.runtime.artifact.minimum_driver import MANIFEST_KEY, MinimumDriver
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.cache.spec import CacheSpec, layers_in
+from soar.runtime.cache.state_spec import StateSpec, state_from_json
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import FP8
@@ -50,6 +51,7 @@ class ModelInfo:
     parameters: int
     caches: list[CacheSpec]  # by layer
     ranks: int = 1
+    states: list[StateSpec] = field(default_factory=list)  # of its convolutions and recurrences
 
     def weight_files(self) -> list[str]:
         """Returns the name of each rank's file of weights."""
@@ -57,7 +59,8 @@ class ModelInfo:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "ModelInfo":
-        return replace(cls(**data), caches=[CacheSpec(**each) for each in data["caches"]])
+        caches = [CacheSpec(**each) for each in data["caches"]]
+        return replace(cls(**data), caches=caches, states=[state_from_json(each) for each in data.get("states", ())])
 
 
 def is_artifact(path: str | os.PathLike[str]) -> bool:

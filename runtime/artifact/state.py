@@ -41,6 +41,13 @@ class Span(IntEnum):
     OFFSET = 3  # the first token's row in the step
 
 
+class Piece(IntEnum):
+    """The tokens of a prefill run that lie in one page. A run itself has the fields of a Span."""
+
+    RUN = 0  # its number among the step's prefill runs
+    PAGE = 1
+
+
 class Sample(IntEnum):
     """What to do with one row of logits."""
 
@@ -101,7 +108,17 @@ def mask_words(vocab_size: int) -> int:
 class StateLayout:
     """Where each array lies, for the limits that an engine was started with."""
 
-    def __init__(self, max_seqs: int, max_length: int, max_tokens: int, tables: Sequence[Table] = ONE_TABLE) -> None:
+    def __init__(
+        self,
+        max_seqs: int,
+        max_length: int,
+        max_tokens: int,
+        tables: Sequence[Table] = ONE_TABLE,
+        has_states: bool = False,
+        max_draft: int = 0,
+    ) -> None:
+        """`max_draft` is the most tokens that a model with states may have to take back."""
+        self.has_states, self.max_draft = has_states, max_draft
         self.max_seqs, self.max_length, self.max_tokens = max_seqs, max_length, max_tokens
         self.max_pages, self.tables = pages_for(max_length), tables
         numbers = range(len(tables))
@@ -121,6 +138,15 @@ class StateLayout:
             **{table_array("block_tables", table): (max_seqs, self.max_pages) for table in numbers},
             "history": (max_seqs, max_length),
         }
+        if has_states:
+            self.shapes |= {
+                "decode_runs": (max_seqs, len(Span)),
+                "prefill_runs": (max_seqs, len(Span)),
+                "prefill_pieces": (max_tokens, len(Piece)),
+                **{f"{name}_count": (1,) for name in ("decode_runs", "prefill_runs", "prefill_pieces")},
+                "first_guesses": (max_seqs,),  # the position from which a draft model's tokens are guesses, or 0
+                "state_slots": (max_seqs, self.max_pages),
+            }
         self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}
         self.offsets, self.words = {}, 0
         for name, shape in self.shapes.items():
@@ -135,7 +161,7 @@ class StateLayout:
     def numbers(self) -> dict[str, int]:
         """The sizes that kernels take as arguments. The last two lead from one table's array to the next's."""
         strides = {"table_words": _aligned(self.max_seqs * self.max_pages), "slot_words": _aligned(self.max_tokens)}
-        return {"max_length": self.max_length, "max_pages": self.max_pages} | strides
+        return {"max_length": self.max_length, "max_pages": self.max_pages, "max_draft": self.max_draft} | strides
 
     def index(self, name: str, row: int = 0) -> int:
         """Returns the first word of a row of an array."""

@@ -1,7 +1,7 @@
 """The graph that passes rewrite, artifacts store and the CPU backend runs.
 
-An activation is a matrix with a row for each token, and every op but attention works on each row alone. A graph's
-inputs and outputs have names, by which its caller binds them. `op_table` lists the ops.
+An activation is a matrix with a row for each token, and only attention, `causal_conv` and `recurrence` read other
+rows than their own. A graph's inputs and outputs have names, by which its caller binds them. `op_table` lists the ops.
 """
 
 from collections import defaultdict

@@ -24,7 +24,8 @@ class Op(NamedTuple):
     inlines: bool = False  # whether a row kernel may compute it inside its reader, and store nothing
     keeps_integers: bool = False  # whether it takes integers as they are. Other ops convert them to float32.
     in_place: bool = False  # whether its result overwrites its first input
-    uses_cache: bool = False  # whether it reads or writes what outlasts a step
+    uses_cache: bool = False  # whether it reads or writes the KV pool
+    keeps_state: bool = False  # whether it carries a state from each token of a sequence to the next
 
 
 OPS = {
@@ -54,6 +55,8 @@ OPS = {
     "linear": Op("core"),
     "attention": Op("core"),  # until `page_attention` replaces it
     "paged_attention": Op("core", uses_cache=True),
+    "causal_conv": Op("core", keeps_state=True),
+    "recurrence": Op("core", keeps_state=True),
     "broadcast": Op("collective", keeps_integers=True, in_place=True),
     "all_reduce": Op("collective", keeps_integers=True, in_place=True),
     "all_gather": Op("collective", keeps_integers=True),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from soar.formats import format_of
-from soar.runtime.graph import Graph, Node
+from soar.runtime.graph import Graph, Node, recurrent
 from soar.runtime.graph.pointwise import POINTWISE
 
 Operation = Callable[..., Tensor]
@@ -19,12 +20,18 @@ FEW_ROWS = 32  # up to which BLAS is faster with the weights on the left
 
 
 class Cache(Protocol):
-    """The KV pool, as the two ops that touch it see it."""
+    """What a step's sequences keep between steps, as the ops that touch it see it."""
 
     def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor: ...
 
     def attend(self, node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
         """Runs `attend` on each sequence. `keys` and `values` are what `write` returned in this step."""
+
+    def convolve(self, node: Node, x: Tensor, taps: Tensor) -> Tensor:
+        """Runs `recurrent.convolve` on each sequence."""
+
+    def recur(self, node: Node, operands: recurrent.Operands, rates: Tensor | None) -> Tensor:
+        """Runs `recurrent.recur` on each sequence."""
 
 
 class Collectives(Protocol):
@@ -53,6 +60,13 @@ class WholeSequences:
         lengths = self._lengths
         sequences = zip(queries.split(lengths), keys.split(lengths, 1), values.split(lengths, 1), strict=True)
         return torch.cat([attend(node, *sequence, sinks) for sequence in sequences])
+
+    def convolve(self, node: Node, x: Tensor, taps: Tensor) -> Tensor:
+        return torch.cat([recurrent.convolve(node, x[:0], rows, taps) for rows in x.split(self._lengths)])
+
+    def recur(self, node: Node, operands: recurrent.Operands, rates: Tensor | None) -> Tensor:
+        sequences = (operands.rows(slice(*rows)) for rows in pairwise([0, *accumulate(self._lengths)]))
+        return torch.cat([recurrent.recur(node, None, sequence, rates)[0] for sequence in sequences])
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -161,6 +175,18 @@ def paged_attention(node: Node, cache: Cache, queries: Tensor, keys: Tensor, val
     return scaled(attended, "value_size", "value_scale").flatten(1)
 
 
+def causal_conv(node: Node, cache: Cache | None, x: Tensor, taps: Tensor) -> Tensor:
+    return (cache or WholeSequences([len(x)])).convolve(node, x, taps)
+
+
+def recurrence(
+    node: Node, cache: Cache | None, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, *rest: Tensor
+) -> Tensor:
+    extras = dict(zip(node.extras, rest, strict=True))
+    operands = recurrent.operands_of(node, q, k, v, decay, extras.get("beta"))
+    return (cache or WholeSequences([len(q)])).recur(node, operands, extras.get("rates"))
+
+
 REFERENCES: dict[str, Operation] = {
     "constant": lambda node: torch.tensor(node.attrs["values"], dtype=torch.float32, device="cpu"),
     "lookup": lambda node, table, index: table[index].flatten(1),
@@ -183,6 +209,8 @@ REFERENCES: dict[str, Operation] = {
     "attention": attention,
     "write_kv": write_kv,
     "paged_attention": paged_attention,
+    "causal_conv": causal_conv,
+    "recurrence": recurrence,
 }
 
 
@@ -201,8 +229,8 @@ def _operation(node: Node, cache: Cache | None, group: Collectives | None) -> Op
         function = POINTWISE[node.op]
         compute = partial(attrgetter(function.torch)(torch), **dict(function.options))
         return lambda *operands: compute(*operands).float()
-    if node.traits.uses_cache:
-        assert cache is not None
+    if node.traits.uses_cache or node.traits.keeps_state:
+        assert cache is not None or node.traits.keeps_state  # then its rows are one whole sequence
         return partial(REFERENCES[node.op], node, cache)
     if node.traits.kind == "collective":
         return getattr(group, node.op)
