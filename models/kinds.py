@@ -19,6 +19,7 @@ from soar.runtime.errors import SoarError
 WHAT_RUNS = "SOAR runs the causal language models of transformers, and its multimodal ones on text."
 OTHER_MEDIA = "vision|image|video|audio|vq"  # in the names of a config's sections
 RECURRENT_LAYERS = frozenset({"linear_attention", "conv", "hybrid", "hybrid_sliding"})
+STATE_FUNCTION = "causal_conv1d_fn"  # which every model has that carries its state by transformers' shared functions
 
 
 def check_kind(config: PreTrainedConfig, name: str) -> None:
@@ -77,9 +78,14 @@ def _kind_of_config(config: PreTrainedConfig) -> str | None:
 def _kind_of_structure(lm: PreTrainedModel) -> str | None:
     inside = set(text_model(lm).modules())
     modules = {path: module for path, module in lm.named_modules() if module in inside}
+    sources = [vars(sys.modules[type(module).__module__]) for module in inside]
+    if any(STATE_FUNCTION in source for source in sources):
+        return None  # it may have no attention and no positions, so only lowering can judge it
     if place := _recurrence(lm.config.get_text_config(decoder=True), modules):
-        return f"is a state-space or recurrent model, with more than keys and values to keep in {place}"
-    if not any(hasattr(sys.modules[type(module).__module__], "ALL_ATTENTION_FUNCTIONS") for module in inside):
+        return (
+            f"carries a state by code of its own in {place}, and not by the functions that transformers' models share"
+        )
+    if not any("ALL_ATTENTION_FUNCTIONS" in source for source in sources):
         paths = (path for path, module in modules.items() if type(module).__name__.endswith("Attention"))
         return f"attends outside transformers' attention interface, in {next(paths, 'its layers')}"
     if "position_ids" not in inspect.signature(lm.forward).parameters:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from soar import ops
-from soar.frontend import filling, lookups, masks, routing
+from soar.frontend import filling, lookups, masks, routing, stateful
 from soar.frontend.complex_numbers import Complex, lower_complex
 from soar.frontend.traced import FLOATS, RowCount, TracedOp, as_view
 from soar.frontend.views import SAMPLE_TOKENS, Unsupported, View, layout, share_source
@@ -18,7 +18,7 @@ from soar.runtime.graph import TOKENS, Node
 from soar.runtime.graph.pointwise import POINTWISE
 
 # The movements that may be given the number of tokens. To any other, it would be a place to read from.
-SHAPINGS = frozenset({"view", "_unsafe_view", "reshape", "unflatten", "expand", "repeat", "slice"})
+SHAPINGS = frozenset({"view", "_unsafe_view", "reshape", "unflatten", "expand", "repeat", "slice", "tensor_split"})
 TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
 # Not roll: one by the sample's number of tokens would seem to move nothing.
 MOVEMENTS = frozenset(
@@ -27,12 +27,19 @@ MOVEMENTS = frozenset(
 )
 # They change no value here: soar.frontend.precision adds the rounding of a cast.
 COPIES = frozenset({"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"})
+# They do the same to each place along the token axis, so it may be folded.
+ROW_BLIND = frozenset(
+    {*MOVEMENTS, *COPIES, *POINTWISE, "view_as", "rsub", "pow", "clamp"}
+    | {"mean", "sum", "amax", "var", "layer_norm", "rms_norm"}
+)
 POWERS = {1: [], 2: ["square"], 0.5: ["sqrt"], -0.5: ["rsqrt"], -1: ["reciprocal"], 4: ["square", "square"]}
 UNKNOWN = "is not an op that SOAR knows to work on each token alone"
 
 
 def lower_call(call: TracedOp) -> Any:
     """Returns what an op becomes: a View, a matrix, a constant, a RowCount, or a list of those."""
+    if call.name not in ROW_BLIND and any(isinstance(each, View) and each.is_folded for each in call.leaves()):
+        raise Unsupported("takes the parts of a token for tokens of their own")
     if call.name == "sym_size":
         return RowCount()
     if "empty" in call.name and not (call.name in filling.EMPTIES and call.has(View)):
@@ -278,6 +285,7 @@ LOWERINGS: dict[str, Callable[[TracedOp], Any]] = {
     **lookups.LOWERINGS,
     **masks.LOWERINGS,
     **routing.LOWERINGS,
+    **stateful.LOWERINGS,
     "add": _add,
     "rsub": _subtract_from,
     "pow": _power,

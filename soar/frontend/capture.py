@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 
 from soar.frontend.origins import short_path
+from soar.frontend.replacing import standing_in
 from soar.runtime.errors import SoarError
 
 
@@ -68,7 +69,7 @@ def capture(model: torch.nn.Module, device: str = "meta") -> ExportedProgram:
     examples = tuple(torch.zeros(shape, dtype=torch.long, device=device) for shape in [(1, 7), (1, 7), (3,)])
     tokens, logit_rows = Dim("T", min=1), Dim("R", min=1)
     try:
-        with torch.no_grad(), _quiet(), _no_collection():
+        with torch.no_grad(), _quiet(), _no_collection(), standing_in(model):
             return torch.export.export(
                 model, examples, dynamic_shapes=({1: tokens}, {1: tokens}, {0: logit_rows}), strict=True
             )

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from soar import ops
-from soar.frontend import aten, capture
+from soar.frontend import aten, capture, replacing, stateful
 from soar.frontend.experts import is_indexed_linear
 from soar.frontend.filling import UNWRITTEN
 from soar.frontend.in_place import changes_others, functionalise
@@ -28,9 +28,10 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
 
     `buffers` has the values that no checkpoint holds. `prefix` is dropped from the names of weights and modules.
     """
+    _check_stand_ins(program.graph, prefix)
     functionalise(program.graph)
     *nodes, output = _live_nodes(program.graph)
-    if not any(capture.is_attention(traced) for traced in nodes):
+    if not any(capture.is_attention(traced) or stateful.keeps_state(traced) for traced in nodes):
         raise _refusal("the model", "has no layer that uses transformers' attention interface or soar.attention")
     stored = {spec.arg.name: spec for spec in program.graph_signature.input_specs if spec.target}
     given = [traced for traced in program.graph.find_nodes(op="placeholder") if traced.name not in stored]
@@ -42,7 +43,7 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
     is_narrow = bool(weights) and max(weights, key=Tensor.numel).dtype in HALVES
     precision = Precision(nodes, given, {weight.dtype for weight in weights if is_narrow})
     for traced in (traced for traced in nodes if traced not in given):
-        module = f"{_module_path(traced)}.".removeprefix(prefix).removesuffix(".")
+        module = _module_path(traced, prefix)
         try:
             if traced.name in stored:
                 where = str(stored[traced.name].target).removeprefix(prefix)
@@ -56,6 +57,16 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
         if isinstance(values[traced], View):
             attribute(values[traced].node, module, source_lines(traced))
     return _finish(values[output.all_input_nodes[0]])
+
+
+def _check_stand_ins(graph: fx.Graph, prefix: str) -> None:
+    passed: set[str] = set()
+    for marker in replacing.markers(graph):
+        where = f"{replacing.function_name(marker)} in {_module_path(marker, prefix) or 'the model'}"
+        try:
+            replacing.check_and_remove(marker, passed)
+        except Unsupported as reason:
+            raise _refusal(where, reason) from None
 
 
 def _refusal(where: str, reason: object) -> SoarError:
@@ -119,10 +130,10 @@ def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precisio
     return precision.lower(call)
 
 
-def _module_path(traced: fx.Node) -> str:
+def _module_path(traced: fx.Node, prefix: str) -> str:
     """Returns the op's innermost module of the model. One reached through a global, as G['name'], is not part of it."""
     paths = [path for path, _ in traced.meta.get("nn_module_stack", {}).values() if "[" not in path]
-    return paths[-1] if paths else ""
+    return f"{paths[-1]}.".removeprefix(prefix).removesuffix(".") if paths else ""
 
 
 def attribute(node: Node, module: str, lines: tuple[str, ...]) -> None:

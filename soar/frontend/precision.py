@@ -23,7 +23,7 @@ HALVES = (torch.float16, torch.bfloat16)
 LOOKUPS = frozenset({"embedding", "index"})
 MOVES = MOVEMENTS | COPIES | LOOKUPS | {"view_as", "gather", "slice_scatter", "select_scatter"}
 INDEXED = frozenset({"gather", "scatter", "indexed_linear"})  # their integers name places, and are never cast
-PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "indexed_linear", "attention"})
+PRODUCTS = frozenset({"linear", "addmm", "mm", "matmul", "indexed_linear", "attention", "causal_conv", "recurrence"})
 SUMS = PRODUCTS | {"mean", "sum", "var", "softmax", "layer_norm", "rms_norm"}
 # The last bit of an operand can change their whole result.
 SENSITIVE = frozenset({"sin", "cos", "polar", "floor", "heaviside", *COMPARISONS})

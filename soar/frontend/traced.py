@@ -49,11 +49,15 @@ class TracedOp:
     def arg(self, index: int, keyword: str, default: Any = None) -> Any:
         return self.args[index] if index < len(self.args) else self.kwargs.get(keyword, default)
 
-    def has(self, *kinds: type) -> bool:
-        """Whether any argument is of one of these types."""
+    def leaves(self) -> list[Any]:
+        """Returns the arguments, with those in lists."""
         leaves: list[Any] = []
         fx.node.map_aggregate((self.args, self.kwargs), leaves.append)
-        return any(isinstance(leaf, kinds) for leaf in leaves)
+        return leaves
+
+    def has(self, *kinds: type) -> bool:
+        """Whether any argument is of one of these types."""
+        return any(isinstance(leaf, kinds) for leaf in self.leaves())
 
     def result(self, node: Node) -> View:
         return View.of(node, *layout(self.example))

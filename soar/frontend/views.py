@@ -3,9 +3,12 @@
 A traced tensor is a node plus a small integer tensor that labels each element with its token and its column.
 Ops that only move data run on the labels. If afterwards every element still sits in its own token's place, the whole
 chain of them is one `take`; if not, the op mixed tokens.
+
+The token axis is *folded* if each token has several neighbouring places along it, as after `x.reshape(-1, head_size)`.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,8 +36,8 @@ class View:
 
     @classmethod
     def of(cls, node: Node, shape: Sequence[int], token_axis: int | None) -> "View":
-        """Lays the node's columns in order over all axes but the token axis. A single column is repeated."""
-        others = [1 if axis == token_axis else size for axis, size in enumerate(shape)]
+        """Lays the node's columns in order over one token's elements. A single column is repeated."""
+        others = [size // SAMPLE_TOKENS if axis == token_axis else size for axis, size in enumerate(shape)]
         columns = torch.arange(node.width).expand(math.prod(others)).reshape(others)
         return cls(node, _for_each_token(node, columns, token_axis), token_axis)
 
@@ -42,15 +45,21 @@ class View:
     def checked(cls, node: Node, labels: Tensor, token_axis: int | None) -> "View":
         """Returns the view, if every token has the same columns, and has them from its own row."""
         view = cls(node, labels, token_axis)
-        if token_axis is None and not node.is_static:
+        if token_axis is None and not node.is_static and labels.numel():
             raise Unsupported("mixes tokens")
         if not labels.equal(_for_each_token(node, view.columns(), token_axis)):
             raise Unsupported("gives each token its own part of a constant" if node.is_static else "mixes tokens")
         return view
 
+    @property
+    def is_folded(self) -> bool:
+        return self.token_axis is not None and self.labels.shape[self.token_axis] > SAMPLE_TOKENS
+
     def columns(self) -> Tensor:
         """Returns the labels of one token."""
-        return self.labels if self.token_axis is None else self.labels.narrow(self.token_axis, 0, 1) % TOKEN_LABEL
+        if self.token_axis is None:
+            return self.labels
+        return self.labels.tensor_split(SAMPLE_TOKENS, self.token_axis)[0] % TOKEN_LABEL
 
     def materialise(self) -> Node:
         """Returns a node whose columns are this view's elements in order."""
@@ -90,8 +99,8 @@ class View:
 def _for_each_token(node: Node, columns: Tensor, token_axis: int | None) -> Tensor:
     if token_axis is None:
         return columns
-    tokens = torch.arange(SAMPLE_TOKENS).view([-1 if axis == token_axis else 1 for axis in range(columns.ndim)])
-    return columns + tokens * (0 if node.is_static else TOKEN_LABEL)
+    step = 0 if node.is_static else TOKEN_LABEL
+    return torch.cat([columns + token * step for token in range(SAMPLE_TOKENS)], token_axis)
 
 
 def layout(example: Tensor) -> tuple[list[int], int | None]:
@@ -99,10 +108,15 @@ def layout(example: Tensor) -> tuple[list[int], int | None]:
     symbolic = [axis for axis, size in enumerate(example.shape) if not str(size).isdigit()]
     if len(symbolic) > 1:
         raise Unsupported("mixes tokens outside transformers' attention interface or soar.attention")
-    if any(not str(example.shape[axis]).isidentifier() for axis in symbolic):
-        raise Unsupported("mixes tokens")
-    shape = [SAMPLE_TOKENS if axis in symbolic else int(size) for axis, size in enumerate(example.shape)]
+    shape = [_sample_size(size) if axis in symbolic else int(size) for axis, size in enumerate(example.shape)]
     return shape, symbolic[0] if symbolic else None
+
+
+def _sample_size(size: object) -> int:
+    """Returns a symbolic size for the sample, if it is a multiple of the number of tokens."""
+    if not (multiple := re.fullmatch(r"(?:(\d+)\*)?[a-zA-Z_]\w*", str(size))):
+        raise Unsupported("mixes tokens")
+    return int(multiple[1] or 1) * SAMPLE_TOKENS
 
 
 def share_source(views: Sequence[View]) -> tuple[Node, list[Tensor]]:
