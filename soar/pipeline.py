@@ -18,6 +18,7 @@ from soar.passes.fuse_epilogues import fuse_epilogues
 from soar.passes.fuse_norms import fuse_norms
 from soar.passes.fuse_pointwise import fuse_pointwise
 from soar.passes.fuse_routing import fuse_routing
+from soar.passes.fuse_states import fuse_states
 from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
@@ -91,6 +92,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(fuse_routing),
         _optional(fuse_epilogues),
         _optional(fuse_pointwise),
+        _optional(fuse_states),
         _required(quantise_weights, when=weight_format is not None, **quantising),
         _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
         _optional(assign_block_tables),  # here, since the dtype decides the size of a layer's page

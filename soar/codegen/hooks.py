@@ -86,7 +86,7 @@ class Fused:
 
     def __init__(self, nodes: Sequence[Node], users: dict[Node, list[Node]]) -> None:
         self.nodes, self._users = list(nodes), users
-        self.core = next((node for node in nodes if node.traits.kind == "core"), None)
+        self.core = next((node for node in reversed(nodes) if node.traits.kind == "core"), None)  # the last, if two
         self.stored = [node for node in nodes if any(user not in nodes for user in users[node])]
 
     def is_callers(self, node: Node) -> bool:
@@ -95,7 +95,7 @@ class Fused:
 
     @cached_property
     def prologue(self) -> list[Node]:
-        """The nodes that compute a matmul's input."""
+        """The nodes that compute the core's inputs."""
         wanted = set(self.core.inputs if self.core else ())
         for node in reversed(self.nodes):
             wanted.update(node.inputs if node in wanted else ())
@@ -105,7 +105,11 @@ class Fused:
     def apart(self) -> "tuple[Fused, Fused]":
         """The prologue as a kernel of its own, and the rest."""
         rest = [node for node in self.nodes if node not in self.prologue]
-        return Fused(self.prologue, self._users), Fused(rest, self._users)
+        return self.part(self.prologue), self.part(rest)
+
+    def part(self, nodes: Sequence[Node]) -> "Fused":
+        """Returns some of the nodes as a kernel of their own."""
+        return Fused(nodes, self._users)
 
     @cached_property
     def origin(self) -> tuple[str, ...]:
@@ -114,38 +118,44 @@ class Fused:
     @cached_property
     def translation(self) -> tuple[Hooks, list[Operand]]:
         """The hooks, and what each of their pointers points to."""
-        translator = _Translator(self)
+        translator = Translator(self)
         hooks = translator.matmul(self.core) if self.core else translator.rowwise()
         return hooks, translator.operands
 
 
-class _Translator:
+class Translator:
+    """Gives a kernel's operands their pointers, and its nodes their expressions."""
+
     def __init__(self, fused: Fused) -> None:
         self.fused, self.operands = fused, list[Operand]()
         self._pointers: dict[object, Pointer] = {}
         self._names = Names()
+
+    @property
+    def pointers(self) -> tuple[Pointer, ...]:
+        return tuple(self._pointers.values())
 
     def rowwise(self) -> Hooks:
         sections = []
         for node in self.fused.stored:
             offset = 0
             for part in node.inputs if node.op == "concat" else [node]:
-                store = self._store(node, self._value(part, node, paired=False), offset)
+                store = self.store(node, self.value(part, node), offset)
                 groups = [expr.group for expr in walk(store.value) if isinstance(expr, Reduce)]
                 width = part.inputs[0].width if isinstance(store.value, Reduce) else part.width
                 sections.append(Section(range(width), (store,), groups[0] if groups else None))
                 offset += part.width
-        return Hooks(tuple(self._pointers.values()), tuple(sections), self.fused.origin)
+        return Hooks(self.pointers, tuple(sections), self.fused.origin)
 
     def matmul(self, core: Node) -> Hooks:
         norm = self.fused.prologue[0] if self.fused.prologue else None
         x, matrix = (norm or core).inputs[0], core.inputs[1]
-        self._pointer(x, "x", key="input")  # no hook shares it, since it may become a descriptor
+        self.pointer(x, "x", key="input")  # no hook shares it, since it may become a descriptor
         weight_format = ops.weight_format(matrix)
         for part, role in zip(matrix.inputs or [matrix], weight_format.roles, strict=True):
-            self._pointer(part, role)
+            self.pointer(part, role)
         for operand, role in zip(core.inputs[2:], ("ids", "shares"), strict=False):
-            self._pointer(operand, role, key=role)  # no hook shares them, since a schedule may replace them
+            self.pointer(operand, role, key=role)  # no hook shares them, since a schedule may replace them
         load: Expr = INPUT
         for gain in (source for node in self.fused.prologue for source in node.inputs if source.is_static):
             load = apply("mul", load, self._load(gain, "gain", paired=False))
@@ -156,10 +166,10 @@ class _Translator:
                 assert isinstance(section, range), section
                 ranges[node] = section
         for node in self.fused.stored:
-            stores[ranges[node]].append(self._store(node, self._value(node, node, ranges[node].step == 2)))
+            stores[ranges[node]].append(self.store(node, self.value(node, node, ranges[node].step == 2)))
         sections = tuple(Section(columns, tuple(each)) for columns, each in stores.items())
         return Hooks(
-            tuple(self._pointers.values()),
+            self.pointers,
             sections,
             self.fused.origin,
             (matrix.width // core.attrs.get("experts", 1), matrix.shape[1]),
@@ -171,7 +181,7 @@ class _Translator:
             indexing=Indexing.of(core) if ops.is_indexed(core) else None,
         )
 
-    def _pointer(self, operand: Operand, role: str, key: object = None) -> Pointer:
+    def pointer(self, operand: Operand, role: str, key: object = None) -> Pointer:
         # Keys and values of a layer are one buffer. Other operands have a pointer for each role that they play.
         key = key or (
             ("kv", operand.attrs["layer"])
@@ -183,18 +193,18 @@ class _Translator:
             self.operands.append(operand)
         return self._pointers[key]
 
-    def _store(self, node: Node, value: Expr, offset: int = 0) -> Store | CacheStore:
+    def store(self, node: Node, value: Expr, offset: int = 0) -> Store | CacheStore:
         if node.op != "write_kv":
-            return Store(value, self._pointer(node, "out"), node.width, offset)
-        slots = self._pointer(node.inputs[1], "slots")
+            return Store(value, self.pointer(node, "out"), node.width, offset)
+        slots = self.pointer(node.inputs[1], "slots")
         layout = (node.attrs[name] for name in ("part", "head_size", "slot_width"))
-        return CacheStore(value, self._pointer(node, "kv"), slots, *layout)
+        return CacheStore(value, self.pointer(node, "kv"), slots, *layout)
 
-    def _value(self, node: Node, reader: Node, paired: bool) -> Expr:
+    def value(self, node: Node, reader: Node, paired: bool = False) -> Expr:
         if node not in self.fused.nodes:
             return self._load(node, _role(node, reader), paired)
         match node.op:
-            case "linear":
+            case "linear" | "causal_conv" | "recurrence":
                 return ACCUMULATOR
             case "take" if node.inputs[0] is self.fused.core:
                 return Half(ACCUMULATOR, bool(node.attrs["columns"].index[0] % 2)) if paired else ACCUMULATOR
@@ -205,41 +215,41 @@ class _Translator:
             case "lookup":
                 return self._lookup(node, paired)
             case "write_kv":
-                value, scales = self._value(node.inputs[0], node, paired), node.inputs[2:]
+                value, scales = self.value(node.inputs[0], node, paired), node.inputs[2:]
                 return apply("div", value, self._load(scales[0], "kv_scale", paired)) if scales else value
             case "mean" | "sum" | "amax":
                 return Reduce(
                     node.op,
-                    self._value(node.inputs[0], node, paired),
+                    self.value(node.inputs[0], node, paired),
                     node.attrs["group"],
                     "largest" if node.op == "amax" else node.op + "s",
                 )
             case "norm":
-                return _norm(self._value(node.inputs[0], node, paired), **node.attrs)
+                return _norm(self.value(node.inputs[0], node, paired), **node.attrs)
             case "rotary":
-                return self._rotary(node, self._value(node.inputs[0], node, paired))
-        return apply(node.op, *(self._value(source, node, paired) for source in node.inputs))
+                return self._rotary(node, self.value(node.inputs[0], node, paired))
+        return apply(node.op, *(self.value(source, node, paired) for source in node.inputs))
 
     def _load(self, node: Node, role: str, paired: bool, columns: Columns | None = None) -> Expr:
         if (value := ops.scalar_value(node)) is not None and repr(value) != "-0.0":  # which would pass for 0.0
             return Constant(value)
-        pointer = self._pointer(node, role)
+        pointer = self.pointer(node, role)
         index = self._columns(node, columns)
         name = "value" + pointer.role[1:] if role == "x" else pointer.role
         return Load(name, pointer, index, None if node.is_static else node.width, paired)
 
     def _lookup(self, node: Node, paired: bool, columns: Columns | None = None) -> Expr:
         table, index = map(ops.stored_as, node.inputs)
-        pointer, rows = self._pointer(table, "table"), self._pointer(index, index.attrs.get("name", "index"))
+        pointer, rows = self.pointer(table, "table"), self.pointer(index, index.attrs.get("name", "index"))
         return Load("entry", pointer, self._columns(node, columns), table.shape[1], paired, rows, None, index.width)
 
     def _columns(self, source: Node, columns: Columns | None) -> Strided | Pointer:
-        return _in_order(source.width) if columns is None else columns.strided or self._pointer(columns, "columns")
+        return _in_order(source.width) if columns is None else columns.strided or self.pointer(columns, "columns")
 
     def _rotary(self, node: Node, x: Expr) -> Expr:
         angles, pairs = node.inputs[1], node.attrs["head_size"] // 2
         pointer, count, loops = (
-            self._pointer(angles, "angles"),
+            self.pointer(angles, "angles"),
             angles.width // 2,
             ((node.width // (2 * pairs), 0), (pairs, 1)),
         )

@@ -214,19 +214,24 @@ def print_stores(section: Section, scope: Scope) -> list[str]:
     return printer.lines
 
 
-def strides(sections: Iterable[Section]) -> dict[str, int]:
-    """Returns the value of each constant by which the sections' loads and stores name a stride."""
-    found = [("PAGE", PAGE_TOKENS)]
+def strides(sections: Iterable[Section], others: Iterable[Expr] = ()) -> dict[str, int]:
+    """Returns the value of each constant by which the sections, and any other expressions, name a stride."""
+    found = [("PAGE", PAGE_TOKENS), *_load_strides(*others)]
     for section in sections:
         for store in section.stores:
-            loads = [expr for expr in walk(store.value) if isinstance(expr, Load)]
-            found += [(_stride_name(load.pointer), load.stride) for load in loads if load.stride]
+            found += _load_strides(store.value)
             if isinstance(store, Store):
                 found.append((_stride_name(store.pointer), store.stride))
             else:
                 found += _pool_strides(store, section).items()
     assert len(dict(found)) == len(set(found)), "a name has one value"
     return dict(found)
+
+
+def _load_strides(*roots: Expr) -> list[tuple[str, int]]:
+    return [
+        (_stride_name(each.pointer), each.stride) for each in walk(*roots) if isinstance(each, Load) and each.stride
+    ]
 
 
 def _pool_strides(store: CacheStore, section: Section) -> dict[str, int]:

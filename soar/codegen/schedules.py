@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from soar import ops
 from soar.codegen.hooks import Fused
-from soar.codegen.kernels import attention, collectives, dequantise, indexed, matmul, routing, rowwise
+from soar.codegen.kernels import attention, collectives, dequantise, indexed, matmul, recurrent, routing, rowwise
 from soar.codegen.kernels.attention.problem import AttentionProblem
 from soar.codegen.kernels.attention.specialised import SpecialisedAttention
 from soar.codegen.kernels.attention.tiled import TiledAttention
@@ -16,12 +16,16 @@ from soar.codegen.kernels.matmul.matvec import Matvec
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tiled import TiledMatmul
+from soar.codegen.kernels.recurrent.chunked import ChunkedRecurrence
+from soar.codegen.kernels.recurrent.conv import TiledConv
+from soar.codegen.kernels.recurrent.problem import ConvProblem, RecurrenceProblem
+from soar.codegen.kernels.recurrent.stepped import SteppedRecurrence
 from soar.codegen.kernels.schedule import Schedule
 from soar.codegen.source import Call
 from soar.runtime.graph import COLLECTIVES, Node
 from soar.targets import Target
 
-Problem = MatmulProblem | AttentionProblem
+Problem = MatmulProblem | AttentionProblem | ConvProblem | RecurrenceProblem
 Tiles = Any  # of some schedule's `tiles_type`
 
 
@@ -34,6 +38,8 @@ SCHEDULED_OPS = {
     MatmulProblem.op: ScheduledOp(matmul.problems, (Matvec(), SpecialisedMatmul(), TiledMatmul())),
     IndexedProblem.op: ScheduledOp(indexed.problems, (IndexedMatvec(), GroupedMatmul())),
     AttentionProblem.op: ScheduledOp(attention.problems, (SpecialisedAttention(), TiledAttention())),
+    ConvProblem.op: ScheduledOp(recurrent.conv_problems, (TiledConv(),)),
+    RecurrenceProblem.op: ScheduledOp(recurrent.problems, (ChunkedRecurrence(), SteppedRecurrence())),
 }
 SCHEDULES = {schedule.name: schedule for each in SCHEDULED_OPS.values() for schedule in each.schedules}
 
@@ -53,7 +59,7 @@ def emit(fused: Fused, stage: str, rows: int, target: Target) -> list[Call]:
 
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> Sequence[Problem]:
-    """Returns the problems for which a kernel needs tiles. One with no matmul or attention has none."""
+    """Returns the problems for which a kernel needs tiles. One with no core has none."""
     return scheduled_op(fused.core).problems(fused, stage, rows, target) if fused.core else []
 
 

@@ -120,7 +120,7 @@ def render(template: str, signature: Signature, warps: int, stages: int = 1, /, 
     if "format" in values:
         values["weights"] = _format_macros(values)
     text = _environment().get_template(f"{template}.py.j2").render(kernel=signature, **values)
-    text = re.sub(rf"^ *{_NOTHING}\n", "", text, flags=re.MULTILINE).strip() + "\n"
+    text = re.sub(rf"^ *{_NOTHING}(\n|$)", "", text, flags=re.MULTILINE).strip() + "\n"
     jit, language = ("@gluon.jit", "gl") if "@gluon.jit" in text else ("@triton.jit", "tl")
     known, words = _fields() | values.get("strides", {}), set(re.findall(r"\w+", text))
     if used := [name for name in known if name in words]:

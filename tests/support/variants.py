@@ -16,6 +16,9 @@ from soar.codegen.kernels.indexed.matvec import PickTiles
 from soar.codegen.kernels.matmul import matvec, tile_rules
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tile_rules import BlockTiles
+from soar.codegen.kernels.recurrent import stepped
+from soar.codegen.kernels.recurrent.chunked import ChunkedRecurrence, ChunkTiles
+from soar.codegen.kernels.recurrent.conv import ConvTiles
 from soar.codegen.sizes import power_of_two
 from soar.targets import TARGETS
 
@@ -61,6 +64,10 @@ def _choose(problem, target):
         return matvec.fit(matvec.MatvecTiles(32, 32), problem)
     if problem.op == "linear":
         return tile_rules.fit(MATMULS[problem.rows], problem, target)
+    if problem.op == "causal_conv":
+        return ConvTiles(1 if problem.phase == "decode" else 16, 32)
+    if problem.op == "recurrence":
+        return _recurrence(problem, target)
     if problem.rows > 20 and not SpecialisedAttention().declines(problem, target):
         return KeyRingTiles(2 if problem.rows == 40 else 3)
     if problem.phase == "prefill":
@@ -70,6 +77,12 @@ def _choose(problem, target):
     if problem.rows in (3, 60):
         chosen = replace(chosen, heads=max(problem.group // 2, 1))
     return attention.fit(chosen, problem, target)
+
+
+def _recurrence(problem, target):
+    if problem.rows > 20 and not ChunkedRecurrence().declines(problem, target):
+        return ChunkTiles(16, stages=2 if problem.rows == 40 else 3)
+    return stepped.fit(stepped.StepTiles(16 if problem.rows in (3, 20) else 32, apart=problem.rows == 2), problem)
 
 
 @contextmanager
