@@ -70,15 +70,21 @@ class LLM:
         self._calls = SharedEngine(self.engine)
         self.phases.end("engine")
         logger.info(
-            "Ready in %s, on the %s, with %s.", self.phases, device_name(self.engine.backend), self._pool_text()
+            "Ready in %s, on the %s, with %s.", self.phases, device_name(self.engine.backend), self._cache_text()
         )
 
-    def _pool_text(self) -> str:
-        cache, length = self.engine.scheduler.cache, self.engine.max_length
-        text = f"a KV pool of {cache.pool_tokens} tokens"
-        if cache.sliding:
-            text += f", or with its sliding windows {cache.sequences_that_fit(length)} x {length}"
-        return text
+    def _cache_text(self) -> str:
+        cache, length, layout = self.engine.scheduler.cache, self.engine.max_length, self.engine.backend.layout
+        parts = []
+        if self.artifact.model.caches:
+            parts.append(f"a KV pool of {cache.pool_tokens} tokens")
+            if any(table.window for table in cache.tables):
+                parts[-1] += f", or with its sliding windows {cache.sequences_that_fit(length)} x {length}"
+        if states := cache.states:
+            parts.append(f"{states.pool.slots} state slots")
+            if states.max_sequences < layout.max_seqs:
+                parts[-1] += f", which run {states.max_sequences} sequences at once instead of {layout.max_seqs}"
+        return " and ".join(parts)
 
     def close(self) -> None:
         """Frees the device's memory at once, rather than when the last reference goes."""

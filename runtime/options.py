@@ -19,6 +19,7 @@ from soar.runtime.errors import SoarError
 if TYPE_CHECKING:
     from soar.runtime.artifact.reader import ModelInfo
     from soar.runtime.artifact.state import StateLayout
+    from soar.runtime.cache.sizing import CacheDemand, CacheSize
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}  # vLLM's
@@ -159,7 +160,9 @@ class EngineOptions(Options):
         integer(1, MAX_BATCHED_TOKENS),
     )
     gpu_memory_utilization: float = option(
-        0.9, "The share of the GPU's memory for weights, workspaces and the KV pool.", real(0, 1, above=True)
+        0.9,
+        "The share of the GPU's memory for weights, workspaces, the KV pool and the state slots.",
+        real(0, 1, above=True),
     )
     kv_cache_tokens: int | None = option(
         None,
@@ -167,6 +170,13 @@ class EngineOptions(Options):
         "long sequences take less. By default it is what gpu_memory_utilization leaves, or on the CPU half the free "
         f"memory, up to {HOST_POOL_BYTES >> 30} GiB.",
         integer(1, 2**31 - 1),
+    )
+    num_state_slots: int | None = option(
+        None,
+        "For a model with recurrent layers, the slots that each hold a running sequence's state, or a snapshot for "
+        "prefix caching. By default about two for each of max_num_seqs, as far as that leaves the KV pool 40% of "
+        "the memory and one whole context.",
+        integer(1, 1 << 20),
     )
     enable_prefix_caching: bool = option(
         True, "Let requests share the KV of equal prefixes, in pages of 64 tokens.", boolean
@@ -181,11 +191,13 @@ class EngineOptions(Options):
         integer(*SEEDS),
         has_flag=False,
     )
+    max_draft: int = 0  # no option: the engine sets it to the longest draft of its speculation
 
     def layout(self, model: "ModelInfo") -> "StateLayout":
         """Returns the layout of the device's state for a model under these limits."""
         from soar.runtime.artifact.state import StateLayout
         from soar.runtime.cache.layout import PoolLayout
+        from soar.runtime.cache.state_spec import ConvState
 
         if (self.max_model_len or 0) > model.max_length:
             raise SoarError(
@@ -194,19 +206,31 @@ class EngineOptions(Options):
                 "is exact."
             )
         tokens, tables = self.max_num_batched_tokens, PoolLayout(model.caches).tables
-        return StateLayout(min(self.max_num_seqs, tokens), self.max_model_len or model.max_length, tokens, tables)
+        limits = min(self.max_num_seqs, tokens), self.max_model_len or model.max_length, tokens
+        if not model.states:
+            return StateLayout(*limits, tables)
+        reach = max((spec.reach for spec in model.states if isinstance(spec, ConvState)), default=0)
+        return StateLayout(*limits, tables, has_states=True, max_draft=self.max_draft, reach=reach)
 
-    def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
-        """Returns the pages of the KV pool. By default it takes `share` bytes, and never more than `free`."""
-        from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+    def cache_demand(self, model: "ModelInfo") -> "CacheDemand":
+        from soar.runtime.cache.layout import PoolLayout
+        from soar.runtime.cache.sizing import CacheDemand, wanted_slots
 
-        pages = pages_for(self.kv_cache_tokens) if self.kv_cache_tokens else min(share, free) // page_bytes
-        if self.kv_cache_tokens and pages * page_bytes > free:
-            most = max(free, 0) // page_bytes * PAGE_TOKENS
-            raise SoarError(f"kv_cache_tokens is {self.kv_cache_tokens}, but there is memory for {most} tokens.")
-        if pages < 1:
-            raise SoarError("No memory is left for the KV pool. Raise gpu_memory_utilization, or free some memory.")
-        return pages
+        pool, layout = PoolLayout(model.caches), self.layout(model)
+        return CacheDemand(
+            page_bytes=pool.page_bytes,
+            slot_bytes=sum(spec.slot_bytes(layout.max_draft) for spec in model.states),
+            max_seqs=layout.max_seqs,
+            context_pages=pool.pages_needed(1, layout.max_length),
+            needs_context=self.max_model_len is not None,
+            wanted_slots=wanted_slots(layout.max_seqs, self.enable_prefix_caching),
+            kv_cache_tokens=self.kv_cache_tokens,
+            num_state_slots=self.num_state_slots,
+        )
+
+    def cache_size(self, model: "ModelInfo", share: int, free: int) -> "CacheSize":
+        """Returns a model's pages and state slots. By default they take `share` bytes, and never more than `free`."""
+        return self.cache_demand(model).fit(share, free)
 
 
 @dataclass(frozen=True, kw_only=True)

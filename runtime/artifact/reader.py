@@ -17,7 +17,7 @@ from soar.runtime.artifact.minimum_driver import MANIFEST_KEY, MinimumDriver
 from soar.runtime.artifact.plan import Plan
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.cache.spec import CacheSpec, layers_in
-from soar.runtime.cache.state_spec import StateSpec, state_from_json
+from soar.runtime.cache.state_spec import ConvState, StateSpec, state_from_json
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import FP8
@@ -56,6 +56,11 @@ class ModelInfo:
     def weight_files(self) -> list[str]:
         """Returns the name of each rank's file of weights."""
         return [WEIGHTS] if self.ranks == 1 else [f"weights.{rank}.safetensors" for rank in range(self.ranks)]
+
+    def in_float32(self) -> "ModelInfo":
+        """Returns the model as the cpu backend caches it."""
+        states = [replace(spec, dtype="float32") if isinstance(spec, ConvState) else spec for spec in self.states]
+        return replace(self, caches=[replace(spec, dtype="float32") for spec in self.caches], states=states)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "ModelInfo":

@@ -116,9 +116,13 @@ class StateLayout:
         tables: Sequence[Table] = ONE_TABLE,
         has_states: bool = False,
         max_draft: int = 0,
+        reach: int = 0,
     ) -> None:
-        """`max_draft` is the most tokens that a model with states may have to take back."""
-        self.has_states, self.max_draft = has_states, max_draft
+        """`max_draft` is the most tokens that a model with states may have to take back.
+
+        `reach` is the most earlier tokens that one of its convolutions reads.
+        """
+        self.has_states, self.max_draft, self.reach = has_states, max_draft, reach
         self.max_seqs, self.max_length, self.max_tokens = max_seqs, max_length, max_tokens
         self.max_pages, self.tables = pages_for(max_length), tables
         numbers = range(len(tables))

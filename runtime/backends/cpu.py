@@ -1,16 +1,16 @@
 """Runs the fused graph through the torch references, in float32."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.reader import Artifact, ModelInfo
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends import engine_reference
+from soar.runtime.backends.cpu_states import HostStates, step_runs
 from soar.runtime.backends.interface import Backend, StepInput, Wait
 from soar.runtime.cache.layout import PoolLayout, table_array
 from soar.runtime.cache.spec import PAGE_TOKENS, CacheSpec, pages_for
@@ -26,10 +26,13 @@ class Context(NamedTuple):
 
 
 class HostCache:
-    """The KV pool. Its memory is committed only as pages are first written."""
+    """The KV pool and the state slots. The pool's memory is committed only as pages are first written."""
 
-    def __init__(self, specs: list[CacheSpec], pages: int) -> None:
-        pool, self._specs = PoolLayout(specs), specs
+    def __init__(self, model: ModelInfo, pages: int, slots: int, max_draft: int) -> None:
+        self.states = HostStates(model.states, slots, max_draft)
+        self.convolve, self.recur = self.states.convolve, self.states.recur
+        self._specs = specs = model.caches
+        pool = PoolLayout(specs)
         memory = torch.empty(pages * pool.page_bytes, dtype=torch.uint8)
         buffers = (memory[offset:][:nbytes].view(torch.float32) for offset, nbytes in pool.extents(pages))
         self.layers = [_parts(*each, is_shared=len(pool.tables) > 1) for each in zip(buffers, specs, strict=True)]
@@ -71,17 +74,16 @@ class CpuBackend(Backend):
     head_rows = 256
 
     def __init__(self, artifact: Artifact, options: EngineOptions, group: reference.Collectives | None = None) -> None:
-        model, graph = artifact.model, artifact.graph()
-        specs = [replace(spec, dtype="float32") for spec in model.caches]
-        self.layout = options.layout(replace(model, caches=specs))
+        model, graph = artifact.model.in_float32(), artifact.graph()
+        self.layout = options.layout(model)
         self._row_by_row = artifact.deterministic  # how BLAS rounds a row depends on how many there are
         self._words = np.zeros(self.layout.words, np.int32)
         self.state = self.layout.arrays(self._words)
         nodes, tensors = graph.nodes(), _load_weights(artifact, group.rank if group else 0)
         stored = {node: tensors.pop(node.attrs["name"]) for node in nodes if node.op == "weight"}
         self._weights = reference.Routine([node for node in nodes if node.is_static and node not in stored])(stored)
-        self.pages = options.pool_pages(PoolLayout(specs).page_bytes, *host_memory())
-        self.cache = HostCache(specs, self.pages)
+        self.pages, self.state_slots = options.cache_size(model, *host_memory())
+        self.cache = HostCache(model, self.pages, self.state_slots, self.layout.max_draft)
         self._inputs = [node for node in nodes if node.op == "input"]
         body, head = (
             [node for node in nodes if node.rows == rows and node.op != "input"] for rows in (TOKENS, LOGIT_ROWS)
@@ -98,6 +100,7 @@ class CpuBackend(Backend):
         self._receive(step.message)
         engine_reference.prepare(self.state, len(self.layout.tables))
         spans, inputs = engine_reference.spans(self.state), self._step_inputs(TOKENS, step.tokens)
+        self.cache.states.runs = step_runs(self.state) if self.layout.has_states else []
         if self._row_by_row:
             self._hidden = self._forward_by_row(spans, inputs)
             return
@@ -108,10 +111,11 @@ class CpuBackend(Backend):
         self._hidden = self._body(self._weights | inputs)
 
     def _forward_by_row(self, spans: list[list[int]], inputs: dict[Node, Tensor]) -> dict[Node, Tensor]:
-        results = []
+        results, runs = [], [each for run in self.cache.states.runs for each in run.one_by_one()]
         for index, start, count, offset in sorted(spans, key=lambda span: span[-1]):
             for token in range(count):
                 self.cache.spans = [(slice(0, 1), self._contexts(index, start + token, start + token + 1))]
+                self.cache.states.runs = runs[offset + token : offset + token + 1]
                 results.append(self._body(self._weights | _one_row(inputs, offset + token)))
         return {node: torch.cat([each[node] for each in results]) for node in results[0] if not node.is_static}
 
@@ -161,6 +165,7 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._weights.clear()
         self.cache.layers.clear()
+        self.cache.states.layers.clear()
 
 
 def _one_row(inputs: dict[Node, Tensor], row: int) -> dict[Node, Tensor]:

@@ -34,6 +34,11 @@ def spans(state: State) -> list[list[int]]:
     return state["decode_spans"][: step[Step.DECODES]].tolist() + state["prefill_spans"][: step[Step.PREFILLS]].tolist()
 
 
+def runs(state: State, name: str) -> list[list[int]]:
+    """Returns the step's `decode_runs`, `prefill_runs` or `prefill_pieces`."""
+    return state[name][: state[f"{name}_count"][0]].tolist()
+
+
 def slots(state: State, state_index: int, positions: np.ndarray, table: int | None = None) -> np.ndarray:
     pages = state[table_array("block_tables", table)][state_index, positions // PAGE_TOKENS]
     return pages * PAGE_TOKENS + positions % PAGE_TOKENS

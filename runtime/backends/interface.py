@@ -7,6 +7,7 @@ import numpy as np
 
 from soar.runtime.artifact.state import StateLayout
 from soar.runtime.backends.launcher import Launcher
+from soar.runtime.cache.manager import CacheManager
 
 STEPS_IN_FLIGHT = 2  # the host queues one step while the one before runs
 
@@ -38,6 +39,7 @@ class Backend(Protocol):
 
     layout: StateLayout
     pages: int  # in the KV pool
+    state_slots: int = 0
     span_tokens: int  # the most tokens in a span
     head_rows: int  # the most rows of logits at a time
     masks: np.ndarray  # the host fills a row for each constrained sample
@@ -59,3 +61,10 @@ class Backend(Protocol):
     def synchronise(self) -> None: ...
 
     def close(self) -> None: ...
+
+
+def empty_cache(backend: Backend, prefix_caching: bool) -> CacheManager:
+    """Returns a manager of all a backend's pages and state slots."""
+    layout = backend.layout
+    slots = backend.state_slots if layout.has_states else 0  # else they were counted for a draft model
+    return CacheManager(backend.pages, layout.tables, prefix_caching, slots, layout.reach)

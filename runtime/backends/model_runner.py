@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from soar.runtime.artifact.state import RESULT_WORDS, mask_words
 from soar.runtime.backends.device import Action, Buffer, Device, Links, shared_words
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait
 from soar.runtime.backends.launcher import Launcher, Recording
-from soar.runtime.backends.weights import load_weights
+from soar.runtime.backends.weights import ALIGNMENT, load_weights
 from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_buffer
+from soar.runtime.cache.state_spec import state_buffer
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -57,7 +59,10 @@ class ModelRunner(Backend):
         self.synchronise()
         phases.end("weights")
         self._allocate_state()
-        self.pages = self._allocate_pool(options)
+        pages, self.state_slots = options.cache_size(self.model, *device.pool_memory(options.gpu_memory_utilization))
+        self.pages = self._allocate_pool(pages)
+        if self.model.states:
+            self._allocate_slots()
         phases.end("memory")
         launcher.numbers |= self.layout.numbers
         launcher.record(self.layout.max_tokens, options.enforce_eager)
@@ -76,15 +81,22 @@ class ModelRunner(Backend):
         rows = max(layout.max_seqs, self.head_rows)
         self.masks, self.buffers["masks"] = shared_words(device, rows, mask_words(self.model.vocab_size))
 
-    def _allocate_pool(self, options: EngineOptions) -> int:
+    def _allocate_pool(self, pages: int) -> int:
         """Gives each layer its buffer within one allocation, and returns the number of pages."""
         pool = PoolLayout(self.model.caches)
-        pages = options.pool_pages(pool.page_bytes, *self.device.pool_memory(options.gpu_memory_utilization))
         pages = min(pages, pool.max_pages)
         address = self.device.allocate(pages * pool.page_bytes, zeroed=False).address
         for layer, (offset, nbytes) in enumerate(pool.extents(pages)):
             self.buffers[cache_buffer(layer)] = Buffer(address + offset, nbytes)
         return pages
+
+    def _allocate_slots(self) -> None:
+        """Gives each state its buffer within one allocation."""
+        sizes = [self.state_slots * spec.slot_bytes(self.layout.max_draft) for spec in self.model.states]
+        *offsets, total = accumulate((nbytes + -nbytes % ALIGNMENT for nbytes in sizes), initial=0)
+        address = self.device.allocate(total).address
+        for number, (offset, nbytes) in enumerate(zip(offsets, sizes, strict=True)):
+            self.buffers[state_buffer(number)] = Buffer(address + offset, nbytes)
 
     def forward(self, step: StepInput) -> None:
         with self.device.context:

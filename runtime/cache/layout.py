@@ -31,6 +31,7 @@ class Table(NamedTuple):
 
 
 ONE_TABLE = (Table(),)
+NO_ATTENTION = (Table(window=1),)  # its pages have no bytes, and are given back as soon as they are full
 
 
 def table_array(name: str, table: int | None) -> str:
@@ -64,7 +65,7 @@ class PoolLayout:
             )
             self._places = _in_shared_lanes(specs, lane_bytes)
         else:
-            self.tables = (Table(members[0].window),) if members else ONE_TABLE
+            self.tables = (Table(members[0].window),) if members else ONE_TABLE if specs else NO_ATTENTION
             self._places = _in_own_lanes(specs)
         self.block_bytes = max((place.lane_start + place.lane_bytes for place in self._places), default=0)
         self.page_bytes = len(self.tables) * self.block_bytes
@@ -72,7 +73,8 @@ class PoolLayout:
     @property
     def max_pages(self) -> int:
         """The most pages in a pool of which kernels can reach every block."""
-        return min(spec.max_pages // self.tables[spec.table or 0].stride for spec in self._specs) // len(self.tables)
+        blocks = (spec.max_pages // self.tables[spec.table or 0].stride for spec in self._specs)
+        return min(blocks, default=MOST_PAGES) // len(self.tables)
 
     def extents(self, pages: int) -> list[tuple[int, int]]:
         """Returns the offset and the bytes of each layer's buffer. Those of different tables overlap."""

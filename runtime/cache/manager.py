@@ -4,29 +4,39 @@ import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import product
 
 from soar.runtime.cache.allocation import Allocation, common_length
 from soar.runtime.cache.layout import MOST_PAGES, Table, blocks_needed
 from soar.runtime.cache.paged import PagedGroup
 from soar.runtime.cache.pool import BlockPool
 from soar.runtime.cache.prefixes import Parent, Prefix, PrefixKey, PrefixTree
+from soar.runtime.cache.slots import SlotPool
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.cache.states import StateGroup
 
 Loan = Sequence[int]  # a block for each table
 
 
 class CacheManager:
-    """Hands out room in each group of layers, all from one pool. A token needs room in every group."""
+    """Hands out room in each group of layers: blocks of one pool, or state slots. A token needs room in every group."""
 
-    def __init__(self, pages: int, tables: Sequence[Table], prefix_caching: bool) -> None:
+    def __init__(
+        self, pages: int, tables: Sequence[Table], prefix_caching: bool, slots: int = 0, reach: int = 0
+    ) -> None:
+        """A model with states has `slots`, and its convolutions read up to `reach` earlier tokens."""
         self.tables, self._prefix_caching = tables, prefix_caching
         self.prefixes = PrefixTree()
         self.pool = BlockPool(pages * len(tables), self.prefixes)
         by_window: dict[int | None, dict[int, Table]] = {}
         for number, table in enumerate(tables):
             by_window.setdefault(table.window, {})[number] = table
-        self.groups = [PagedGroup(self.pool, each) for each in by_window.values()]
+        self.groups: list[PagedGroup | StateGroup] = [PagedGroup(self.pool, each) for each in by_window.values()]
         self.sliding = [group for group, window in zip(self.groups, by_window, strict=True) if window]
+        self.states = StateGroup(SlotPool(slots, self.prefixes), reach, prefix_caching) if slots else None
+        if self.states:
+            self.groups.append(self.states)
+            self.sliding.append(self.states)
         self.pool_tokens = pages * PAGE_TOKENS  # that fit in every layer at once
         longest = bisect_right(_page_ends(0, MOST_PAGES), self.pool.blocks, key=partial(blocks_needed, tables))
         self.max_tokens = longest * PAGE_TOKENS  # of a sequence that is alone
@@ -40,13 +50,25 @@ class CacheManager:
         """Returns how many sequences can grow to so many tokens at once."""
         return self.pool.blocks // blocks_needed(self.tables, tokens)
 
+    def begin_step(self) -> None:
+        """Hears that every chunk so far is in a queued step, so the next may read the snapshots that they write."""
+        if self.states:
+            self.states.unwritten.clear()
+
     def admit(self, allocation: Allocation, limit: int) -> int | None:
         """Gives an empty allocation room to compute its tokens, and returns its prefix hit; or None, with no room.
 
         The hit is the longest prefix, of at most `limit` tokens, from which every group can resume. A group with a
-        window gets only as much as it must always have, and `reserve` adds to that.
+        window gets only as much as it must always have, and `reserve` adds to that. A hit on a snapshot that this
+        step writes is worth a step's wait, so then it returns None too, and sets `awaits_hit`.
         """
+        allocation.awaits_hit = False
+        if self.states and not self.states.has_room:
+            return None
         prefixes, hit = self._find(allocation, limit if self._prefix_caching or allocation.is_kept else 0)
+        if self.states and hit and prefixes[-1].snapshot in self.states.unwritten:
+            allocation.awaits_hit = True
+            return None
         if sum(group.blocks_to_attach(allocation, prefixes, hit) for group in self.groups) > self.pool.free:
             return None
         allocation.prefixes = prefixes[: hit // PAGE_TOKENS]
@@ -87,7 +109,7 @@ class CacheManager:
         allocation.next_commit = (len(prefixes) + 1) * PAGE_TOKENS
 
     def slide(self, allocation: Allocation, position: int) -> None:
-        """Gives back the pages that no token from a position on attends to. They stay cached until they are needed.
+        """Gives back the pages and snapshots that no token from a position on reads. They stay cached until needed.
 
         Another sequence may write to them in the next step to be queued, so all that read them must be queued by now.
         """
@@ -101,9 +123,9 @@ class CacheManager:
         if keep_cached:
             self.commit(allocation, computed)
         else:
-            for page in [page for prefix in allocation.prefixes for page in prefix.pages.values()]:
-                self.pool.forget(page)
-        if keep_cached and allocation.is_kept:
+            for group, prefix in product(self.groups, allocation.prefixes):
+                group.forget(prefix)
+        if keep_cached and allocation.is_kept and not self.states:  # a state resumes only from a page's end
             self._cache_tail(allocation, computed)
         for group in self.groups:
             group.release(allocation)
@@ -115,6 +137,8 @@ class CacheManager:
     def reset_prefix_cache(self) -> None:
         """Forgets all that no sequence holds."""
         self.pool.forget_idle()
+        if self.states:
+            self.states.pool.forget_idle()
 
     def lend(self, most: int) -> list[Loan]:
         """Takes free pages, for the resident loop to hand out. Each is then adopted, or taken back."""
@@ -143,7 +167,8 @@ class CacheManager:
             if not (found := known.get(_key(parent, allocation.tokens, end - PAGE_TOKENS, end))):
                 break
             prefixes.append(parent := found)
-        tokens, bookmark = len(prefixes) * PAGE_TOKENS, allocation.bookmark
+        tokens = allocation.known_tokens = len(prefixes) * PAGE_TOKENS
+        bookmark = allocation.bookmark
         if bookmark and bookmark[0] == parent and bookmark in known:
             prefixes.append(known[bookmark])
             tokens += common_length(bookmark[1], allocation.tokens[tokens:limit])

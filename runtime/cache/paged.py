@@ -93,6 +93,10 @@ class PagedGroup:
         assert self._table.window
         return (held.first + 1) * PAGE_TOKENS + self._table.window - 1
 
+    def forget(self, prefix: Prefix) -> None:
+        if self in prefix.pages:
+            self._pool.forget(prefix.pages[self])
+
     def release(self, allocation: Allocation) -> None:
         held = allocation.held.pop(self)
         self._pool.drop(reversed(held.pages))  # a prefix then outlasts its continuations

@@ -16,6 +16,7 @@ class Prefix:
     key: PrefixKey
     pages: dict[Any, Any]  # the cached page that ends it, for each group that has one
     uses: int = 0  # by those pages, by longer prefixes, and by sequences
+    snapshot: Any = None  # the cached slot that has the state after it, which is a use too
 
 
 class PrefixTree:

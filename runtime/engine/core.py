@@ -13,7 +13,7 @@ import numpy as np
 
 from soar.runtime.artifact.migration import require_kernels
 from soar.runtime.artifact.state import FAILED, Result
-from soar.runtime.backends.interface import Backend
+from soar.runtime.backends.interface import Backend, empty_cache
 from soar.runtime.cache.manager import CacheManager
 from soar.runtime.engine.scheduler import Scheduler
 from soar.runtime.engine.sequence import PendingSample, Sequence
@@ -54,7 +54,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every sequence and the prefix cache, whatever state an interruption left them in."""
-        cache = CacheManager(self.backend.pages, self.backend.layout.tables, self.options.enable_prefix_caching)
+        cache = empty_cache(self.backend, self.options.enable_prefix_caching)
         self.scheduler = Scheduler(cache, self.backend.layout.max_seqs, self.backend.layout.max_tokens)
         self._queue.reset()
         self.stepper.reset()

@@ -58,13 +58,20 @@ class Scheduler:
             if sequence.device_length < sequence.max_length and (has_room or self._make_room(sequence)):
                 chunks.append(chunk := _advance(sequence, budget, self.cache))
                 budget -= chunk.stop - chunk.start
+        passed: list[Sequence] = []  # that wait a step for their prefix hit, and keep their places
         # A prompt that is cut short, by the budget or by the room for its window, must stay the last.
         while budget and self.preemptions == preemptions and (not chunks or chunks[-1].samples):
-            if not (new := self._admit()):
+            if not self.waiting or len(passed) == len(self._free_indices):
                 break
-            admitted.append(new)
-            chunks.append(chunk := _advance(new, budget, self.cache))
-            budget -= chunk.stop - chunk.start
+            if new := self._admit():
+                admitted.append(new)
+                chunks.append(chunk := _advance(new, budget, self.cache))
+                budget -= chunk.stop - chunk.start
+            elif self.waiting[0].allocation.awaits_hit:
+                passed.append(self.waiting.popleft())
+            else:
+                break
+        self.waiting.extendleft(reversed(passed))
         return Batch(chunks, admitted)
 
     def catch_up(self, sequences: Iterable[Sequence]) -> list[PendingSample]:
@@ -115,8 +122,6 @@ class Scheduler:
         return True
 
     def _admit(self) -> Sequence | None:
-        if not (self.waiting and self._free_indices):
-            return None
         sequence = self.waiting[0]
         if sequence.device_length > len(sequence.tokens):  # it was preempted, and its last token is not yet read
             return None
@@ -139,12 +144,13 @@ class Scheduler:
 
 
 def slide_windows(sequences: Iterable[Sequence], cache: CacheManager) -> None:
-    """Gives back the pages that have left each sequence's windows. Every chunk so far must be in a queued step."""
+    """Gives back the pages and snapshots that each sequence has passed. Every chunk so far must be in a queued step."""
     if not cache.sliding:
         return
     for sequence in sequences:
         if sequence.computed >= sequence.allocation.next_slide and sequence.allocation.held:
             cache.slide(sequence.allocation, min(sequence.computed, len(sequence.tokens) - 1))  # `rewind` stops there
+    cache.begin_step()
 
 
 def schedule_exactly(sequences: Collection[Sequence], budget: int, cache: CacheManager) -> Batch:

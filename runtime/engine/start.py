@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import choose_backend, open_local_backend
@@ -31,6 +32,8 @@ def start_engine(
     name, target = choose_backend(backend_name, artifact.targets)
     if options.resident:
         check_resident(artifact, name, options, speculates=speculation is not None)
+    if speculation:
+        options = replace(options, max_draft=speculation.most_tokens)
     if draft:
         check_draft(draft, artifact)
     own_options = leave_room_for_draft(options, draft, artifact, name, target) if draft else options

@@ -9,6 +9,7 @@ import numpy as np
 from soar.runtime.artifact.plan import SAMPLING_STAGES
 from soar.runtime.artifact.state import MAX_BANS, Setting, Span, Step
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, HeadInput, StepInput
+from soar.runtime.engine.runs import in_runs, run_arrays
 from soar.runtime.engine.scheduler import Batch
 from soar.runtime.engine.sequence import PendingSample, Sequence
 
@@ -35,12 +36,17 @@ class StepBuilder:
         self._buffer_set = (self._buffer_set + 1) % STEPS_IN_FLIGHT
         for sequence in batch.admitted:
             self._write_sequence(sequence)
+        chunks = batch.chunks
+        if self._layout.has_states:
+            chunks = in_runs(chunks)
+            for array, words in run_arrays(chunks).items():
+                self._write(array, 0, words)
         decodes: list[tuple[int, int, int, int]] = []
         prefills: list[int] = []
         logit_rows: list[int] = []
         samples: list[PendingSample] = []
         offset = 0
-        for chunk in batch.chunks:
+        for chunk in chunks:
             sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
             if sequence.allocation.unsent:
                 self._write_tables(sequence)
@@ -72,6 +78,11 @@ class StepBuilder:
     def write_tokens(self, sequence: Sequence, position: int, tokens: list[int]) -> None:
         """Has the next step put tokens into a running sequence."""
         self._write("history", sequence.state_index, tokens, skip=position)
+
+    def write_first_guess(self, sequence: Sequence) -> None:
+        """Tells the next step that all beyond a sequence's tokens are guesses, which no checkpoint may take in."""
+        if self._layout.has_states:
+            self._write("first_guesses", sequence.state_index, [len(sequence.tokens)])
 
     def _heads(
         self, logit_rows: list[int], samples: list[PendingSample], masks: dict[PendingSample, int]

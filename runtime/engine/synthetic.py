@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from soar.runtime.backends.interface import Backend, StepInput
-from soar.runtime.cache.manager import CacheManager
+from soar.runtime.backends.interface import Backend, StepInput, empty_cache
 from soar.runtime.cache.spec import pages_for
 from soar.runtime.engine.scheduler import Batch, Chunk
 from soar.runtime.engine.sequence import Sequence
@@ -45,25 +44,29 @@ class StepShape(NamedTuple):
 
     def fits(self, backend: Backend) -> bool:
         layout = backend.layout
-        rows_fit = self.sequences <= layout.max_seqs and self.sequences * self.tokens <= layout.max_tokens
+        most = min(layout.max_seqs, backend.state_slots) if layout.has_states else layout.max_seqs
+        rows_fit = self.sequences <= most and self.sequences * self.tokens <= layout.max_tokens
         return rows_fit and self.context + self.tokens < layout.max_length and self.pages <= backend.pages
 
 
 class SyntheticSteps:
-    """Runs the chunks that its caller chooses. A sequence has its whole text at once, and pages all over the pool."""
+    """Runs the chunks that its caller chooses. A sequence has its whole text at once, and pages all over the pool.
+
+    With states, it has one slot, and its results are right only if its chunks come in order.
+    """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._builder = backend, StepBuilder(backend)
         self._indices = iter(range(backend.layout.max_seqs))
         self._admitted: list[Sequence] = []  # since the last step
-        self.cache = CacheManager(backend.pages, backend.layout.tables, prefix_caching=False)
+        self.cache = empty_cache(backend, prefix_caching=False)
         self.cache.take_back(np.random.default_rng(0).permutation(self.cache.lend(backend.pages)).tolist())
 
     def sequence(self, tokens: list[int]) -> Sequence:
         sequence = Sequence(tokens, SamplingParams(temperature=0), len(tokens) + 1, state_index=next(self._indices))
         hit = self.cache.admit(sequence.allocation, 0)
         assert hit is not None and len(tokens) <= self._backend.layout.max_length
-        room = self.cache.reserve(sequence.allocation, len(tokens))  # no window slides, so chunks come in any order
+        room = self.cache.reserve(sequence.allocation, len(tokens))  # no window slides
         assert room == len(tokens)
         self._admitted.append(sequence)
         return sequence

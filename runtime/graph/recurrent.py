@@ -20,6 +20,20 @@ class Operands(NamedTuple):
     def rows(self, rows: slice) -> "Operands":
         return Operands(*(each[rows] for each in self))
 
+    def row(self, row: int) -> "Operands":
+        return Operands(*(each[row] for each in self))
+
+
+class Entry(NamedTuple):
+    """What one token does to a state."""
+
+    key: Tensor
+    update: Tensor
+    log_decay: Tensor
+
+    def clone(self) -> "Entry":
+        return Entry(*(each.clone() for each in self))
+
 
 def operands_of(node: Node, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor | None) -> Operands:
     """Shapes the rows of a recurrence's inputs by head."""
@@ -48,12 +62,27 @@ def recur(node: Node, state: Tensor | None, operands: Operands, rates: Tensor | 
     if state is None:
         state = operands.keys.new_zeros(heads, key_size, node.attrs["value_size"])
     results = []
-    for q, k, v, log_decay, beta in zip(*operands, strict=True):
-        state = state * torch.exp(log_decay if rates is None else log_decay * rates.view(state.shape))
-        update = beta * (v - k.mT @ state if node.attrs["delta"] else v)
-        state = torch.addcmul(state, k, update)
-        results.append((q.mT @ state).flatten())
+    for row in range(len(operands.keys)):
+        result, state, _ = step(node, state, operands.row(row), rates)
+        results.append(result)
     return torch.stack(results), state
+
+
+def step(node: Node, state: Tensor, token: Operands, rates: Tensor | None) -> tuple[Tensor, Tensor, Entry]:
+    """Returns one token's result, the state after it, and the entry from which `replay` makes that state again."""
+    q, k, v, log_decay, beta = token
+    state = _decayed(state, log_decay, rates)
+    update = beta * (v - k.mT @ state if node.attrs["delta"] else v)
+    state = torch.addcmul(state, k, update)
+    return (q.mT @ state).flatten(), state, Entry(k, update, log_decay)
+
+
+def replay(state: Tensor, entry: Entry, rates: Tensor | None) -> Tensor:
+    return torch.addcmul(_decayed(state, entry.log_decay, rates), entry.key, entry.update)
+
+
+def _decayed(state: Tensor, log_decay: Tensor, rates: Tensor | None) -> Tensor:
+    return state * torch.exp(log_decay if rates is None else log_decay * rates.view(state.shape))
 
 
 def convolve(node: Node, past: Tensor, x: Tensor, taps: Tensor) -> Tensor:

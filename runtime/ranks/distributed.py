@@ -36,7 +36,7 @@ class DistributedBackend:
         """`cleanup` ends the connection and the workers."""
         self._local = backend = shard.backend
         self.layout, self.pages, self.masks = backend.layout, backend.pages, backend.masks
-        self.span_tokens, self.head_rows = backend.span_tokens, backend.head_rows
+        self.state_slots, self.span_tokens, self.head_rows = backend.state_slots, backend.span_tokens, backend.head_rows
         self.launcher: Launcher | None = backend.launcher
         self._steps = _StepThread(shard, group, cleanup)
         self._release = weakref.finalize(self, self._steps.stop)

@@ -7,13 +7,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from soar.runtime.artifact.reader import Artifact, DamagedError
+from soar.runtime.artifact.reader import Artifact, DamagedError, ModelInfo
 from soar.runtime.backends import open_device
 from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.backends.cuda import CudaDevice, count_gpus
 from soar.runtime.backends.device import Action, Links
 from soar.runtime.backends.interface import Backend
 from soar.runtime.backends.model_runner import ModelRunner
+from soar.runtime.cache.sizing import CacheSize
 from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions
@@ -35,12 +36,12 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class _AmongRanks(EngineOptions):
-    """Sizes a rank's pool from its part of the memory."""
+    """Sizes a rank's cache from its part of the memory."""
 
     neighbours: int = 1  # the ranks that share this one's memory
 
-    def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
-        return super().pool_pages(page_bytes, share // self.neighbours, free // self.neighbours)
+    def cache_size(self, model: ModelInfo, share: int, free: int) -> CacheSize:
+        return super().cache_size(model, share // self.neighbours, free // self.neighbours)
 
 
 def load_shard(
@@ -62,6 +63,7 @@ def load_shard(
         else:
             shard = _load_plan(artifact, group, phases, name, own, cleanup)
         shard.backend.pages = min(group.exchange(shard.backend.pages))  # a page has one number on all ranks
+        shard.backend.state_slots = min(group.exchange(shard.backend.state_slots))  # and so has a slot
         return shard._replace(close=cleanup.pop_all().close)
 
 

@@ -95,6 +95,10 @@ class Metrics:
         yield GaugeMetricFamily("soar_num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting))
         usage = scheduler.cache.usage
         yield GaugeMetricFamily("soar_kv_cache_usage_ratio", "The share of pages that sequences hold.", usage)
+        if states := scheduler.cache.states:
+            about = "The state slots that sequences own, as a share of the most that they may."
+            yield GaugeMetricFamily("soar_state_slot_usage_ratio", about, states.usage)
+            yield GaugeMetricFamily("soar_state_snapshots", "Saved states, for prefix hits.", states.pool.snapshots)
         if counts := self._engine.stepper.draft_counts:
             drafts, tokens, accepted = counts
             yield CounterMetricFamily("soar_spec_decode_num_drafts", "Drafts that were checked.", drafts)
@@ -117,6 +121,8 @@ class Metrics:
             f"{len(scheduler.running)} running, {len(scheduler.waiting)} waiting, {scheduler.preemptions} preempted",
             f"KV {scheduler.cache.usage:.0%}, hits {self._cached_tokens / max(self._prompt_tokens, 1):.0%}",
         ]
+        if states := scheduler.cache.states:
+            parts.append(f"states {states.usage:.0%}, {states.pool.snapshots} snapshots")
         if counts := self._engine.stepper.draft_counts:
             parts.append(f"drafts {counts.acceptance:.0%} right")
         if gpu := self._read_gpu():

@@ -10,6 +10,8 @@ from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
 from soar.targets import Target
 
+NEVER = 2**31 - 1  # a context that no sequence reaches
+
 
 def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dtypes: Iterable[str] = ()) -> Harness:
     """Returns the stages of a step: one of three bodies, then the head, then sampling.
@@ -22,7 +24,9 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     prepare = [engine.prepare(target, tables)]
     sampling = engine.sampling_stages(vocab_size, target)
     layers = [node for node in graph.nodes() if node.op == "paged_attention"]
-    split_contexts = {guard: attention.split_context(layers, int(guard.sup), target) for guard in few}
+    split_contexts = {
+        guard: attention.split_context(layers, int(guard.sup), target) if layers else NEVER for guard in few
+    }
     stages = [
         Stage("decode", few, TOKENS, prepare),
         Stage("split", few, TOKENS, prepare, split_contexts),
@@ -33,7 +37,8 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     logit_rows = target.decode_buckets[-1]
     # The second half of the logits holds them again after penalties and biases.
     buffers = {LOGITS: 2 * logit_rows * vocab_size * 4, "cutoffs": logit_rows * 4}
-    return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables), buffers)
+    has_states = any(node.traits.keeps_state for node in graph.nodes())
+    return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables, has_states), buffers)
 
 
 def _mixed_buckets(target: Target, max_tokens: int) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ import numpy as np
 from soar import cli
 from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting
 from soar.runtime.backends.interface import Backend
+from soar.runtime.cache.spec import pages_for
 from soar.runtime.engine import start as engine_start
 
 # The first token of a prompt can ask for trouble.
@@ -30,7 +31,7 @@ class Parrot(Backend):
     launcher = None
 
     def __init__(self, artifact, options, step_seconds):
-        self.layout, self.pages = options.layout(artifact.model), options.pool_pages(1, 8192, 1 << 20)
+        self.layout, self.pages = options.layout(artifact.model), pages_for(options.kv_cache_tokens or 1 << 19)
         self.masks = np.zeros((self.head_rows, -(-artifact.model.vocab_size // 32)), np.int32)  # it obeys none
         self._words = np.zeros(self.layout.words, np.int32)
         self._state = self.layout.arrays(self._words)

@@ -42,7 +42,10 @@ class LoopBackend(FakeBackend):
         self.words[:] = 0
         self.state = self.layout.arrays(self.words)
         self.loop_steps = []  # the samples of each, as (state index, position)
-        source, path = engine_kernels.control(True, len(tables)), folder / f"control_{len(tables)}.py"
+        source, path = (
+            engine_kernels.control(True, len(tables), self.layout.has_states),
+            folder / f"control_{len(tables)}.py",
+        )
         path.write_text(source.text)
         control = device.load(Kernel(source.function, list(source.types), source.warps, source.stages), path, path)
         buffers = {name: Buffer(array.ctypes.data, array.nbytes) for name, array in self.state.items()}

@@ -92,6 +92,11 @@ CONTROL_BUFFERS = (
 )
 
 
+def control_buffers(has_states: bool) -> tuple[str, ...]:
+    """Returns the buffers that the control kernel takes."""
+    return *CONTROL_BUFFERS, *(["state_slots"] if has_states else [])
+
+
 def command_words(tables: int) -> int:
     """Returns the size of an element of the input ring, for a model with so many block tables."""
     return max(len(Command), Command.SUBJECT + tables)

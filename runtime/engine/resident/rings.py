@@ -48,7 +48,7 @@ class Rings:
         cases = bind_cases(self._buffers["results"])
         self.max_entries = min(cases[-1].rows, MAX_ENTRIES)
         self._allocate(cases, tables)
-        values = [self._buffers[name].address for name in layout.CONTROL_BUFFERS]
+        values = [self._buffers[name].address for name in layout.control_buffers(limits.has_states)]
         values += *(limits.numbers[name] for name in layout.control_numbers(tables)), self.length, layout.MAX_STEPS
         steps = [[*each.launches, device.bind(control, 1, [*values, i], overlaps)] for i, each in enumerate(cases)]
         self._loop = device.record_loop(device.bind(control, 1, [*values, layout.MAX_CASES]), steps)

@@ -52,9 +52,13 @@ def start_resident(artifact: Artifact, backend: Backend) -> ResidentStepper:
 
 
 def _bind_cases(launcher: Launcher, backend: Backend, results: Buffer) -> list[LoopCase]:
+    bindings = {"results": results}
+    if backend.layout.has_states:  # each span of the loop is a run, and the step's first word counts both
+        bindings |= {"decode_runs": launcher.buffers["decode_spans"], "decode_runs_count": launcher.buffers["step"]}
+
     @cache
     def bound(stage: str, rows: int) -> list[Action]:
-        return launcher.bind_program(launcher.fitting(stage, rows).program, {"results": results})
+        return launcher.bind_program(launcher.fitting(stage, rows).program, bindings)
 
     largest = launcher.fitting("decode", min(backend.layout.max_seqs, backend.head_rows)).program.rows
     cases = []

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from soar.runtime.artifact.state import FAILED, Result
-from soar.runtime.backends.interface import Backend
+from soar.runtime.backends.interface import Backend, empty_cache
 from soar.runtime.cache.allocation import common_length
-from soar.runtime.cache.manager import CacheManager
 from soar.runtime.engine.scheduler import Batch, rewind, schedule_exactly
 from soar.runtime.engine.sequence import Sequence
 from soar.runtime.engine.stepper import RunWait, StepQueue
@@ -33,7 +32,7 @@ class DraftModel:
         self.reset()
 
     def reset(self) -> None:
-        self.cache = CacheManager(self.backend.pages, self.backend.layout.tables, prefix_caching=True)
+        self.cache = empty_cache(self.backend, prefix_caching=True)
         self._queue = StepQueue(self.backend)
         self._shadows: dict[Sequence, Shadow] = {}
         self.backend.synchronise()
@@ -57,16 +56,20 @@ class DraftModel:
         return len(sequence.tokens) - (shadow.sequence.computed if shadow else 0)
 
     def _follow(self, target: Sequence, count: int) -> Shadow:
-        """Brings a shadow up to its target's tokens. It keeps the KV of the guesses that came true."""
+        """Brings a shadow up to its target's tokens. It keeps the KV of the guesses that came true.
+
+        With no new token its guess stands. So it never computes a settled token twice, which a state could not.
+        """
         if target not in self._shadows:
             self._shadows[target] = Shadow(_imitate(target))
         shadow = self._shadows[target]
         own, known = shadow.sequence, len(shadow.sequence.tokens)
         new = target.tokens[known:]
-        own.tokens += new
-        rewind(own, valid=known + common_length(shadow.guess, new))
+        if new or not shadow.guess:
+            own.tokens += new
+            rewind(own, valid=known + common_length(shadow.guess, new))
+            shadow.guess = []
         own.max_length = len(own.tokens) + count
-        shadow.guess = []
         return shadow
 
     def _sample(self, shadows: dict[Sequence, Shadow], run_wait: RunWait) -> None:
@@ -80,7 +83,8 @@ class DraftModel:
         batch = schedule_exactly(shadows, self.backend.layout.max_tokens, self.cache)
         for own in batch.admitted:  # the step sends all their tokens
             shadows[own].sent_tokens = len(own.tokens)
-        for own in (chunk.sequence for chunk in batch.chunks):
+        for own in (chunk.sequence for chunk in batch.chunks if chunk.start < len(chunk.sequence.tokens)):
+            self._queue.builder.write_first_guess(own)
             if (sent := shadows[own].sent_tokens) < len(own.tokens):
                 self._queue.builder.write_tokens(own, sent, own.tokens[sent:])
                 shadows[own].sent_tokens = len(own.tokens)

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict, dataclass, replace
 
-from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.reader import Artifact, ModelInfo
 from soar.runtime.backends import open_local_backend
 from soar.runtime.backends.interface import Backend
-from soar.runtime.cache.layout import PoolLayout
+from soar.runtime.cache.sizing import CacheSize
 from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.draft_model import DraftModel
 from soar.runtime.engine.speculation.ngram import NgramLookup
@@ -22,23 +22,30 @@ DRAFT_RESERVE = 512 << 20  # the driver's memory for a second model's kernels an
 
 @dataclass(frozen=True)
 class _BesideDraft(EngineOptions):
-    """Sizes the target's pool so that the draft model then fits, with as many pages."""
+    """Sizes the target's cache so that the draft model then fits, with as many pages and state slots."""
 
     draft_bytes: int = 0
     draft_page_bytes: int = 0
+    draft_slot_bytes: int = 0
 
-    def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
-        return super().pool_pages(page_bytes + self.draft_page_bytes, share - self.draft_bytes, free - self.draft_bytes)
+    def cache_size(self, model: ModelInfo, share: int, free: int) -> CacheSize:
+        own = self.cache_demand(model)
+        page_bytes, slot_bytes = own.page_bytes + self.draft_page_bytes, own.slot_bytes + self.draft_slot_bytes
+        both = replace(own, page_bytes=page_bytes, slot_bytes=slot_bytes)
+        return both.fit(share - self.draft_bytes, free - self.draft_bytes)
 
 
 @dataclass(frozen=True)
 class _AfterTarget(EngineOptions):
-    """Gives the draft model as many pages as its target has, or what fits. With fewer, it only guesses less."""
+    """Gives the draft model as many pages and slots as its target has, or what fits. With fewer, it guesses less."""
 
     target_pages: int = 0
+    target_slots: int = 0
 
-    def pool_pages(self, page_bytes: int, share: int, free: int) -> int:
-        return super().pool_pages(page_bytes, self.target_pages * page_bytes, free)
+    def cache_size(self, model: ModelInfo, share: int, free: int) -> CacheSize:
+        demand = replace(self.cache_demand(model), wanted_slots=self.target_slots, needs_context=False)
+        pages, slots = demand.fit(free, free)
+        return CacheSize(min(pages, self.target_pages), slots)
 
 
 def leave_room_for_draft(
@@ -49,8 +56,10 @@ def leave_room_for_draft(
     if backend == "cuda" and gpu_target in draft.targets:  # a host's pool is a small part of memory
         fixed = model.parameters * ITEM_BYTES[model.dtype] + sum(draft.plan(gpu_target).buffers.values())
         fixed += 4 * _draft_options(options, draft, target).layout(model).words + DRAFT_RESERVE
-    specs = [replace(spec, dtype="float32") for spec in model.caches] if backend == "cpu" else model.caches
-    return _BesideDraft(**asdict(options), draft_bytes=fixed, draft_page_bytes=PoolLayout(specs).page_bytes)
+    demand = _draft_options(options, draft, target).cache_demand(model.in_float32() if backend == "cpu" else model)
+    return _BesideDraft(
+        **asdict(options), draft_bytes=fixed, draft_page_bytes=demand.page_bytes, draft_slot_bytes=demand.slot_bytes
+    )
 
 
 def start_speculation(
@@ -65,7 +74,8 @@ def start_speculation(
     """Starts the proposer, once the target's backend is open."""
     proposer: Proposer = NgramLookup(config.ngrams)
     if draft:
-        options = _AfterTarget(**asdict(_draft_options(options, draft, target)), target_pages=backend.pages)
+        given = asdict(_draft_options(options, draft, target))
+        options = _AfterTarget(**given, target_pages=backend.pages, target_slots=backend.state_slots)
         cost = draft.model.parameters / target.model.parameters
         proposer = DraftModel(open_local_backend(backend_name, draft, options, phases), cost)
     doubling_rows = CPU_ROWS if backend_name == "cpu" else GPU_ROWS
@@ -75,7 +85,7 @@ def start_speculation(
 
 def _draft_options(options: EngineOptions, draft: Artifact, target: Artifact) -> EngineOptions:
     length = min(options.max_model_len or target.model.max_length, draft.model.max_length)
-    return replace(options, max_model_len=length, kv_cache_tokens=None)
+    return replace(options, max_model_len=length, kv_cache_tokens=None, num_state_slots=None)
 
 
 def check_draft(draft: Artifact, target: Artifact) -> None:

@@ -6,6 +6,7 @@ decoding would have made. No guess can change the output.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from operator import add
 from typing import Protocol
 
@@ -99,21 +100,19 @@ class SpeculativeStepper(Stepper):
         """Returns the output of a step as if it had held only the accepted tokens of each draft."""
         drafts, self._drafts = self._drafts, {}
         tokens = results[:, Result.TOKEN].tolist()
-        drafted = sum(map(len, drafts.values()))
-        row = len(tokens) - drafted
-        kept = list(range(row))
+        rows_of: dict[Sequence, list[int]] = {}  # its own token's row, and then those of its draft
+        for row, (sequence, _) in enumerate(samples):
+            rows_of.setdefault(sequence, []).append(row)
         total = rejections = 0
-        first_tokens = {sequence: tokens[index] for index, (sequence, _) in enumerate(samples[:row])}
         for sequence, draft in drafts.items():
-            accepted = common_length(draft, [first_tokens[sequence], *tokens[row : row + len(draft)]])
+            accepted = common_length(draft, [tokens[row] for row in rows_of[sequence]])
             total += accepted
             rejections += accepted < len(draft)
-            if sequence.state_index < 0:  # it has ended or restarted since, and the engine ignores all its samples
-                kept += range(row, row + len(draft))
-            elif accepted:
-                kept += range(row, row + accepted)
+            if sequence.state_index >= 0:  # else it has ended or restarted, and the engine ignores all its samples
+                del rows_of[sequence][accepted + 1 :]
                 scheduler.catch_up([sequence] * accepted)
-            row += len(draft)
         self._pacer.record(total, rejections)
+        drafted = sum(map(len, drafts.values()))
         self.draft_counts = DraftCounts(*map(add, self.draft_counts, (len(drafts), drafted, total)))
-        return [samples[index] for index in kept], results[kept]
+        kept = list(chain.from_iterable(rows_of.values()))
+        return [samples[row] for row in kept], results[kept]

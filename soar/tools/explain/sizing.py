@@ -77,9 +77,8 @@ class Sizing:
         total = int(card.gigabytes * 1e9)
         try:
             taken = sum(self.fixed(load).values())
-            return load.options().pool_pages(
-                self.pool.page_bytes, int(total * share) - taken, total - CONTEXT_BYTES - taken
-            )
+            budget = int(total * share) - taken, total - CONTEXT_BYTES - taken
+            return load.options().cache_size(self.model, *budget).pages
         except SoarError:  # the runtime would refuse to start
             return 0
 

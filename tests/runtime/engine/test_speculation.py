@@ -265,7 +265,7 @@ def test_both_pools_fit_in_the_share_of_memory(llama, draft):
     target = Artifact(llama.artifact)
     options = leave_room_for_draft(EngineOptions(), Artifact(draft["model"]), target, "cpu", "cpu")
     page = page_bytes(target.model.caches)
-    assert options.pool_pages(page, 10 * page, 100 * page) == 5
+    assert options.cache_size(target.model, 10 * page, 100 * page) == (5, 0)
     engine = LLM(llama.artifact, backend="cpu", speculative_config=draft).engine
     assert engine.stepper.proposer.cache.pool.blocks == engine.backend.pages
 

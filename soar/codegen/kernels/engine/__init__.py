@@ -48,13 +48,13 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
     }
 
 
-def helpers(random_dtypes: Iterable[str], pdl: bool, tables: int) -> dict[str, Source]:
+def helpers(random_dtypes: Iterable[str], pdl: bool, tables: int, has_states: bool) -> dict[str, Source]:
     """Returns the kernels that the host launches itself, outside any program."""
     parameters = {"message_ptr": "*i32", "state_ptr": "*i32", "pairs": "i32"}
     sources = {"receive": render("engine/receive", Signature("receive", parameters, False), 4, block=RECEIVE_BLOCK)}
     signature = Signature("probe", {"words_ptr": "*i32", "sums_ptr": "*i32"}, False)
     sources["probe"] = render("engine/probe", signature, 8, block=PROBE_BLOCK)
-    sources[resident.CONTROL] = control(pdl, tables)
+    sources[resident.CONTROL] = control(pdl, tables, has_states)
     for dtype in sorted(random_dtypes):
         parameters = {"out_ptr": pointer_type(dtype), "count": "i64", "seed": "i32", "mean": "fp32", "reach": "fp32"}
         signature = Signature("random_fill", parameters, False)
@@ -64,11 +64,11 @@ def helpers(random_dtypes: Iterable[str], pdl: bool, tables: int) -> dict[str, S
     return sources
 
 
-def control(pdl: bool, tables: int) -> Source:
-    parameters = {f"{name}_ptr": "*i32" for name in resident.CONTROL_BUFFERS}
+def control(pdl: bool, tables: int, has_states: bool) -> Source:
+    parameters = {f"{name}_ptr": "*i32" for name in resident.control_buffers(has_states)}
     numbers = *resident.control_numbers(tables), "ring_steps", "max_steps", "own_case"
     parameters |= dict.fromkeys(numbers, "i32") | {"conditions_ptr": "*u64"}
-    values = {"entries": resident.MAX_ENTRIES, "cases": resident.MAX_CASES}
+    values = {"entries": resident.MAX_ENTRIES, "cases": resident.MAX_CASES, "has_states": has_states}
     values |= {"ring_commands": resident.RING_COMMANDS, "no_page": resident.NO_PAGE}
     values |= {"tables": tables, "tables_block": power_of_two(tables), "command_words": resident.command_words(tables)}
     return render("engine/control", Signature("control", parameters, pdl), resident.MAX_ENTRIES // 32, **values)

@@ -1,0 +1,156 @@
+"""Keeps a sequence's state slot, and chooses the page ends at which it leaves snapshots.
+
+A snapshot costs only a slot, and is taken only if one is free. *Kept* ones are where a later prompt is likely to
+resume: shortly before a prompt's end, where it forks from the known prefixes, and the latest of a reply. *Spare* ones
+lie at even intervals, are evicted sooner, and become kept on their first hit.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from soar.runtime.cache.allocation import Allocation
+from soar.runtime.cache.prefixes import Prefix
+from soar.runtime.cache.slots import Slot, SlotPool
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+
+SNAPSHOT_INTERVAL = 4 * PAGE_TOKENS
+PROMPT_MARGIN = 16  # the tokens at a prompt's end that a chat's next turn may render differently
+SNAPSHOT_SHARE = 1 / 8  # of the slots, that sequences leave to prefix caching however many wait
+
+
+@dataclass(slots=True)
+class HeldSlots:
+    """The slots of one sequence."""
+
+    own: Slot  # that its last page names
+    end: int  # the pages that name a slot
+    snapshots: dict[int, Slot] = field(default_factory=dict)  # that it may yet read or write, by their tokens
+    of_prompt: Slot | None = None  # its latest kept snapshots, which it may no longer hold
+    of_reply: Slot | None = None
+
+
+class StateGroup:
+    """The convolutions and recurrences of a model. `CacheManager` says what its methods do."""
+
+    def __init__(self, pool: SlotPool, reach: int, prefix_caching: bool) -> None:
+        """`reach` is the most earlier tokens that a convolution reads."""
+        self.pool, self._prefix_caching = pool, prefix_caching
+        self._reach = max(reach, 1)  # a recurrence reads the slot of the token before
+        self.max_sequences = sequences_in(pool.slots, prefix_caching)
+        self.unwritten: set[Slot] = set()  # snapshots that the step being scheduled may write, and so cannot read
+
+    @property
+    def usage(self) -> float:
+        return self.pool.sequences / self.max_sequences
+
+    @property
+    def has_room(self) -> bool:
+        """Whether one more sequence can have a slot."""
+        return self.pool.free > 0 and self.pool.sequences < self.max_sequences
+
+    def find(self, prefixes: list[Prefix], tokens: int) -> int:
+        """Returns the tokens of the latest snapshot, up to so many."""
+        pages = tokens // PAGE_TOKENS
+        while pages and not prefixes[pages - 1].snapshot:
+            pages -= 1
+        return pages * PAGE_TOKENS
+
+    def blocks_to_attach(self, allocation: Allocation, prefixes: list[Prefix], hit: int) -> int:
+        return 0
+
+    def first_room(self, allocation: Allocation, hit: int) -> int:
+        """Returns room for one token. Each chunk reserves its own, so that a long prompt holds few snapshots."""
+        return hit + 1
+
+    def attach(self, allocation: Allocation, prefixes: list[Prefix], hit: int) -> None:
+        pool, pages = self.pool, hit // PAGE_TOKENS
+        snapshot = prefixes[-1].snapshot if hit else None
+        if snapshot:
+            pool.hold(snapshot)
+            pool.refresh(snapshot)
+        if snapshot and not pool.free:  # it was the last free slot, so the sequence goes on in it
+            pool.forget(snapshot)
+            held = HeldSlots(snapshot, pages + 1)
+        else:
+            held = HeldSlots(pool.take(), pages + 1, {hit: snapshot} if snapshot else {}, snapshot)
+        pool.sequences += 1
+        allocation.held[self] = held
+        allocation.unsent.append(("state_slots", 0, [(snapshot or held.own).number] * pages + [held.own.number]))
+
+    def capacity(self, allocation: Allocation) -> int:
+        return allocation.held[self].end * PAGE_TOKENS
+
+    def blocks_to_reserve(self, allocation: Allocation, tokens: int) -> int:
+        return 0
+
+    def reserve(self, allocation: Allocation, tokens: int) -> None:
+        held, entries = allocation.held[self], []
+        for page in range(held.end, pages_for(tokens)):
+            if self._prefix_caching or allocation.is_kept:
+                self._consider_snapshot(allocation, page * PAGE_TOKENS)
+            entries.append(held.own.number)
+        if entries:
+            allocation.unsent.append(("state_slots", held.end, entries))
+            held.end += len(entries)
+
+    def adopt(self, allocation: Allocation, loan: Sequence[int]) -> None:
+        """Records that the resident loop has carried the sequence's slot into a new page."""
+        allocation.held[self].end += 1
+
+    def commit(self, allocation: Allocation, index: int, prefix: Prefix) -> None:
+        held, end = allocation.held[self], (index + 1) * PAGE_TOKENS
+        if not (slot := held.snapshots.get(end)):
+            return
+        self.unwritten.add(slot)
+        cached = self.pool.remember(slot, prefix)
+        if slot.is_spare:
+            return
+        if end < allocation.prompt_length:
+            held.of_prompt = cached
+        else:
+            self.pool.refresh(held.of_reply, is_spare=True)
+            held.of_reply = cached
+
+    def slide(self, allocation: Allocation, position: int) -> int:
+        """Lets go of the snapshots that no run from a position on reads. Returns when the next will be one of them."""
+        held = allocation.held[self]
+        if passed := [end for end in held.snapshots if end + self._reach <= position]:
+            for end in passed:
+                self.pool.drop(held.snapshots.pop(end))
+            self.pool.refresh(held.of_prompt)  # it outlasts the reply's, which a template may drop
+        return min(held.snapshots) + self._reach if held.snapshots else sys.maxsize
+
+    def forget(self, prefix: Prefix) -> None:
+        if prefix.snapshot:
+            self.pool.forget(prefix.snapshot)
+
+    def release(self, allocation: Allocation) -> None:
+        held = allocation.held.pop(self)
+        for slot in [*held.snapshots.values(), held.own]:
+            self.pool.drop(slot)
+        self.pool.sequences -= 1
+        self.pool.refresh(held.of_reply)
+        self.pool.refresh(held.of_prompt)
+
+    def _consider_snapshot(self, allocation: Allocation, end: int) -> None:
+        """Moves a sequence to another slot after so many tokens, if a snapshot there is wanted and has room."""
+        prompt_end = (allocation.prompt_length - PROMPT_MARGIN) // PAGE_TOKENS * PAGE_TOKENS
+        is_landmark = end == prompt_end or end == allocation.known_tokens < prompt_end
+        if not is_landmark and end % SNAPSHOT_INTERVAL:
+            return
+        is_latest_of_reply = end >= max(allocation.prompt_length, len(allocation.tokens) - SNAPSHOT_INTERVAL)
+        is_spare = not (is_landmark or is_latest_of_reply)
+        if not (self.pool.has_room_for_spare if is_spare else self.pool.free):
+            return
+        held = allocation.held[self]
+        held.snapshots[end], held.own.is_spare = held.own, is_spare
+        held.own = self.pool.take()
+        allocation.next_slide = min(allocation.next_slide, end + self._reach)
+        if (index := end // PAGE_TOKENS - 1) < len(allocation.prefixes):  # its page was committed without it
+            self.commit(allocation, index, allocation.prefixes[index])
+
+
+def sequences_in(slots: int, prefix_caching: bool) -> int:
+    """Returns how many sequences can run at once in so many slots."""
+    return slots - int(SNAPSHOT_SHARE * slots) if prefix_caching else slots
