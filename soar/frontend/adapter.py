@@ -74,8 +74,10 @@ def _initialise_buffer(lm: Any, path: str, name: str) -> Tensor:
     for key, buffer in originals.items():
         fill = torch.nan if buffer.is_floating_point() else 0
         setattr(module, key, torch.full_like(buffer, fill, device="cpu"))
-    owner._init_weights(module)
-    value = getattr(module, name)
+    for initialised in reversed(lineage[lineage.index(owner) :]):  # a model may fill the buffers of its layers
+        owner._init_weights(initialised)
+        if not (value := getattr(module, name)).isnan().any():
+            break
     for key, buffer in originals.items():
         setattr(module, key, buffer)
     return value

@@ -246,6 +246,8 @@ def _project(call: TracedOp, x: Any, matrix: Any, bias: Any, transposed: bool) -
 
 def _matmul(call: TracedOp) -> View:
     left, right = call.args
+    if isinstance(left, Node) and isinstance(right, View) and right.token_axis == right.labels.ndim - 1 > 0:
+        return _project(call, View(right.node, right.labels.mT, right.token_axis - 1), left, None, transposed=False)
     examples = [source.meta["val"] for source in call.traced.all_input_nodes]
     if isinstance(right, Node) or min(each.ndim for each in examples) < 2 or str(examples[0].shape[-1]) != "1":
         return _project(call, left, right, None, transposed=True)

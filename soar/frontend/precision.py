@@ -57,7 +57,9 @@ class Precision:
             self._positional.add(traced)
 
     def lower(self, call: TracedOp) -> Any:
-        if call.name == "sym_size" or not call.has(View, Node) or not isinstance(call.traced.meta.get("val"), Tensor):
+        if call.name == "sym_size":  # not positional, though it may be the size of an input
+            return lower_call(call)
+        if not call.has(View, Node) or not isinstance(call.traced.meta.get("val"), Tensor):
             value = lower_call(call)
             self.note(call.traced, value)
             return value

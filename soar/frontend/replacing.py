@@ -132,7 +132,7 @@ def _check_arguments(call: ReplacedCall) -> None:
 
 
 def _sample_shapes(call: ReplacedCall, layouts: Mapping[str, tuple[list[int], int | None]]) -> dict[str, list[int]]:
-    """Returns the call's shapes, with more tokens than a chunk has. With all heads, a reference could take gigabytes."""
+    """Returns the call's shapes, with more tokens than a chunk. With all heads, an original may need gigabytes."""
     shapes = {name: list(shape) for name, (shape, _) in layouts.items()}
     for name, (shape, token_axis) in layouts.items():
         if token_axis is not None and shape[0] != 1:

@@ -83,7 +83,7 @@ def mamba1_scan(
     use_mambapy: bool = False,
     use_associative_scan: bool = False,
 ) -> Tensor:
-    """Activations are [1, channels or keys, tokens], and `A` is [channels, keys]. The channels make up a single head."""
+    """Activations are [1, channels or keys, tokens], and `A` is [channels, keys]. The channels make up one head."""
     x, step = hidden_states[0].T, _time_step(dt[0].T, delta_bias, delta_softplus)
     q, k, v = (each[:, None] for each in (C[0].T, B[0].T, x * step))
     result = recurrence(q, k, v, step[:, None, None], None, A.T[None], False, 1.0, None)[:, 0]

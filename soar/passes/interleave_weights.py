@@ -4,6 +4,7 @@ Gate rows alternate with up rows, each rotary pair is adjacent, and Q, K and V e
 """
 
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -83,13 +84,15 @@ def order_rows_by_reader(m: Match) -> Outcome:
     if not readers or not _share_out(readers):
         return None
     readers = sorted(readers, key=lambda reader: reader.attrs["columns"].index.min())
+    pair = next((pair for pair in combinations(readers, 2) if _meet(*pair, m.users)), ())
+    readers = [*pair, *(reader for reader in readers if reader not in pair)]
     picks = ops.picks_apart(m.root)
     found = (ops.columns_of_one_pick(m.root, reader.attrs["columns"].index) for reader in readers)
     wanted = [columns for columns in found if columns is not None]
     if len(wanted) < len(readers):
         return None
     places = np.split(np.arange(sum(map(len, wanted))), np.cumsum([len(columns) for columns in wanted])[:-1])
-    if len(readers) > 1 and readers[0].width == readers[1].width and _meet(readers[0], readers[1], m.users):
+    if pair:
         places[:2] = (np.arange(half, 2 * len(wanted[0]), 2) for half in (0, 1))
     order = np.concatenate(wanted)[np.argsort(np.concatenate(places))]
     if np.array_equal(order, np.arange(m.root.width // picks)):
@@ -107,7 +110,7 @@ def _meet(first: Node, second: Node, users: dict[Node, list[Node]]) -> bool:
     def reach(node: Node) -> set[Node]:
         return {node}.union(*(reach(user) for user in users[node] if user.op in POINTWISE))
 
-    return bool(reach(first) & reach(second))
+    return first.width == second.width and bool(reach(first) & reach(second))
 
 
 @rule(op("take", op("norm", "x", name="norm")), shares=True)

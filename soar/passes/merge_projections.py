@@ -17,6 +17,15 @@ from soar.passes.rewrite import Match, Outcome, Report, rewrite, rule
 from soar.runtime.graph import Graph, Node
 
 
+@rule(op("concat"))
+def rejoin_projections(m: Match) -> Outcome:
+    """Makes one take of the parts of a matmul that a model joins, so that its rows can be put in that order."""
+    sources, columns = zip(*map(ops.untake, m.root.inputs), strict=True)
+    if len(set(sources)) > 1 or sources[0].op != "linear":
+        return None
+    return ops.take(sources[0], np.concatenate(columns))
+
+
 def merge_projections(graph: Graph, report: Report, published: Published | None = None) -> Graph:
     apart, published = routers(graph.nodes()), published or {}
 
@@ -38,7 +47,7 @@ def merge_projections(graph: Graph, report: Report, published: Published | None 
         parts = np.split(places, np.cumsum([sibling.width for sibling in siblings])[:-1])
         return {old: ops.take(merged, part) for old, part in zip(siblings, parts, strict=True)}
 
-    return rewrite(graph, [merge_siblings, compose_takes], report)
+    return rewrite(graph, [merge_siblings, rejoin_projections, compose_takes], report)
 
 
 def _are_alike(node: Node, matmul: Node) -> bool:
