@@ -84,6 +84,8 @@ def _check_experts(name: str, count: int, rule: WeightConverter, sources: Sequen
 def _follow_rows(
     lm: PreTrainedModel, name: str, rule: WeightConverter, sources: Sequence[Source]
 ) -> dict[str, Assembly]:
+    if not any("*" in pattern for pattern in rule.source_patterns):  # in the order in which they will be joined
+        sources = sorted(sources, key=lambda source: rule.source_patterns.index(source.pattern))
     rule, parts, rows = copy.deepcopy(rule), tuple(source.tensor for source in sources), 0
     row_shape = parts[0].shape[1:][-1:]  # a vector's rows are its single values
     for key, pattern, tensor in sources:

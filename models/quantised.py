@@ -146,6 +146,7 @@ def converted_matrices(lm: PreTrainedModel, scheme: Scheme) -> list[str]:
         name
         for path, module in lm.named_modules()
         if module is not lm.get_output_embeddings() and not any(each.match(path) for each in patterns)
+        if not isinstance(module, torch.nn.Conv1d)
         for name, parameter in module.named_parameters(path, recurse=False)
         if parameter.ndim == (2 if isinstance(module, torch.nn.Linear) else 3)
     ]

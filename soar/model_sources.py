@@ -46,6 +46,7 @@ from soar.runtime.progress import progress
 from soar.runtime.text.tokenizer import TEXT_FILES
 
 DEFAULT_MAX_LENGTH = 2048  # for a model that states none
+POSITIONLESS_MAX_LENGTH = 131_072  # for one that also has no attention and reads no positions
 NOT_CAPTURED = "_name_or_path", PUBLISHED_IN_FP8  # settings that leave a model's graph as it is
 
 logger = logging.getLogger("soar")
@@ -175,12 +176,17 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, op
         rows[ops.stored_as(ops.unreplace(index)[0]).attrs.get("name")].append(table.width)
     if (fewest := min(rows["tokens"], default=vocab_size)) < vocab_size:
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
-    length = min([stated_length or DEFAULT_MAX_LENGTH, *rows["positions"]])
+    length = min([stated_length or _default_length(graph), *rows["positions"]])
     weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
     sizes = {name.removesuffix(CODES): math.prod(shape) for name, shape in weights.items() if not name.endswith(SCALES)}
     parameters = sum(sizes.values())
     ranks = options.tensor_parallel_size or 1
     return ModelInfo(name, dtype, vocab_size, length, parameters, cache_specs(graph), ranks, state_specs(graph))
+
+
+def _default_length(graph: Graph) -> int:
+    knows_positions = "positions" in graph.inputs() or cache_specs(graph)
+    return DEFAULT_MAX_LENGTH if knows_positions else POSITIONLESS_MAX_LENGTH
 
 
 def _write_files(

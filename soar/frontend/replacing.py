@@ -157,12 +157,19 @@ def _sample(name: str, shape: list[int], scale: float, generator: torch.Generato
     return noise * scale * (shape[-1] ** -0.5 if name in ("query", "key") else 1)
 
 
+def _in_plain_torch(function: Any) -> Callable[..., Any]:
+    """Returns a function without its decorators, which would choose a GPU kernel if one is installed."""
+    if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    return inspect.unwrap(function)
+
+
 def _compare(call: ReplacedCall, shapes: Mapping[str, list[int]], scale: float) -> None:
     generator = torch.Generator().manual_seed(0)
     given = call.flags | {name: _sample(name, shape, scale, generator) for name, shape in shapes.items()}
     stand_in = STAND_INS[call.name].function
     got = _first(stand_in(**{key: given[key] for key in given.keys() & inspect.signature(stand_in).parameters}))
-    original = inspect.unwrap(getattr(sys.modules[call.source], call.name))  # its decorators would choose a GPU kernel
+    original = _in_plain_torch(getattr(sys.modules[call.source], call.name))
     keywords = {key: value for key, value in given.items() if key not in call.positional}
     try:
         wanted = _first(original(*(given[key] for key in call.positional), **keywords))

@@ -1,7 +1,6 @@
 """The two traced ops that carry a state from token to token, and what they become in the graph."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -130,13 +129,16 @@ def _without_repeated_heads(q: View, k: View) -> tuple[Node, Node]:
 
 
 def _unrounded(x: Node) -> Node:
-    """Returns x as it is before it is stored in 16 bits. The rounding of a decay would compound with every token."""
-    source, columns = ops.untake(x)
-    if x.dtype == "float32":
-        return x
-    if source.op in POINTWISE:
-        return ops.take(replace(source, dtype="float32"), columns)
-    return ops.pointwise("identity", [x], "float32")
+    """Returns x in float32, with the arithmetic and the biases that lead to it from a matmul.
+
+    An error in a decay compounds with every token, so checkpoints in 16 bits often keep those biases in float32.
+    """
+    reached = [x]
+    for node in reached:
+        if node.dtype != "int32" and (node.is_static or ops.untake(node)[0].op in POINTWISE):
+            node.dtype = "float32"
+            reached += [source for source in node.inputs if source not in reached]
+    return x if x.dtype == "float32" else ops.pointwise("identity", [x], "float32")
 
 
 LOWERINGS: dict[str, Callable[[TracedOp], View]] = {"causal_conv": _lower_conv, "recurrence": _lower_recurrence}

@@ -39,6 +39,8 @@ def quantise_cache(graph: Graph, report: Report, checkpoint: Checkpoint) -> Grap
     layers = defaultdict(list)  # the attention that reads each
     for node in (node for node in graph.nodes() if node.op == "paged_attention"):
         layers[node.attrs["layer"]].append(node)
+    if not layers:
+        raise SoarError("This model has no KV cache, and its states stay as they are. Leave out kv_cache_dtype.")
     for readers in layers.values():
         first = readers[0]
         scales = _scales(readers, ranges) if checkpoint else [torch.ones(write.width) for write in first.inputs[1:3]]

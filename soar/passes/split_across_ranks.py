@@ -79,12 +79,21 @@ def _find_blocks(nodes: list[Node], tokens: set[Node], heads: set[Node]) -> tupl
     outside, projections = heads | routing(nodes), _projections(nodes)
     for node in (node for node in nodes if node.rows == TOKENS and node not in outside):
         if node.op == "linear":
-            (closing if node.inputs[0] in inner and node not in projections else inner).add(node)
+            closes = node.inputs[0] in inner and node not in projections and not _ends_low_rank_pair(node)
+            (closing if closes else inner).add(node)
+        elif node.traits.keeps_state and not inner.isdisjoint(node.inputs):  # even if its keys follow an all-reduce
+            inner.add(node)
         elif node in tokens or any(source in stream or source in closing for source in node.inputs):
             stream.add(node)
         elif any(source in inner for source in node.inputs):
             inner.add(node)
     return inner, closing
+
+
+def _ends_low_rank_pair(matmul: Node) -> bool:
+    """Whether it only widens the result of another matmul, which is then cheap to compute whole on every rank."""
+    x = matmul.inputs[0]
+    return ops.untake(x)[0].op == "linear" and x.width < matmul.width
 
 
 def _projections(nodes: list[Node]) -> set[Node]:

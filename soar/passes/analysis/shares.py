@@ -23,6 +23,7 @@ class Shares:
     def __init__(self, inner: set[Node]) -> None:
         self._inner = inner  # what follows from a block's first matmuls. Every rank has the whole of all else.
         self._built: dict[tuple[Node, bytes], Node] = {}
+        self._joint: dict[Node, np.ndarray] = {}  # the columns of a node that are computed together, for all readers
 
     def of(self, node: Node, index: np.ndarray) -> Node:
         key = node, index.tobytes()
@@ -31,6 +32,8 @@ class Shares:
         return self._built[key]
 
     def _compute(self, node: Node, index: np.ndarray) -> Node:
+        if (part := self._part_of_joint(node, index)) is not None:
+            return part
         match node.op:
             case "linear":
                 return _matmul(node, index)
@@ -46,6 +49,12 @@ class Shares:
                 return ops.take(_like(node, columns, self.of(node.inputs[0], columns), *node.inputs[1:]), places)
             case "attention":
                 return self._attention(node, index)
+            case "causal_conv":
+                x, taps = node.inputs
+                by_tap = np.hstack([index + first for first in range(0, taps.width, x.width)])
+                return _like(node, index, self.of(x, index), _choose(taps, by_tap))
+            case "recurrence":
+                return self._recurrence(node, index)
         if node.op not in POINTWISE or any(each.width == 1 and each in self._inner for each in node.inputs):
             raise _spans_ranks(node)
         return _like(node, index, *(each if each.width == 1 else self.of(each, index) for each in node.inputs))
@@ -63,14 +72,52 @@ class Shares:
         (q, k), head_size, value_size = node.inputs[:2], node.attrs["head_size"], node.attrs["value_size"]
         columns, places = _cover(node, index, value_size)
         heads = columns[:, ::value_size] // value_size
-        kv_heads, readers = _cover(node, heads // (q.width // k.width))
-        if np.ptp(np.bincount(readers)):
-            raise StaysWhole("a rank's KV heads would serve unequal numbers of query heads")
+        kv_heads = _key_heads(node, heads, q.width // k.width)
         wanted = [_spread(heads, head_size), _spread(kv_heads, head_size), _spread(kv_heads, value_size)]
         wanted += [_spread(heads, extra.width * value_size // node.width) for extra in node.extras.values()]
         part = _like(node, columns, *map(self.of, node.inputs, wanted))
         part.attrs = node.attrs | {"kv_heads": kv_heads.shape[1]}
         return ops.take(part, places)
+
+    def _recurrence(self, node: Node, index: np.ndarray) -> Node:
+        """Builds a share of a recurrence, by heads. A single head is split by its values, which never meet."""
+        key_size, value_size = node.attrs["key_size"], node.attrs["value_size"]
+        columns, places = _cover(node, index, value_size if node.width > value_size else 1)
+        own_size = min(value_size, columns.shape[1])
+        heads = columns[:, ::own_size] // value_size
+        sharing = node.width // value_size // (node.inputs[1].width // key_size)
+        keys = _spread(_key_heads(node, heads, sharing), key_size)
+        head_keys = _spread(heads, key_size)
+        decays = {"head": heads, "key": head_keys, "value": columns}[node.attrs["decay_per"]]
+        values = (columns % value_size).reshape(len(index), -1, own_size).repeat(key_size, 1)
+        extras = {"beta": heads, "rates": (head_keys[..., None] * value_size + values).reshape(len(index), -1)}
+        wanted = [keys, keys, columns, decays, *(extras[name] for name in node.extras)]
+        self._join(node.inputs[:3], wanted[:3])
+        part = _like(node, columns, *map(self.of, node.inputs, wanted))
+        part.attrs = node.attrs | {"value_size": own_size}
+        return ops.take(part, places)
+
+    def _join(self, nodes: list[Node], wanted: list[np.ndarray]) -> None:
+        """Has the shares of some takes of one node come from one share of it, so that a convolution stays one."""
+        sources, columns = zip(*map(ops.untake, nodes), strict=True)
+        if len(set(sources)) == 1:
+            joined = np.hstack([own[index] for own, index in zip(columns, wanted, strict=True)])
+            self._joint[sources[0]] = _cover(sources[0], joined)[0]
+
+    def _part_of_joint(self, node: Node, index: np.ndarray) -> Node | None:
+        joint = self._joint.get(node, index)
+        if np.array_equal(joint, index):
+            return None
+        places = np.searchsorted(joint[0], index[0]).clip(max=joint.shape[1] - 1)
+        return ops.take(self.of(node, joint), places) if np.array_equal(joint[:, places], index) else None
+
+
+def _key_heads(node: Node, heads: np.ndarray, sharing: int) -> np.ndarray:
+    """Returns each rank's heads of keys, each of which serves so many neighbours among all the heads."""
+    key_heads, readers = _cover(node, heads // sharing)
+    if np.ptp(np.bincount(readers)):
+        raise StaysWhole("a rank's key heads would serve unequal numbers of heads")
+    return key_heads
 
 
 def _matmul(node: Node, index: np.ndarray) -> Node:
@@ -86,6 +133,8 @@ def _choose(whole: Node, index: np.ndarray) -> Node:
     """Returns columns of a value that every rank has, such as a weight or the cosines of rotary."""
     source, columns = ops.untake(whole)
     index = columns[index]
+    if (index != index[0]).any() and source.op == "constant":
+        return ops.constant(_on_every_rank(whole, np.array(source.attrs["values"])[index]))
     if (index != index[0]).any() and source.is_static and ops.weight_names(source):
         return ops.shard(source, index)
     if (index != index[0]).any() and source.op == "lookup" and source.inputs[0].is_static:
