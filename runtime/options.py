@@ -80,6 +80,10 @@ class Options:
             OptionSpec(each.name, each.type, each.default, **each.metadata) for each in fields(cls) if each.metadata
         ]
 
+    def keywords(self) -> dict[str, Any]:
+        """Returns the options as a user would give them."""
+        return {spec.name: getattr(self, spec.name) for spec in self.specs()}
+
     @classmethod
     def from_keywords(cls, function: str, keywords: Mapping[str, Any]) -> Self:
         """Returns the options that a user gave to a public function, and refuses unknown ones by name."""

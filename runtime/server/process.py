@@ -46,7 +46,7 @@ def serve(model: str, engine_options: LLMOptions, options: ServerOptions) -> int
 
 def load_engine(model: str, options: LLMOptions) -> tuple[AsyncLLM, Metrics]:
     """Returns an engine that is ready to serve, and the metrics that observe it."""
-    engine = AsyncLLM(model, **vars(options))
+    engine = AsyncLLM(model, **options.keywords())
     warm_up(engine.llm)
     metrics = Metrics(engine.llm.engine)
     engine.thread.observe = metrics.observe
