@@ -17,7 +17,7 @@ from soar.runtime.engine.core import Engine
 from soar.runtime.engine.resident.rings import LoopCase, Rings
 from soar.runtime.engine.resident.stepper import ResidentStepper
 from soar.runtime.options import EngineOptions
-from tests.support.simulation import EOS, VOCAB, FakeBackend
+from tests.support.fake_backend import EOS, VOCAB, FakeBackend
 
 BUCKETS, SPLIT_CONTEXT = (1, 4, 12), 100
 
@@ -35,21 +35,22 @@ class EagerDevice(InterpreterDevice):
 
 
 class LoopBackend(FakeBackend):
-    def __init__(self, pages, max_seqs, max_tokens, folder, runs_ahead, tables):
-        super().__init__(pages, max_seqs, max_tokens, tables=tables)
-        device = EagerDevice(lambda: not self.rings.has_ended and runs_ahead())
-        self.words = device.allocate_shared(self.words.nbytes).view(np.int32)
-        self.words[:] = 0
-        self.state = self.layout.arrays(self.words)
+    def __init__(self, pages, max_seqs, max_tokens, folder, runs_ahead, tables, slots):
+        self._device = device = EagerDevice(lambda: not self.rings.has_ended and runs_ahead())
+        super().__init__(pages, max_seqs, max_tokens, tables=tables, slots=slots)
         self.loop_steps = []  # the samples of each, as (state index, position)
         source, path = (
             engine_kernels.control(True, len(tables), self.layout.has_states),
-            folder / f"control_{len(tables)}.py",
+            folder / f"control_{len(tables)}_{slots}.py",
         )
         path.write_text(source.text)
         control = device.load(Kernel(source.function, list(source.types), source.warps, source.stages), path, path)
         buffers = {name: Buffer(array.ctypes.data, array.nbytes) for name, array in self.state.items()}
         self.rings = Rings(device, control, buffers, self.layout, self._bind_cases)
+
+    def _zeros(self, words):
+        (memory := self._device.allocate_shared(4 * words)).fill(0)
+        return memory.view(np.int32)
 
     def _bind_cases(self, buffer):
         results = np.ctypeslib.as_array((ctypes.c_int32 * (buffer.nbytes // 4)).from_address(buffer.address))
@@ -66,6 +67,9 @@ class LoopBackend(FakeBackend):
         assert starts == sorted(starts, reverse=True)
         assert rows == min(each for each in BUCKETS if each >= count)
         assert (context > 0) == (starts[0] + 1 >= SPLIT_CONTEXT)
+        if self.states:  # as the loop's bindings have it
+            self.state["decode_runs"][:count] = self.state["decode_spans"][:count]
+            self.state["decode_runs_count"][0], self.state["prefill_runs_count"][0] = step[0], 0
         hidden = self._body(SimpleNamespace(tokens=count, has_prefill=False, longest_decode=starts[0] + 1))
         self.loop_steps.append([tuple(sample) for sample in self.state["samples"][:count].tolist()])
         for index, sample in enumerate(self.loop_steps[-1]):
@@ -74,8 +78,8 @@ class LoopBackend(FakeBackend):
 
 
 def start_resident(
-    folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True, tables=ONE_TABLE
+    folder, runs_ahead=lambda: False, pages=32, max_seqs=8, max_tokens=128, caching=True, tables=ONE_TABLE, slots=0
 ):
-    backend = LoopBackend(pages, max_seqs, max_tokens, folder, runs_ahead, tables)
+    backend = LoopBackend(pages, max_seqs, max_tokens, folder, runs_ahead, tables, slots)
     options = EngineOptions(enable_prefix_caching=caching)
     return Engine(backend, ResidentStepper(backend.rings), options, VOCAB, [EOS])

@@ -1,14 +1,9 @@
-"""A backend that knows what every KV slot holds, and random traffic for an engine on it."""
+"""Random traffic for an engine on the fake backend, and checks of the engine's books and results."""
 
-from collections import Counter, deque
-from itertools import accumulate
+from collections import Counter
 
-import numpy as np
-
-from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting, Span, StateLayout, Step
-from soar.runtime.backends import engine_reference
-from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend
-from soar.runtime.cache.layout import ONE_TABLE, Table, table_array
+from soar.runtime.cache.layout import ONE_TABLE, Table
+from soar.runtime.cache.paged import HeldPages
 from soar.runtime.cache.prefixes import Prefix
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.core import Engine
@@ -16,11 +11,8 @@ from soar.runtime.engine.speculation.draft_model import DraftModel
 from soar.runtime.engine.stepper import OverlappedStepper
 from soar.runtime.options import EngineOptions
 from soar.runtime.sampling.params import SamplingParams
+from tests.support.fake_backend import EOS, MAX_LENGTH, POISON, VOCAB, FakeBackend, fingerprints, logprob, next_token
 
-VOCAB, EOS, MAX_LENGTH = 60, 2, 512
-POISON = VOCAB - 1  # never drawn; it spoils the KV of its whole span, and of every token that reads it
-SPOILED = -1
-WEIGHTS = np.random.default_rng(0).integers(1, 2**40, MAX_LENGTH)
 WINDOWED = {  # the block tables of models with windows, which end on a page's edge, beside one, or far from any
     "only windows": (Table(65),),
     "both kinds": (Table(64), Table(64), Table(None, stride=2)),
@@ -29,136 +21,9 @@ WINDOWED = {  # the block tables of models with windows, which end on a page's e
 }
 
 
-def fingerprints(tokens):
-    """For each position, a number that stands for all the tokens up to it. It plays both the KV and the logits."""
-    return np.cumsum((np.asarray(tokens, np.int64) + 1) * WEIGHTS[: len(tokens)])
-
-
-def next_token(fingerprint, seed, choice):
-    return int(fingerprint // 1000 + seed + choice) % POISON
-
-
-def logprob(fingerprint):
-    return -float(fingerprint % 1000)
-
-
-class FakeBackend(Backend):
-    """Like a GPU, it knows only what the messages say. It runs a step only when the host waits for it."""
-
-    span_tokens, head_rows = 90, 7
-    launcher = None
-
-    def __init__(self, pages, max_seqs, max_tokens, wrong_share=0.0, tables=ONE_TABLE):
-        """`wrong_share` of its tokens differ from the true model's, as a draft model's do."""
-        self.wrong_share = wrong_share
-        self.layout, self.pages = StateLayout(max_seqs, MAX_LENGTH, max_tokens, tables), pages
-        self.words = np.zeros(self.layout.words, np.int32)
-        self.state = self.layout.arrays(self.words)
-        self.kv = np.zeros(pages * len(tables) * PAGE_TOKENS, np.int64)  # the blocks, which all tables share
-        self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
-        self.queue, self.submitted = deque(), []
-
-    def forward(self, step):
-        assert step.buffer_set not in [queued.buffer_set for queued in self.queue], "its host buffers are still in use"
-        self.queue.append(step)
-        self.submitted.append(step)
-
-    def sample(self, step):
-        def wait():
-            assert self.queue.popleft() is step
-            self._run(step)
-            return self.results[step.buffer_set * self.layout.max_tokens :][: step.samples]
-
-        return wait
-
-    def samples(self, step):
-        """The state index and the position of each sample of a step, as its messages give them."""
-        first, found = self.layout.index("samples"), []
-        for head in step.heads:
-            words = dict((step.message if head.message is None else head.message).tolist())
-            found += [(words[at], words[at + 1]) for at in range(first, first + 2 * head.rows, 2)]
-        return found
-
-    def synchronise(self):
-        while self.queue:
-            self._run(self.queue.popleft())
-
-    def _run(self, step):
-        self._receive(step.message)
-        hidden = self._body(step)
-        assert sum(head.rows for head in step.heads) == step.samples
-        for head in step.heads:
-            if head.message is not None:
-                self._receive(head.message)
-            assert 0 < head.rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
-            for index in range(head.rows):
-                result = self.results[self.state["step"][Step.FIRST_RESULT] + index]
-                self._sample(
-                    hidden[self.state["logit_rows"][index]], *self.state["samples"][index], head.stages, result
-                )
-
-    def _receive(self, message):
-        indices = message[:, 0]
-        assert indices.min() >= 0 and len(np.unique(indices)) == len(indices), "a device applies them in any order"
-        self.words[indices] = message[:, 1]
-
-    def _body(self, step):
-        """Checks all the KV that each span reads, and writes its own. Returns the fingerprint of each row."""
-        state, spans = self.state, sorted(engine_reference.spans(self.state), key=lambda span: span[3])
-        assert [span[3] for span in spans] + [step.tokens] == [0, *accumulate(span[2] for span in spans)]
-        assert state["step"][Step.TOKENS] == step.tokens <= self.layout.max_tokens
-        assert step.has_prefill == (state["step"][Step.PREFILLS] > 0)
-        decodes = state["decode_spans"][: state["step"][Step.DECODES]]
-        assert step.longest_decode == max(decodes[:, Span.START] + 1, default=0)
-        assert max(span[2] for span in spans) <= self.span_tokens
-        numbers = range(len(self.layout.tables))
-        engine_reference.prepare(state, len(numbers))
-        written = np.concatenate([self._places(state[table_array("slots", n)][: step.tokens], n) for n in numbers])
-        assert written.min() >= 0 and len(np.unique(written)) == len(written)
-        self.kv[written] = 0  # first, since a layer writes for all spans before it reads for any
-        return np.concatenate([self._span(row, start, start + count) for row, start, count, _ in spans])
-
-    def _span(self, row, start, stop):
-        """Like a kernel, it reads the whole of the page in which a window begins. Each table's KV is its own."""
-        tokens = self.state["history"][row, :stop]
-        context, places, kv, is_new = fingerprints(tokens), [], [], []
-        for number, table in enumerate(self.layout.tables):
-            begin = max(start - table.window + 1, 0) // PAGE_TOKENS * PAGE_TOKENS if table.window else 0
-            positions = np.arange(begin, stop)
-            places.append(self._places(engine_reference.slots(self.state, row, positions, number), number))
-            kv.append(context[begin:] * (2 * number + 1))
-            is_new.append(positions >= start)
-        places, kv, is_new = map(np.concatenate, (places, kv, is_new))
-        read = self.kv[places[~is_new]]
-        assert ((read == kv[~is_new]) | (read == SPOILED)).all(), "a slot holds the KV of other tokens"
-        if POISON in tokens or SPOILED in read:
-            context[:] = kv[:] = SPOILED
-        self.kv[places[is_new]] = kv[is_new]
-        return context[start:]
-
-    def _places(self, slots, table):
-        """Where in `kv` the slots of a table lie."""
-        blocks, stray = np.divmod(slots // PAGE_TOKENS, self.layout.tables[table].stride)
-        assert not stray.any(), "an entry names another layer's page"
-        return blocks * PAGE_TOKENS + slots % PAGE_TOKENS
-
-    def _sample(self, fingerprint, row, position, stages, result):
-        settings, history = self.state["settings"][row], self.state["history"][row]
-        result[:] = 0
-        if fingerprint == SPOILED:
-            result[Result.TOKEN] = FAILED
-            return
-        if position >= settings[Setting.PROMPT_TOKENS]:
-            seed = settings[Setting.SEED_LOW] + (fingerprint % 997 < 997 * self.wrong_share)
-            history[position] = next_token(fingerprint, seed, settings[Setting.CHOICE])
-        result[Result.TOKEN] = history[position]
-        if "logprobs" in stages:
-            result.view(np.float32)[Result.LOGPROB] = logprob(fingerprint)
-
-
-def start(pages=32, max_seqs=8, max_tokens=128, caching=True, stepper=None, tables=ONE_TABLE):
+def start(pages=32, max_seqs=8, max_tokens=128, caching=True, stepper=None, tables=ONE_TABLE, **more):
     options = EngineOptions(enable_prefix_caching=caching)
-    backend = FakeBackend(pages, max_seqs, max_tokens, tables=tables)
+    backend = FakeBackend(pages, max_seqs, max_tokens, tables=tables, **more)
     return Engine(backend, stepper or OverlappedStepper(), options, VOCAB, [EOS])
 
 
@@ -190,14 +55,18 @@ def alone(sequence):
     return tokens, "length"
 
 
+def paged(allocation):
+    return [held for held in allocation.held.values() if isinstance(held, HeldPages)]
+
+
 def blocks_of(sequence):
-    return [block for held in sequence.allocation.held.values() for page in held.pages for block in page.blocks]
+    return [block for held in paged(sequence.allocation) for page in held.pages for block in page.blocks]
 
 
 def check_cache(cache, sequences, loans=()):
     """Every block is in exactly one place, and every prefix that is known has a reason to be."""
     pool, allocations = cache.pool, [sequence.allocation for sequence in sequences]
-    holders = Counter(page for each in allocations for held in each.held.values() for page in held.pages)
+    holders = Counter(page for each in allocations for held in paged(each) for page in held.pages)
     assert all(page.holders == holders[page] for page in [*holders, *pool._idle])
     free = pool._blank + [block for page in pool._idle for block in page.blocks]
     taken = [block for page in holders for block in page.blocks] + [block for loan in loans for block in loan]
@@ -206,13 +75,31 @@ def check_cache(cache, sequences, loans=()):
     cached = {page: prefix for prefix in known.values() for page in prefix.pages.values()}
     assert cached == {page: page.prefix for page in [*holders, *pool._idle] if page.prefix or not page.holders}
     uses = Counter([*cached.values(), *(prefix for each in allocations for prefix in each.prefixes)])
+    uses.update(prefix for prefix in known.values() if prefix.snapshot)
     uses.update(parent for parent, _ in known if isinstance(parent, Prefix))
     assert uses == {prefix: prefix.uses for prefix in known.values()}
     for sequence, allocation in zip(sequences, allocations, strict=True):
         assert allocation.capacity == min((held.end for held in allocation.held.values()), default=0) * PAGE_TOKENS
-        for held in allocation.held.values():
+        for held in paged(allocation):
             writable = held.pages[sequence.computed // PAGE_TOKENS - held.first :]
             assert all(page.holders == 1 and not page.prefix for page in writable)
+    if cache.states:
+        check_slots(cache.states, sequences, known.values())
+
+
+def check_slots(states, sequences, prefixes):
+    """Every state slot is in exactly one place, and none that is shared or cached will be written again."""
+    pool, held = states.pool, {each: each.allocation.held[states] for each in sequences if each.allocation.held}
+    holders = Counter(slot for each in held.values() for slot in [each.own, *each.snapshots.values()])
+    slots = [*holders, *pool._kept, *pool._spare]
+    assert all(slot.holders == holders[slot] for slot in slots)
+    assert sorted(pool._blank + [slot.number for slot in slots]) == list(range(pool.slots))
+    cached = {prefix.snapshot: prefix for prefix in prefixes if prefix.snapshot}
+    assert cached == {slot: slot.prefix for slot in slots if slot.prefix or not slot.holders}
+    assert pool.sequences == len(held) <= states.max_sequences
+    for sequence, each in held.items():
+        writable = [each.own, *(slot for end, slot in each.snapshots.items() if end > sequence.computed)]
+        assert all(slot.holders == 1 and not slot.prefix for slot in writable)
 
 
 def check_invariants(engine):

@@ -14,9 +14,10 @@ from soar.runtime.engine.resident import layout
 from soar.runtime.errors import SoarError
 from soar.targets import TARGETS
 from tests.support.constraints import GREEDY_WORD, byte_model, greedy_word
+from tests.support.fake_backend import POISON
 from tests.support.families import greedy, random_prompts
 from tests.support.resident_simulation import start_resident
-from tests.support.simulation import POISON, add, alone, check_result, drain, random_tokens, simulate, start
+from tests.support.simulation import add, alone, check_result, drain, random_tokens, simulate, start
 
 
 def blind():

@@ -23,6 +23,7 @@ from soar.runtime.options import EngineOptions
 from tests.support import simulation
 from tests.support.distributions import distribution, fits
 from tests.support.engines import NGRAM, exactly, fill_pool_with_nan, is_idle, tokens
+from tests.support.fake_backend import VOCAB, FakeBackend
 from tests.support.families import greedy, logits, random_model, random_prompts, tiny_config
 from tests.support.folders import WORDS, copy_with_tokenizer
 from tests.support.variants import LIMITS, compile_variants
@@ -31,7 +32,7 @@ PROMPTS = random_prompts([5, 60, 70])
 
 
 def drafter(wrong_share, cost=0.15, pages=32, max_seqs=8, max_tokens=128):
-    return DraftModel(simulation.FakeBackend(pages, max_seqs, max_tokens, wrong_share), cost)
+    return DraftModel(FakeBackend(pages, max_seqs, max_tokens, wrong_share), cost)
 
 
 def speculating(proposer, max_seqs=8, max_tokens=128, **limits):
@@ -96,7 +97,7 @@ def test_drafts_that_never_hit_stop_being_made(cost, batch):
     for each in (plain, engine) * 2:
         run(each, batch, 500)
     rounds = sum(step.samples > batch for step in engine.backend.submitted)
-    assert engine.stepper.draft_counts.accepted_tokens < 1000 * batch / simulation.VOCAB  # it hits only by chance
+    assert engine.stepper.draft_counts.accepted_tokens < 1000 * batch / VOCAB  # it hits only by chance
     assert rounds > 1  # and keeps trying
     assert time(engine.backend) + cost * time(proposer.backend) + ROUND_COST * rounds < 1.05 * time(plain.backend)
 

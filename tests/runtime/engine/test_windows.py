@@ -14,12 +14,10 @@ from soar.runtime.engine.speculation.draft_model import DraftModel
 from soar.runtime.engine.speculation.ngram import NgramLookup
 from soar.runtime.engine.speculation.pacing import GPU_ROWS
 from soar.runtime.engine.speculation.stepper import SpeculativeStepper
+from tests.support.fake_backend import MAX_LENGTH, POISON, FakeBackend
 from tests.support.resident_simulation import start_resident
 from tests.support.simulation import (
-    MAX_LENGTH,
-    POISON,
     WINDOWED,
-    FakeBackend,
     add,
     alone,
     blocks_of,

@@ -1,0 +1,156 @@
+"""A backend that knows what every KV slot and every state slot holds."""
+
+from collections import deque
+from itertools import accumulate
+
+import numpy as np
+
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting, Span, StateLayout, Step
+from soar.runtime.backends import engine_reference
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend
+from soar.runtime.cache.layout import ONE_TABLE, table_array
+from soar.runtime.cache.spec import PAGE_TOKENS
+from tests.support.fake_states import REACH, SPOILED, FakeStates
+
+VOCAB, EOS, MAX_LENGTH = 60, 2, 512
+POISON = VOCAB - 1  # never drawn; it spoils the KV of its whole span, and of every token that reads it
+WEIGHTS = np.random.default_rng(0).integers(1, 2**40, 16 * MAX_LENGTH)
+
+
+def fingerprints(tokens):
+    """For each position, a number that stands for all the tokens up to it. It plays both the KV and the logits."""
+    return np.cumsum((np.asarray(tokens, np.int64) + 1) * WEIGHTS[: len(tokens)])
+
+
+def next_token(fingerprint, seed, choice):
+    return int(fingerprint // 1000 + seed + choice) % POISON
+
+
+def logprob(fingerprint):
+    return -float(fingerprint % 1000)
+
+
+class FakeBackend(Backend):
+    """Like a GPU, it knows only what the messages say. It runs a step only when the host waits for it."""
+
+    span_tokens, head_rows = 90, 7
+    launcher = None
+
+    def __init__(
+        self, pages, max_seqs, max_tokens, wrong_share=0.0, tables=ONE_TABLE, slots=0, max_draft=0, length=MAX_LENGTH
+    ):
+        """`wrong_share` of its tokens are not the true model's, as with a draft model. `slots` give it states."""
+        self.wrong_share = wrong_share
+        self.layout = StateLayout(max_seqs, length, max_tokens, tables, slots > 0, max_draft, REACH)
+        self.pages, self.state_slots = pages, slots
+        self.words = self._zeros(self.layout.words)
+        self.state = self.layout.arrays(self.words)
+        self.states = FakeStates(slots, max_draft, self.state, fingerprints) if slots else None
+        self.kv = np.zeros(pages * len(tables) * PAGE_TOKENS, np.int64)  # the blocks, which all tables share
+        self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
+        self.queue, self.submitted = deque(), []
+
+    def _zeros(self, words):
+        return np.zeros(words, np.int32)
+
+    def forward(self, step):
+        assert step.buffer_set not in [queued.buffer_set for queued in self.queue], "its host buffers are still in use"
+        self.queue.append(step)
+        self.submitted.append(step)
+
+    def sample(self, step):
+        def wait():
+            assert self.queue.popleft() is step
+            self._run(step)
+            return self.results[step.buffer_set * self.layout.max_tokens :][: step.samples]
+
+        return wait
+
+    def samples(self, step):
+        """The state index and the position of each sample of a step, as its messages give them."""
+        first, found = self.layout.index("samples"), []
+        for head in step.heads:
+            words = dict((step.message if head.message is None else head.message).tolist())
+            found += [(words[at], words[at + 1]) for at in range(first, first + 2 * head.rows, 2)]
+        return found
+
+    def synchronise(self):
+        while self.queue:
+            self._run(self.queue.popleft())
+
+    def _run(self, step):
+        self._receive(step.message)
+        hidden = self._body(step)
+        assert sum(head.rows for head in step.heads) == step.samples
+        for head in step.heads:
+            if head.message is not None:
+                self._receive(head.message)
+            assert 0 < head.rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
+            for index in range(head.rows):
+                result = self.results[self.state["step"][Step.FIRST_RESULT] + index]
+                self._sample(
+                    hidden[self.state["logit_rows"][index]], *self.state["samples"][index], head.stages, result
+                )
+
+    def _receive(self, message):
+        indices = message[:, 0]
+        assert indices.min() >= 0 and len(np.unique(indices)) == len(indices), "a device applies them in any order"
+        self.words[indices] = message[:, 1]
+
+    def _body(self, step):
+        """Checks all that each span and run reads, and writes its own. Returns the fingerprint of each row."""
+        state, spans = self.state, sorted(engine_reference.spans(self.state), key=lambda span: span[3])
+        assert [span[3] for span in spans] + [step.tokens] == [0, *accumulate(span[2] for span in spans)]
+        assert state["step"][Step.TOKENS] == step.tokens <= self.layout.max_tokens
+        assert step.has_prefill == (state["step"][Step.PREFILLS] > 0)
+        decodes = state["decode_spans"][: state["step"][Step.DECODES]]
+        assert step.longest_decode == max(decodes[:, Span.START] + 1, default=0)
+        assert max(span[2] for span in spans) <= self.span_tokens
+        numbers = range(len(self.layout.tables))
+        engine_reference.prepare(state, len(numbers))
+        written = np.concatenate([self._places(state[table_array("slots", n)][: step.tokens], n) for n in numbers])
+        assert written.min() >= 0 and len(np.unique(written)) == len(written)
+        self.kv[written] = 0  # first, since a layer writes for all spans before it reads for any
+        runs = self.states.read(spans, step.has_prefill) if self.states else []
+        spoiled = {run.index for run in runs if run.is_spoiled}
+        hidden = np.concatenate([self._span(row, at, at + count, row in spoiled) for row, at, count, _ in spans])
+        for run in runs:
+            self.states.write(run, hidden)
+        return hidden
+
+    def _span(self, row, start, stop, is_spoiled):
+        """Like a kernel, it reads the whole of the page in which a window begins. Each table's KV is its own."""
+        tokens = self.state["history"][row, :stop]
+        context, places, kv, is_new = fingerprints(tokens), [], [], []
+        for number, table in enumerate(self.layout.tables):
+            begin = max(start - table.window + 1, 0) // PAGE_TOKENS * PAGE_TOKENS if table.window else 0
+            positions = np.arange(begin, stop)
+            places.append(self._places(engine_reference.slots(self.state, row, positions, number), number))
+            kv.append(context[begin:] * (2 * number + 1))
+            is_new.append(positions >= start)
+        places, kv, is_new = map(np.concatenate, (places, kv, is_new))
+        read = self.kv[places[~is_new]]
+        assert ((read == kv[~is_new]) | (read == SPOILED)).all(), "a slot holds the KV of other tokens"
+        if is_spoiled or POISON in tokens or SPOILED in read:
+            context[:] = kv[:] = SPOILED
+        self.kv[places[is_new]] = kv[is_new]
+        return context[start:]
+
+    def _places(self, slots, table):
+        """Where in `kv` the slots of a table lie."""
+        blocks, stray = np.divmod(slots // PAGE_TOKENS, self.layout.tables[table].stride)
+        assert not stray.any(), "an entry names another layer's page"
+        return blocks * PAGE_TOKENS + slots % PAGE_TOKENS
+
+    def _sample(self, fingerprint, row, position, stages, result):
+        settings, history = self.state["settings"][row], self.state["history"][row]
+        result[:] = 0
+        if fingerprint == SPOILED:
+            result[Result.TOKEN] = FAILED
+            return
+        if position >= settings[Setting.PROMPT_TOKENS]:
+            seed = settings[Setting.SEED_LOW] + (fingerprint % 997 < 997 * self.wrong_share)
+            history[position] = next_token(fingerprint, seed, settings[Setting.CHOICE])
+        result[Result.TOKEN] = history[position]
+        if "logprobs" in stages:
+            result.view(np.float32)[Result.LOGPROB] = logprob(fingerprint)
