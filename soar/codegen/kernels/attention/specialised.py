@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import ClassVar
 
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.attention.problem import AttentionProblem, Layer, input_arguments, prefill_jobs
@@ -15,12 +14,12 @@ from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
 QUERIES = 128  # in a tile
+BLOCK_PAGES = {64: 2, 128: 2, 256: 1}  # by the head's size. Wider results leave fewer registers for scores.
 
 
 @dataclass(frozen=True)
 class KeyRingTiles:
     stages: int  # of the rings of keys and values
-    keys: ClassVar[int] = 2 * PAGE_TOKENS
 
 
 class SpecialisedAttention(Schedule[AttentionProblem, KeyRingTiles]):
@@ -34,7 +33,7 @@ class SpecialisedAttention(Schedule[AttentionProblem, KeyRingTiles]):
             "it adds in another order than decode": problem.deterministic,
             "it takes no window and no soft cap": not problem.plain,
             "it takes keys and values in 16 bits": ITEM_BYTES[problem.dtype] != 2 or problem.fp8,
-            "it takes heads of 64 or 128": problem.head_size not in (64, 128),
+            "it takes heads of 64, 128 or 256": problem.head_size not in BLOCK_PAGES,
             "it takes values of the keys' size, which no query scores": problem.value_size != problem.head_size
             or problem.latent,
             f"it takes up to {QUERIES} query heads for each KV head": problem.group > QUERIES,
@@ -42,10 +41,10 @@ class SpecialisedAttention(Schedule[AttentionProblem, KeyRingTiles]):
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def default(self, problem: AttentionProblem, target: Target) -> KeyRingTiles | None:
-        return KeyRingTiles(2) if problem.head_size == 128 else None
+        return KeyRingTiles(2) if problem.head_size >= 128 else None
 
     def candidates(self, problem: AttentionProblem, target: Target) -> list[KeyRingTiles]:
-        return [KeyRingTiles(2), KeyRingTiles(3)]
+        return [KeyRingTiles(2), KeyRingTiles(3)] if problem.head_size <= 128 else [KeyRingTiles(2)]
 
     def emit(self, fused: Fused, problem: AttentionProblem, tiles: KeyRingTiles, target: Target) -> list[Call]:
         tokens = problem.tokens_in(QUERIES, target)
@@ -59,10 +58,11 @@ def _source(layer: Layer, tiles: KeyRingTiles, tokens: int, span_tokens: int, pd
     square = descriptor_type(layer.dtype, PAGE_TOKENS, 64, layout="NVMMASharedLayout(128, 16, rank=2)")
     parameters = layer.input_parameters({"kv_desc": square}) | {"out_ptr": pointer_type(layer.dtype)}
     constants = {"KV_HEADS": layer.kv_heads, "GROUP": layer.group, "HEAD_SIZE": layer.head_size}
-    constants |= {"PAGE": PAGE_TOKENS, "BLOCK_T": tiles.keys, "STAGES": tiles.stages}
+    constants |= {"PAGE": PAGE_TOKENS, "BLOCK_T": BLOCK_PAGES[layer.head_size] * PAGE_TOKENS, "STAGES": tiles.stages}
     constants |= {"TOKENS": tokens, "TILES": ceil_div(span_tokens, tokens)}
     values = {
         "layer": layer,
+        "pages": BLOCK_PAGES[layer.head_size],
         "constants": constants,
         "log2_scale": layer.scale / math.log(2),
         "log2_e": 1 / math.log(2),
