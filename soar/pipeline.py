@@ -22,6 +22,7 @@ from soar.passes.fuse_states import fuse_states
 from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
+from soar.passes.narrow_operands import narrow_operands
 from soar.passes.narrow_routers import narrow_routers
 from soar.passes.number_states import number_states
 from soar.passes.pack_weights import pack_weights
@@ -93,6 +94,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(fuse_epilogues),
         _optional(fuse_pointwise),
         _optional(fuse_states),
+        _optional(narrow_operands),
         _required(quantise_weights, when=weight_format is not None, **quantising),
         _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
         _optional(assign_block_tables),  # here, since the dtype decides the size of a layer's page
