@@ -18,6 +18,7 @@ from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
 
 FAINT = 1 / 32  # about the size of a random embedding, which attention must not drown
+DECAY_RATE = -0.1, 0.05  # its mean and standard deviation
 
 
 def write_weights(path: Path, recipes: Mapping[str, Node], checkpoint: Checkpoint, rank: int = 0) -> None:
@@ -55,11 +56,12 @@ def random_weights(graph: Graph) -> dict[str, RandomWeight]:
     readers = graph.users()
     routes = any(node.op == "topk" for node in readers)
     averages = _after_attention(graph) if routes else set()
+    rates = _decay_rates(graph)
     weights: dict[str, RandomWeight] = {}
     for node, users in readers.items():
         if node.op not in ("weight", "dequantise") or users[0].op == "dequantise":
             continue
-        mean, deviation = _distribution(node, users[0], routes)
+        mean, deviation = DECAY_RATE if node in rates else _distribution(node, users[0], routes)
         if users[0] in averages:
             mean, deviation = mean * FAINT, deviation * FAINT
         if node.op == "dequantise":
@@ -75,6 +77,8 @@ def _distribution(weight: Node, user: Node, routes: bool) -> tuple[float, float]
     """Returns a weight's mean and standard deviation."""
     if user.op == "write_kv":  # the scales of an FP8 cache
         return 1.0, 0.0
+    if user.op == "causal_conv":
+        return 0.0, (weight.width / user.width) ** -0.5
     if len(weight.shape) == 2:
         return 0.0, weight.shape[1] ** -0.5
     if user.op in ("mul", "gather"):  # a gain, or a factor for each expert
@@ -82,11 +86,21 @@ def _distribution(weight: Node, user: Node, routes: bool) -> tuple[float, float]
     return 0.0, 0.0 if routes else 0.1
 
 
+def _decay_rates(graph: Graph) -> set[Node]:
+    """Returns the weights that scale the log of a recurrence's decay. Unless they are negative, its state explodes."""
+    rates = set()
+    for node in (node for node in graph.nodes() if node.op == "recurrence"):
+        log_decay = node.inputs[3]
+        factors = [node.extras["rates"]] if "rates" in node.extras else log_decay.inputs
+        rates |= {factor for factor in factors if factor.op == "weight"}
+    return rates
+
+
 def _after_attention(graph: Graph) -> set[Node]:
-    """Returns the first matmul that reads each attention's result, and the gain of a norm that would undo its scale."""
+    """Returns the first matmul after each attention or recurrence, and the gain of a norm that would undo its scale."""
     nodes, results, matmuls = graph.nodes(), set[Node](), set[Node]()
     for node in nodes:
-        if node.op == "paged_attention" or not results.isdisjoint(node.inputs):
+        if node.op in ("paged_attention", "recurrence") or not results.isdisjoint(node.inputs):
             (matmuls if node.op == "linear" else results).add(node)
     norms = {node for node in nodes if node.op == "norm" and node.inputs[0] in matmuls}
     return matmuls | {node for node in nodes if node.op == "mul" and not norms.isdisjoint(node.inputs)}

@@ -10,9 +10,11 @@ from soar.runtime.artifact.state import StateLayout
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.cache.state_spec import state_buffer, state_specs
 from soar.runtime.graph import Graph, reference
+from tests.support.gate import GATE
 from tests.support.launching import Kernels
 
 MAX_DRAFT = 3
+FLOAT32_ERROR = 2e-5
 
 
 class Mixer(NamedTuple):
@@ -133,14 +135,29 @@ class Driver:
         for (text, position, is_wrong), result in zip(rows, self.kernels(**inputs)["out"], strict=True):
             text.results |= {} if is_wrong else {position: result}
 
-    def worst_error(self):
-        """Returns the largest relative error of any row."""
+    def worst_errors(self):
+        """Returns the largest relative error of any row, and that of the reference if it rounds as torch would."""
         errors = []
         for text in self.texts:
-            inputs = {name: values[: max(text.results) + 1] for name, values in text.inputs.items()}
-            expected = reference.run(self.graph, inputs, self.stored)["out"][list(text.results)]
-            errors.append((torch.stack(list(text.results.values())) - expected).norm(dim=1) / expected.norm(dim=1))
-        return float(torch.cat(errors).nan_to_num(torch.inf).max())
+            exact, rounded = (self._reference(text, rounds)[list(text.results)] for rounds in (False, True))
+            ours = torch.stack(list(text.results.values()))
+            errors.append((torch.stack([ours, rounded]) - exact).norm(dim=2) / exact.norm(dim=1))
+        return torch.cat(errors, 1).nan_to_num(torch.inf).amax(1).tolist()
+
+    def _reference(self, text, rounds):
+        given, values = {name: rows[: max(text.results) + 1] for name, rows in text.inputs.items()} | self.stored, {}
+        for node in self.graph.nodes():
+            if node.op in ("input", "weight"):
+                values[node] = given[node.attrs["name"]].float()
+            else:
+                value = reference.operation(node)(*(values[source] for source in node.inputs))
+                values[node] = value.to(getattr(torch, node.dtype)).float() if rounds else value
+        return values[self.graph.outputs["out"]]
+
+    def assert_right(self):
+        ours, theirs = self.worst_errors()
+        print(f"error {ours:.2g}, against {theirs:.2g} from rounding alone")
+        assert ours < (GATE * theirs or FLOAT32_ERROR)
 
 
 def every_kind_of_run(driver):
@@ -165,3 +182,13 @@ def every_kind_of_run(driver):
     for position in range(137, 143):
         driver.step([], [(fork, position, position + 1)])
     return driver
+
+
+def assert_bits_do_not_depend_on_the_cuts(driver):
+    whole = driver.text([0])
+    cut = driver.text([1, 2], whole, 80)
+    driver.step([(whole, 0, 80), (cut, 0, 57)])
+    for position in range(57, 70):
+        driver.step([], [(cut, position, position + 1)])
+    driver.step([(cut, 70, 80)])
+    assert all(torch.equal(whole.results[position], cut.results[position]) for position in range(80))

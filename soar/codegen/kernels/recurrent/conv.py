@@ -34,12 +34,12 @@ class TiledConv(Schedule[ConvProblem, ConvTiles]):
             return ConvTiles(1 if problem.phase == "decode" else PAGE_TOKENS, min(power_of_two(problem.width), 1024))
         if problem.phase == "decode":
             return ConvTiles(1, 256 if problem.rows <= 16 else 1024)
-        return ConvTiles(32, 64) if problem.rows <= 512 else ConvTiles(16, 256)
+        return ConvTiles(32, 64)  # with a column for each thread, Triton would lay the tile out as it does the taps
 
     def candidates(self, problem: ConvProblem, target: Target) -> list[ConvTiles]:
         if problem.phase == "decode":
             return [ConvTiles(1, 256), ConvTiles(1, 1024)]
-        return [ConvTiles(32, 64), ConvTiles(16, 128), ConvTiles(16, 256), ConvTiles(8, 256)]
+        return [ConvTiles(16, 64), ConvTiles(32, 64), ConvTiles(64, 64), ConvTiles(32, 128, 8)]
 
     def emit(self, fused: Fused, problem: ConvProblem, tiles: ConvTiles, target: Target) -> list[Call]:
         layer, operands = translate(fused)

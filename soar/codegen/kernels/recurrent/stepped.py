@@ -38,7 +38,7 @@ class SteppedRecurrence(RecurrenceSchedule[StepTiles]):
             return fit(StepTiles(1024), problem)
         if problem.phase == "prefill" or problem.deterministic:  # more programs, since each takes long
             return fit(StepTiles(32, 1 if problem.key_size <= 32 else 4), problem)
-        return fit(StepTiles(128, 8) if problem.normed else StepTiles(64), problem)
+        return fit(StepTiles(128, 4) if problem.normed else StepTiles(64), problem)
 
     def candidates(self, problem: RecurrenceProblem, target: Target) -> Iterator[StepTiles]:
         if problem.deterministic:  # another tile would add in another order
