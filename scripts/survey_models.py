@@ -28,14 +28,14 @@ from transformers.models.auto.modeling_auto import (
 import soar
 from scripts.tiny_configs import full_config, tiny_config
 from soar.models.kinds import check_kind, skeleton
-from tests.support.families import random_model
+from tests.support.hybrids import hybrid_model
 from tests.support.small_graphs import assert_generates_like
 
 ROOT = Path(__file__).parent.parent
 TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES})
 MAX_PARAMETERS = 1 << 27  # of a tiny model, whose config may have sizes under names that are not known
 KINDS = {  # a phrase of a refusal, and the row of the page that lists its types
-    "state-space": "State-space or recurrent",
+    "carries a state": "A state that its own code carries",
     "other media": "Generates other media than text",
     "takes no position_ids": "Takes no positions",
     "encoder-decoder": "Encoder-decoder",
@@ -54,7 +54,8 @@ settings may fare otherwise. [Models](models.md) gives the rules.
 ## Right ({right})
 
 A tiny model with random weights gives transformers' log-probabilities to 1e-4 in float32, in prefill and in decode, on
-the `cpu` backend and from the emitted kernels in Triton's interpreter.
+the `cpu` backend and from the emitted kernels in Triton's interpreter. Recurrent layers are given slow decays, so that
+a lost state would show. No trained model with such layers has been run.
 """
 
 
@@ -72,7 +73,7 @@ def survey(model_type: str, folder: Path) -> SurveyResult:
         config = tiny_config(model_type)
         if (size := skeleton(config).num_parameters()) > MAX_PARAMETERS:
             return SurveyResult("untried", f"It still has {size:,} parameters.")
-        model = random_model(config)
+        model = hybrid_model(config)
         model.save_pretrained(folder / "model")
     except Exception as error:
         if isinstance(error, soar.SoarError) and error.__cause__ is None:

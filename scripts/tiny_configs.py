@@ -41,6 +41,13 @@ SIZES = {
     **dict.fromkeys(("first_k_dense_replace", "num_dense_layers", "num_dense_blocks", "moe_layer_start_index"), 1),
     "n_group": 3,
     "topk_group": 2,
+    **dict.fromkeys(("linear_key_head_dim", "linear_head_dim", "mamba_d_state", "ssm_state_size", "state_size"), 16),
+    **dict.fromkeys(("linear_value_head_dim", "mamba_d_head", "mamba_head_dim"), 32),
+    **dict.fromkeys(("linear_num_value_heads", "linear_num_heads", "mamba_n_heads", "mamba_num_heads"), 4),
+    **dict.fromkeys(("linear_num_key_heads", "mamba_n_groups", "n_groups"), 2),
+    **dict.fromkeys(("mamba_dt_rank", "time_step_rank", "mamba_chunk_size"), 16),
+    "mamba_d_ssm": 128,
+    "moe_shared_expert_intermediate_size": 48,
 }
 # For the towers of other media, which text never reaches.
 TOWER_SIZES = {"depth": 1, "num_heads": 4, "embed_dim": 64, "d_model": 64, "out_hidden_size": 64}
@@ -59,6 +66,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3},
     "gemma4_assistant": {"text_config": NO_LAYER_INPUTS},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 16},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "lfm2": {"full_attn_idxs": [2]},
@@ -70,6 +78,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
 }
 # Where other fields must follow SIZES.
 TINY: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
     "blt": {"encoder_hash_byte_group_vocab": 101},
     "cohere_compass_text": {"rope_parameters": {"full_attention": ROTARY | {"mrope_section": [3, 3, 2]}}},
     "dory": {"n_input_layers": 1, "n_output_layers": 0},
@@ -77,6 +86,8 @@ TINY: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "gemma4_assistant": {"text_config": SIZES | NO_LAYER_INPUTS},
     "gemma4_unified_assistant": {"text_config": SIZES | NO_LAYER_INPUTS},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba2": {"num_heads": 8},
     "minicpm3": {"scale_emb": 12.0},
     "ministral3": {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}},
     "kolibri1_1": {"index_num_heads": 2},

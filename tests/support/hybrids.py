@@ -68,22 +68,29 @@ def hybrid_model(config, seed=0, device="cpu"):
 def slow_decays(model, seed=0):
     """Makes a model's states last, and its convolutions matter. Values stay exact in bfloat16.
 
-    A token's decay is exp(-exp(A_log) * softplus(...)), where the softplus is about 1. With `A_log` near 1, as
-    `random_model` leaves it, a state would be gone within two tokens. The delta rule also overwrites what it holds for
-    a key, so it forgets sooner than its decay says.
+    A token's decay is exp(-exp(A_log) * softplus(projection + bias)), so with `random_model`'s weights a state would be
+    gone within two tokens. Here each factor is about the root of the rate. The softplus also scales what Mamba adds to
+    its state, whose size then depends little on how long it lasts. The delta rule also overwrites what it holds for a
+    key, so it forgets sooner than its decay says.
     """
     generator = torch.Generator().manual_seed(seed)
-    shortest, longest = map(math.log, TIME_CONSTANTS)
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):  # evenly spread, so that even a few heads cover the range
-            order = torch.randperm(parameter.numel(), generator=generator)
-            _assign(parameter, -torch.linspace(longest, shortest, parameter.numel())[order])
     for module in model.modules():
-        if isinstance(module, torch.nn.Conv1d) and module.groups == module.in_channels:
-            _assign(
-                module.weight, torch.randn(module.weight.shape, generator=generator) * module.kernel_size[0] ** -0.5
-            )
+        if hasattr(module, "A_log"):
+            bias = module.dt_bias if hasattr(module, "dt_bias") else module.dt_proj.bias
+            is_bounded = any("lower_bound" in name and value for name, value in vars(module).items())
+            share = 0 if is_bounded else 0.5  # then A_log is inside a sigmoid, which only the bias can make small
+            _assign(module.A_log, share * _log_rates(module.A_log))
+            _assign(bias, (1 - share) * _log_rates(bias) - 1)  # the projection's noise makes up for the 1
+        elif isinstance(module, torch.nn.Conv1d) and module.groups == module.in_channels:
+            noise = torch.randn(module.weight.shape, generator=generator)
+            _assign(module.weight, noise * module.kernel_size[0] ** -0.5)
     return model
+
+
+def _log_rates(parameter):
+    """Spreads them evenly from the slowest, so that even a few heads cover the range."""
+    shortest, longest = map(math.log, TIME_CONSTANTS)
+    return -torch.linspace(longest, shortest, parameter.numel())
 
 
 def _assign(parameter, values):
