@@ -1,7 +1,8 @@
 """Conversations that keep their KV between turns.
 
 A conversation holds no pages. Each turn is an ordinary request that leaves all its KV in the prefix cache, the last
-part-filled page too. So an idle one is evicted like anything else there, and is then computed again.
+part-filled page too. So an idle one is evicted like anything else there, and is then computed again. A model
+with states resumes from its last snapshot instead.
 """
 
 from collections.abc import Callable, Mapping

@@ -178,12 +178,12 @@ class EngineOptions(Options):
     num_state_slots: int | None = option(
         None,
         "For a model with recurrent layers, the slots that each hold a running sequence's state, or a snapshot for "
-        "prefix caching. By default about two for each of max_num_seqs, as far as that leaves the KV pool 40% of "
+        "prefix caching. By default four for each of max_num_seqs, as far as that leaves the KV pool 40% of "
         "the memory and one whole context.",
         integer(1, 1 << 20),
     )
     enable_prefix_caching: bool = option(
-        True, "Let requests share the KV of equal prefixes, in pages of 64 tokens.", boolean
+        True, "Let requests share the KV and the state of equal prefixes, in pages of 64 tokens.", boolean
     )
     enforce_eager: bool = option(False, "Launch kernels one by one, without CUDA graphs.", boolean)
     resident: bool = option(

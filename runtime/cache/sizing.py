@@ -7,8 +7,9 @@ from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 
 LEAST_KV_SHARE, MOST_KV_SHARE = 0.4, 0.75  # of the budget, that slots leave to the KV pool
-SNAPSHOT_SLOTS = 64  # the fewest that are wanted for prefix caching
-CONVERSATION_SLOTS = 8  # and without it
+SNAPSHOTS_EACH = 3  # that a running chat needs room for, so that those of its turn last until the next
+LEAST_SNAPSHOTS = 64  # since chats outnumber a small batch
+CONVERSATION_SNAPSHOTS = 8  # with prefix caching off
 
 
 class CacheSize(NamedTuple):
@@ -68,6 +69,8 @@ class CacheDemand:
         if self.kv_cache_tokens and pages * self.page_bytes > free:
             most = max(free, 0) // self.page_bytes * PAGE_TOKENS
             raise SoarError(f"kv_cache_tokens is {self.kv_cache_tokens}, but there is memory for {most} tokens.")
+        if pages < 1 and self.slot_bytes and self.num_state_slots:
+            raise SoarError(f"num_state_slots is {self.num_state_slots}, which leaves no memory for the KV pool.")
         if pages < 1:
             raise SoarError("No memory is left for the KV pool. Raise gpu_memory_utilization, or free some memory.")
         return pages
@@ -75,4 +78,4 @@ class CacheDemand:
 
 def wanted_slots(max_seqs: int, prefix_caching: bool) -> int:
     """Returns a slot for each sequence, and some for snapshots."""
-    return max_seqs + (max(max_seqs, SNAPSHOT_SLOTS) if prefix_caching else CONVERSATION_SLOTS)
+    return max_seqs + (max(SNAPSHOTS_EACH * max_seqs, LEAST_SNAPSHOTS) if prefix_caching else CONVERSATION_SNAPSHOTS)

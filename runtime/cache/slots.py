@@ -16,6 +16,15 @@ class Slot:
     holders: int = 1
     prefix: Prefix | None = None  # whose state it has, while it is cached
     is_spare: bool = False  # then it was taken only on the chance that some prompt forks near it
+    turn: "Turn | None" = None  # that it is a snapshot of, until a later prompt continues that
+
+
+@dataclass(slots=True)
+class Turn:
+    """The latest kept snapshots of a prompt and of its reply. Either may have been evicted since."""
+
+    prompt: Slot | None = None
+    reply: Slot | None = None
 
 
 class SlotPool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from soar.runtime.cache.allocation import Allocation
 from soar.runtime.cache.prefixes import Prefix
-from soar.runtime.cache.slots import Slot, SlotPool
+from soar.runtime.cache.slots import Slot, SlotPool, Turn
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 
 SNAPSHOT_INTERVAL = 4 * PAGE_TOKENS
@@ -26,8 +26,7 @@ class HeldSlots:
     own: Slot  # that its last page names
     end: int  # the pages that name a slot
     snapshots: dict[int, Slot] = field(default_factory=dict)  # that it may yet read or write, by their tokens
-    of_prompt: Slot | None = None  # its latest kept snapshots, which it may no longer hold
-    of_reply: Slot | None = None
+    turn: Turn = field(default_factory=Turn)
 
 
 class StateGroup:
@@ -69,11 +68,15 @@ class StateGroup:
         if snapshot:
             pool.hold(snapshot)
             pool.refresh(snapshot)
+        if snapshot and snapshot.turn and hit < _prompt_end(allocation):
+            # A chat has moved on. No other prompt will leave the known prefixes here, or want the reply before.
+            pool.refresh(snapshot.turn.reply, is_spare=True)
+            snapshot.turn, allocation.known_tokens = None, hit
         if snapshot and not pool.free:  # it was the last free slot, so the sequence goes on in it
             pool.forget(snapshot)
             held = HeldSlots(snapshot, pages + 1)
         else:
-            held = HeldSlots(pool.take(), pages + 1, {hit: snapshot} if snapshot else {}, snapshot)
+            held = HeldSlots(pool.take(), pages + 1, {hit: snapshot} if snapshot else {}, Turn(snapshot))
         pool.sequences += 1
         allocation.held[self] = held
         allocation.unsent.append(("state_slots", 0, [(snapshot or held.own).number] * pages + [held.own.number]))
@@ -107,10 +110,12 @@ class StateGroup:
         if slot.is_spare:
             return
         if end < allocation.prompt_length:
-            held.of_prompt = cached
+            held.turn.prompt = cached
         else:
-            self.pool.refresh(held.of_reply, is_spare=True)
-            held.of_reply = cached
+            self.pool.refresh(held.turn.reply, is_spare=True)
+            held.turn.reply = cached
+        if end >= _prompt_end(allocation):
+            slot.turn = held.turn
 
     def slide(self, allocation: Allocation, position: int) -> int:
         """Lets go of the snapshots that no run from a position on reads. Returns when the next will be one of them."""
@@ -118,7 +123,7 @@ class StateGroup:
         if passed := [end for end in held.snapshots if end + self._reach <= position]:
             for end in passed:
                 self.pool.drop(held.snapshots.pop(end))
-            self.pool.refresh(held.of_prompt)  # it outlasts the reply's, which a template may drop
+            self.pool.refresh(held.turn.prompt)  # it outlasts the reply's, which a template may drop
         return min(held.snapshots) + self._reach if held.snapshots else sys.maxsize
 
     def forget(self, prefix: Prefix) -> None:
@@ -130,12 +135,12 @@ class StateGroup:
         for slot in [*held.snapshots.values(), held.own]:
             self.pool.drop(slot)
         self.pool.sequences -= 1
-        self.pool.refresh(held.of_reply)
-        self.pool.refresh(held.of_prompt)
+        self.pool.refresh(held.turn.reply)
+        self.pool.refresh(held.turn.prompt)
 
     def _consider_snapshot(self, allocation: Allocation, end: int) -> None:
         """Moves a sequence to another slot after so many tokens, if a snapshot there is wanted and has room."""
-        prompt_end = (allocation.prompt_length - PROMPT_MARGIN) // PAGE_TOKENS * PAGE_TOKENS
+        prompt_end = _prompt_end(allocation)
         is_landmark = end == prompt_end or end == allocation.known_tokens < prompt_end
         if not is_landmark and end % SNAPSHOT_INTERVAL:
             return
@@ -149,6 +154,11 @@ class StateGroup:
         allocation.next_slide = min(allocation.next_slide, end + self._reach)
         if (index := end // PAGE_TOKENS - 1) < len(allocation.prefixes):  # its page was committed without it
             self.commit(allocation, index, allocation.prefixes[index])
+
+
+def _prompt_end(allocation: Allocation) -> int:
+    """Returns the last page end that a chat's next turn is sure to share."""
+    return (allocation.prompt_length - PROMPT_MARGIN) // PAGE_TOKENS * PAGE_TOKENS
 
 
 def sequences_in(slots: int, prefix_caching: bool) -> int:

@@ -40,7 +40,12 @@ def test_what_runs_on_an_h100(model, weights, sequences):
 
 @pytest.mark.parametrize(
     ("options", "slots"),
-    [({}, 512), ({"max_num_seqs": 1}, 65), ({"enable_prefix_caching": False}, 264), ({"num_state_slots": 700}, 700)],
+    [
+        ({"max_num_seqs": 100}, 400),
+        ({"max_num_seqs": 1}, 65),
+        ({"enable_prefix_caching": False}, 264),
+        ({"num_state_slots": 700}, 700),
+    ],
 )
 def test_with_memory_to_spare_slots_follow_the_options(options, slots):
     assert size(NINE_B, 55 * GB, **options)[1] == slots
@@ -69,3 +74,5 @@ def test_too_little_memory_is_refused():
         size(NINE_B, 0.05 * GB)
     with pytest.raises(SoarError, match="num_state_slots is 999, but there is memory for 1"):
         size(NINE_B, GB, num_state_slots=999)
+    with pytest.raises(SoarError, match="num_state_slots is 99, which leaves no memory"):
+        size(NINE_B, GB, num_state_slots=99)

@@ -89,6 +89,14 @@ def test_long_prompts_that_never_come_back_do_not_evict_a_chat():
     assert ask(engine, [chat])[0].cached_tokens == PAGE_TOKENS
 
 
+def test_a_chats_turn_keeps_no_fork_and_not_the_reply_that_it_has_passed():
+    engine, text = serving(), []
+    for _ in range(4):
+        (sequence,) = ask(engine, [text + [3] * 150], 280)
+        text = sequence.tokens
+    assert len(engine.scheduler.cache.states.pool._kept) == 4 + 1  # each prompt's end, and the last reply
+
+
 def test_choices_wait_one_step_for_their_prompt_and_hold_up_no_other():
     engine, rng = serving(), random.Random(0)
     for _ in range(2):
