@@ -21,9 +21,11 @@ from tests.support.paths import ROOT
 SERVER_PACKAGES = {"fastapi", "starlette", "pydantic", "uvicorn", "prometheus_client"}
 NEED_TORCH = {
     "soar.runtime.backends.interpreter",
+    "soar.runtime.graph.recurrent",
     "soar.runtime.graph.reference",
     "soar.formats.exact12",
     "soar.runtime.backends.cpu",
+    "soar.runtime.backends.cpu_states",
 }
 NEED_TORCH |= {f"soar.runtime.ranks.{name}" for name in ("group", "links", "loading", "start")}
 
