@@ -14,7 +14,7 @@ def bench(
     model: Annotated[str | None, Argument(metavar="[PATH]", help="An artifact, a model folder or a hub id.")] = None,
     workload: Annotated[
         list[str] | None,
-        Option(help="start, decode, latency, sampling, throughput or long. By default, all. May be repeated."),
+        Option(help="start, decode, latency, sampling, throughput, long or turn. By default, all. May be repeated."),
     ] = None,
     quick: Annotated[bool, Option("--quick", help="Fewer repeats, and only decode and latency.")] = False,
     json_file: Annotated[Path | None, Option("--json", help="Also write the results to this file.")] = None,
@@ -32,7 +32,7 @@ def bench(
     load: Annotated[Keywords, FlagGroup(LoadOptions)],
     engine: EngineFlags,
 ) -> None:
-    """Measure speed on synthetic requests: a model's, with prefix caching off, or a server's."""
+    """Measure speed on synthetic requests: a model's, with prefix caching off but for `turn`, or a server's."""
     if load["url"] and not model:
         from soar.tools.bench.load import benchmark
 

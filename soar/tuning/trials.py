@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from soar.codegen.hooks import any_layer
+from soar.codegen.kernels.attention.problem import AttentionProblem
 from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.codegen.kernels.recurrent.problem import ConvProblem, RecurrenceProblem
 from soar.codegen.schedules import Problem, Tiles, candidates, choose, problems
 from soar.planning.bucket_shapes import Bucket
 from soar.planning.plan_memory import lasting_values
@@ -32,20 +34,22 @@ def first_layers(graph: Graph) -> Graph:
     """Returns a copy of the graph in which the head follows an early layer. It keeps a layer of each kind."""
     graph = Graph.from_json(graph.to_json())
     nodes, last = graph.nodes(), next(iter(lasting_values(graph)))
-    weight_bytes = layers = 0
-    layer_end = last
     kinds = {node: _kind(node) for node in nodes if node.traits.kind == "core" and node.rows == last.rows}
     unseen = set(kinds.values())
+    weight_bytes = layers = 0
+    layer_end, is_in_mixer, is_enough = last, False, False
     for node in nodes:
-        if node.op == "paged_attention" and layers >= 2 and weight_bytes >= BEYOND_L2_BYTES and not unseen:
-            break
+        if node.op == "paged_attention" or node.traits.keeps_state:  # one layer may have several of these
+            if is_enough:
+                break
+            is_in_mixer = True
         unseen.discard(kinds.get(node))
-        layers += node.op == "paged_attention"
         if node.op == "linear":
             matrix = node.inputs[1]
             weight_bytes += sum(math.prod(part.shape) * ITEM_BYTES[part.dtype] for part in matrix.inputs or [matrix])
         if (node.op, node.shape, any_layer(node.module)) == (last.op, last.shape, any_layer(last.module)):
-            layer_end = node
+            layer_end, layers, is_in_mixer = node, layers + is_in_mixer, False
+            is_enough = layers >= 2 and weight_bytes >= BEYOND_L2_BYTES and not unseen
     for node in nodes:
         node.inputs = [layer_end if source is last else source for source in node.inputs]
     return graph
@@ -77,10 +81,12 @@ def _choosing(tiles: Tiles, problem: Problem, target: Target) -> Target:
 
 def _steps(problem: Problem, bucket: Bucket, max_length: int) -> list[StepShape]:
     rows = bucket.rows
+    if isinstance(problem, ConvProblem | RecurrenceProblem) and problem.phase == "decode":
+        return [StepShape(problem.rows, 1, min(SHORT_CONTEXT, max_length - 2))]  # a state costs the same at any length
     if bucket.stage == "mixed":
         sequences = -(-rows // min(1024, max_length // 2))
         steps = [StepShape(sequences, rows // sequences, 0)]
-        if not isinstance(problem, MatmulProblem) and rows + LONG_CONTEXT < max_length:
+        if isinstance(problem, AttentionProblem) and rows + LONG_CONTEXT < max_length:
             steps.append(StepShape(1, rows, LONG_CONTEXT))
         return steps
     contexts = USUAL_CONTEXT, max(2 * LONG_CONTEXT // rows, USUAL_CONTEXT)

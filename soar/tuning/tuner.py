@@ -32,7 +32,8 @@ from soar.runtime.backends.device import Action, Buffer
 from soar.runtime.backends.model_runner import ModelRunner
 from soar.runtime.backends.weights import fill
 from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, cache_specs
-from soar.runtime.engine.synthetic import run_step
+from soar.runtime.cache.state_spec import state_buffer, state_specs
+from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
@@ -40,6 +41,7 @@ from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
+from soar.tuning.steps import run_usual_step
 from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
 
 CONTESTS_AT_A_TIME = 64  # their kernels are built together, and the time is checked between such rounds
@@ -66,7 +68,8 @@ def local_target(targets: list[Target]) -> Target:
 
 def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None:
     deadline, graph, target = time.monotonic() + seconds, first_layers(graph), with_known_tiles(target)
-    model = replace(model, caches=cache_specs(graph), max_length=min(model.max_length, 2 * LONG_CONTEXT + 2))
+    max_length = min(model.max_length, 2 * LONG_CONTEXT + 2)
+    model = replace(model, caches=cache_specs(graph), states=state_specs(graph), max_length=max_length)
     buckets = select_kernels(bucket_shapes(graph, engine_harness(graph, target)), target)
     pending, tuned = contests(buckets, target, model.max_length), 0
     with progress("Tuning", seconds) as advance:
@@ -85,18 +88,20 @@ def _hold(
 ) -> dict[str, Tiles]:
     """Builds an artifact that holds the model's own programs and the contests' entries, and times those."""
     entries = _buildable(some, target)
-    weights, caches = random_weights(graph), {spec.dtype for spec in model.caches}
+    weights, caches = random_weights(graph), {spec.dtype for spec in [*model.caches, *model.states]}
     harness = engine_harness(graph, target, random_dtypes=caches | {weight.dtype for weight in weights.values()})
     everything = buckets + list(entries.values())
     plan = plan_memory(graph, everything, harness, target, reuse=True)
     programs = dict(zip(entries, plan.programs[len(buckets) :], strict=True))
     plan = replace(plan, programs=plan.programs[: len(buckets)])
     executable = build(Executable(plan, sources_of(everything, harness.helpers), {}), target)
-    pool = max(step.pages for contest in some for step in contest.steps) * PAGE_TOKENS
+    steps = [step for contest in some for step in contest.steps]
+    pool, slots = max(step.pages for step in steps) * PAGE_TOKENS, max(step.sequences for step in steps)
     with tempfile.TemporaryDirectory(prefix="soar-") as folder, closing(CudaDevice()) as device:
         write_artifact(Path(folder), model, graph, [executable], weights, {})
-        options = EngineOptions(kv_cache_tokens=pool, enforce_eager=True)
-        judge = _Judge(ModelRunner(device, Artifact(folder), executable.plan, options, Phases()), device, graph)
+        options = EngineOptions(kv_cache_tokens=pool, num_state_slots=slots, enforce_eager=True)
+        runner = ModelRunner(device, Artifact(folder), executable.plan, options, Phases())
+        judge = _Judge(runner, device, graph, target.deterministic)
         return {
             contest.problem.key: judge.winner(
                 contest,
@@ -115,14 +120,21 @@ def _buildable(some: list[Contest], target: Target) -> dict[tuple[Problem, Tiles
 
 
 class _Judge:
-    def __init__(self, runner: ModelRunner, device: CudaDevice, graph: Graph) -> None:
-        self.runner, self.device = runner, device
+    def __init__(self, runner: ModelRunner, device: CudaDevice, graph: Graph, deterministic: bool) -> None:
+        self.runner, self.device, self._deterministic = runner, device, deterministic
         self._outputs = {name: node for node, name in lasting_values(graph).items()}
         # Layers may share memory. FP8 goes last, since it is finite when read in 16 bits, and not the other way round.
         for layer, spec in sorted(enumerate(runner.model.caches), key=lambda each: -ITEM_BYTES[each[1].dtype]):
-            name, dtype = cache_buffer(layer), spec.dtype
-            address, nbytes = runner.buffers[name]
-            fill(device, runner.helpers, address, name, RandomWeight(dtype, (nbytes // ITEM_BYTES[dtype],), 0, 1.7))
+            self._fill(cache_buffer(layer), spec.dtype, reach=1.7)
+
+    def _fill(self, name: str, dtype: str, reach: float) -> None:
+        address, nbytes = self.runner.buffers[name]
+        values = RandomWeight(dtype, (nbytes // ITEM_BYTES[dtype],), 0, reach)
+        fill(self.device, self.runner.helpers, address, name, values)
+
+    def _clear_slots(self) -> None:
+        for number, spec in enumerate(self.runner.model.states):
+            self._fill(state_buffer(number), spec.dtype, reach=0)
 
     def winner(self, contest: Contest, programs: dict[Tiles, Program]) -> Tiles:
         """Returns the entry with the least time over the contest's steps, each relative to the present choice's."""
@@ -134,18 +146,21 @@ class _Judge:
             }
             present = next(iter(graphs))
             for step in contest.steps:
-                run_step(self.runner, step, self.runner.model.vocab_size)
-                seconds = self._times(graphs, programs[present], step.sequences * step.tokens, contest.problem)
+                self._clear_slots()  # of what a wrong kernel may have left
+                run_usual_step(self.runner, step)
+                seconds = self._times(graphs, programs[present], step, contest.problem)
                 scores = {tiles: score + seconds[tiles] / seconds[present] for tiles, score in scores.items()}
                 timings = [(entry(tiles), each) for tiles, each in seconds.items()]
                 logger.debug("%s", json.dumps([contest.problem.key, str(step), timings]))
         return min(scores, key=scores.__getitem__)
 
-    def _times(self, graphs: dict[Tiles, Action], present: Program, rows: int, problem: Problem) -> dict[Tiles, float]:
+    def _times(
+        self, graphs: dict[Tiles, Action], present: Program, step: StepShape, problem: Problem
+    ) -> dict[Tiles, float]:
         """Returns each entry's seconds in the step that last ran. A wrong result counts as infinitely slow."""
-        results = {tiles: self._result(graph, present, rows) for tiles, graph in graphs.items()}
+        results = {tiles: self._result(graph, present, step) for tiles, graph in graphs.items()}
         expected, seconds = next(iter(results.values())), {}
-        tolerance = 0 if problem.deterministic else TOLERANCE
+        tolerance = 0 if self._deterministic else TOLERANCE
         repeats = max(2, int(TIMED_SECONDS / min(self.device.time(next(iter(graphs.values())), 2))))
         for tiles, graph in graphs.items():
             if np.linalg.norm(results[tiles] - expected) <= tolerance * np.linalg.norm(expected):
@@ -160,15 +175,17 @@ class _Judge:
                 runs += self.device.time(graphs[tiles], repeats)
         return seconds | {tiles: median(runs) for tiles, runs in finalists.items()}
 
-    def _result(self, graph: Action, program: Program, rows: int) -> np.ndarray:
+    def _result(self, graph: Action, program: Program, step: StepShape) -> np.ndarray:
         """Returns the first and the last values that a program computes."""
         name = "logits" if program.stage == "head" else "hidden:0"
         dtype = self._outputs[name].dtype
-        nbytes = rows * self._outputs[name].width * ITEM_BYTES[dtype]
+        nbytes = step.sequences * step.tokens * self._outputs[name].width * ITEM_BYTES[dtype]
         size, address = min(nbytes, CHECKED_BYTES), self.runner.buffers[name].address
         ends = Buffer(address, size), Buffer(address + nbytes - size, size)
         for end in ends:
             self.device.upload(end.address, np.zeros(size, np.uint8))
+        if step.tokens > 1 and step.context:  # a prefill run replaces the state that it starts from
+            self._clear_slots()
         graph()
         data = np.concatenate([self.device.download(end) for end in ends])
         return torch.from_numpy(data).view(getattr(torch, dtype)).float().numpy()

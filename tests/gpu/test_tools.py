@@ -13,6 +13,7 @@ from soar.targets import TARGETS
 from soar.tools.bench import command
 from soar.tuning import trials
 from tests.support.families import tiny_config
+from tests.support.hybrids import hybrid_config
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +44,22 @@ def test_tuning_passes_over_a_wrong_kernel(folder, tmp_path, monkeypatch, caplog
     winners = json.loads((tmp_path / f"cache/tiles/{target.name}.json").read_text())
     assert "gives a wrong result" in caplog.text
     assert winners and {"schedule": "matvec", "n": 2, "k": 128} not in winners.values()
+
+
+@pytest.mark.whole_gpu
+def test_every_candidate_agrees_on_a_hybrid(tmp_path, monkeypatch, caplog):
+    """Attention's contests include a prefill after a context, which moves the state on each time that it is run."""
+    candidates = trials.candidates
+    most = {"recurrence": 3, "paged_attention": 1}
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(trials, "candidates", lambda each, target: candidates(each, target)[: most.get(each.op, 0)])
+    config = hybrid_config("qwen3_5_text", hidden_size=256, dtype="bfloat16", max_position_embeddings=32768)
+    config.save_pretrained(tmp_path / "model")
+    target = replace(TARGETS[choose_backend("cuda")[1]], decode_buckets=(4,), mixed_buckets=(8192,))
+    soar.compile(tmp_path / "model", tmp_path / "artifact", target=target, random_weights=True, tune=True)
+    winners = json.loads((tmp_path / f"cache/tiles/{target.name}.json").read_text())
+    assert "wrong result" not in caplog.text
+    assert sum(key.startswith("recurrence") for key in winners) == 2
 
 
 def test_a_profile_covers_every_launch(folder, tmp_path, capsys):

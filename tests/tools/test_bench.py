@@ -21,14 +21,16 @@ from soar.planning.language_model import engine_harness
 from soar.planning.select_kernels import select_kernels
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.cache.spec import cache_specs
+from soar.runtime.cache.state_spec import state_specs
 from soar.runtime.engine.synthetic import StepShape
 from soar.targets import TARGETS
-from soar.tools.bench import command, profile, workloads
+from soar.tools.bench import command, profile, turn, workloads
 from soar.tools.bench.experts import Touched
 from soar.tools.bench.meter import GpuMeter
 from soar.tuning import trials
 from tests.support.attention_models import awkward_config
 from tests.support.families import expert_config, tiny_config
+from tests.support.hybrids import hybrid_config
 
 SM90 = TARGETS["sm90"]
 
@@ -113,7 +115,7 @@ def test_what_nvml_withholds_under_mig_is_left_out(withheld, kept, monkeypatch):
 
     getattr(nvml, withheld).side_effect = refuse
     monkeypatch.setattr("soar.tools.bench.meter.pynvml", nvml)
-    monkeypatch.setattr(GpuMeter, "_measure_bandwidth", lambda meter, nbytes: 1.0)
+    monkeypatch.setattr(GpuMeter, "_measure_bandwidth", lambda meter, pages: 1.0)
     with GpuMeter(Mock(), Mock(), Mock(caches=[]), pages=1).watching() as notes:
         assert asked.wait(60)
     assert notes == kept
@@ -129,7 +131,7 @@ def test_the_kv_of_a_step_counts_windows_and_each_reader_of_a_shared_cache(tmp_p
     kv = meter.step_bytes(3, 100, Touched([])) - meter.step_bytes(0, 100, Touched([]))
     assert kv == 3 * 2 * (47 + 100) * token_bytes
     prefill = meter.launcher.fitting("mixed", 10).program.launches
-    assert sum(meter.kv_bytes(launch, 100, 10) for launch in prefill) == 2 * (56 + 100) * token_bytes
+    assert sum(meter.cache_bytes(launch, 100, 10) for launch in prefill) == 2 * (56 + 100) * token_bytes
 
 
 def test_a_trace_lays_kernels_end_to_end():
@@ -194,3 +196,27 @@ def test_trials_run_on_the_first_layers_and_differ_in_one_choice(tmp_path, monke
     )
     present, other, *_ = ([call.source for call in bucket.calls] for bucket in contest.entries.values())
     assert {ours.function for ours, theirs in zip(present, other, strict=True) if ours != theirs} == {"attend"}
+
+
+def test_a_turn_is_timed_from_the_prefix_cache(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(turn, "HISTORY", 200)
+    engine = {"backend": "cpu", "enable_prefix_caching": False}
+    command.benchmark(str(tiny("llama").artifact), engine, ["turn"], True, None, None)
+    assert capsys.readouterr().out.endswith("192 tokens cached\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "changes", "caches", "states"),
+    [
+        ("qwen3_5_text", {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2}, 1, 6),
+        ("falcon_h1", {}, 2, 4),  # each of its layers has attention, a convolution and a recurrence
+        ("mamba2", {}, 0, 4),
+    ],
+)
+def test_trials_keep_whole_layers_of_a_hybrid(name, changes, caches, states, tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "BEYOND_L2_BYTES", 0)
+    hybrid_config(name, num_hidden_layers=8 if changes else 3, **changes).save_pretrained(tmp_path / "model")
+    whole = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)).graph()
+    short = trials.first_layers(whole)
+    assert (len(cache_specs(short)), len(state_specs(short))) == (caches, states)

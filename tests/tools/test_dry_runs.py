@@ -11,10 +11,12 @@ import pytest
 
 import soar
 from soar.planning.tile_tables import with_known_tiles
+from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from soar.tools.bench import command
 from soar.tuning import trials
 from tests.support.families import tiny_config
+from tests.support.hybrids import hybrid_config
 from tests.support.idle_driver import OK, IdleDriver
 from tests.support.paths import ROOT
 
@@ -43,8 +45,8 @@ def gpu(monkeypatch):
 
 @pytest.fixture
 def build(tmp_path):
-    def compile_for_sm90(**options):
-        tiny_config("llama", hidden_size=256, dtype="bfloat16").save_pretrained(tmp_path / "model")
+    def compile_for_sm90(config=None, **options):
+        (config or tiny_config("llama", hidden_size=256, dtype="bfloat16")).save_pretrained(tmp_path / "model")
         return soar.compile(tmp_path / "model", tmp_path / "out", target=FEW_BUCKETS, random_weights=True, **options)
 
     return compile_for_sm90
@@ -72,6 +74,27 @@ def test_a_benchmark_and_a_profile(build, tmp_path):
     _, *launches = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     kv_bytes = {each["args"]["bytes"] for each in launches if each["name"].startswith("attend")}
     assert kv_bytes == {101 * 2 * 2 * 64 * 2}  # tokens, keys and values, heads, head size, bytes
+
+
+def test_tuning_and_measuring_a_model_with_no_attention(build, tmp_path, monkeypatch):
+    candidates = trials.candidates
+    monkeypatch.setattr(
+        trials, "candidates", lambda problem, target: candidates(problem, target)[: problem.op == "recurrence"]
+    )
+    monkeypatch.setenv("SOAR_CACHE", str(tmp_path / "cache"))
+    artifact = build(hybrid_config("mamba2", dtype="bfloat16", max_position_embeddings=8192), tune=True)
+    tuned = {key for key in with_known_tiles(TARGETS["sm90"]).tiles if key.startswith("recurrence bfloat16 4x16x32")}
+    assert {key.split(maxsplit=3)[-1] for key in tuned} == {"decode rows=1", "decode rows=128", "prefill rows=8192"}
+
+    engine = {"num_state_slots": 40}
+    command.benchmark(str(artifact), engine, ["decode", "turn"], True, tmp_path / "results.json", None)
+    decode, _, turn = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert "share_of_limit" in decode and turn["cached_tokens"] == 7936
+
+    command.profile(str(artifact), engine, ["3x1+100", "1x100+0"], tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    moved = sum(each["args"]["bytes"] for each in events if "recur" in each["name"] and each["tid"] == 1)
+    assert moved == pytest.approx(3 * sum(spec.step_bytes for spec in Artifact(artifact).model.states), rel=0.1)
 
 
 def test_the_script_for_one_rank(build, capsys):

@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -23,9 +23,10 @@ from soar.tools.bench import profile as profiler
 from soar.tools.bench import report
 from soar.tools.bench.experts import touched_in_decode
 from soar.tools.bench.meter import GpuMeter
+from soar.tools.bench.turn import turn
 from soar.tools.bench.workloads import DECODE_PROMPT, MANY_TOKENS, Measurement, Workloads, through
 
-WORKLOADS = ("start", "decode", "latency", "sampling", "throughput", "long")
+WORKLOADS = ("start", "decode", "latency", "sampling", "throughput", "long", "turn")
 QUICK_WORKLOADS = ("decode", "latency")
 PROFILED_STEPS = ("1x1+208", "32x1+208", "1x512+0")
 
@@ -42,14 +43,33 @@ def benchmark(
     names = [choice("workload", name, WORKLOADS) for name in wanted or (QUICK_WORKLOADS if quick else WORKLOADS)]
     report.check_writable(json_file, chart)
     results = list(_start(model, engine)) if "start" in names else []  # while the GPU's memory is still free
-    llm = LLM(model, **engine)
-    meter = GpuMeter.of(llm.engine.backend, llm.artifact.model)
-    place = f"{meter.name}, which reads {meter.bandwidth / 1e12:.2f} TB/s" if meter else "no GPU"
-    print(f"{headline(llm.artifact)}\non {place}\n\n{report.HEADER}", *map(report.row, results), sep="\n", flush=True)
+    # The turn has an engine of its own, since the other workloads are measured with prefix caching off.
+    plain = [name for name in names if name not in ("start", "turn")]
+    sessions = [(plain, engine), (["turn"] * ("turn" in names), engine | {"enable_prefix_caching": True})]
+    for number, (some, options) in enumerate([each for each in sessions if each[0]] or sessions[:1]):
+        with closing(LLM(model, **options)) as llm:
+            meter = GpuMeter.of(llm.engine.backend, llm.artifact.model)
+            if number == 0:
+                place = f"{meter.name}, which reads {meter.bandwidth / 1e12:.2f} TB/s" if meter else "no GPU"
+                opening = headline(llm.artifact), f"on {place}", "", report.HEADER, *map(report.row, results)
+                print(*opening, sep="\n", flush=True)
+            results += _measure(llm, meter, some, quick)
+    setting = {"model": model, "tools": llm.artifact.manifest["tools"], "engine": engine}
+    if meter:
+        setting |= {"gpu": meter.name, "driver": meter.driver, "bytes_per_second": meter.bandwidth}
+    if json_file:
+        report.write_json(json_file, setting, results)
+    if chart:
+        chart.write_text(report.chart(f"{Path(model).name} on {meter.name if meter else 'the CPU'}", results), "utf-8")
+
+
+def _measure(llm: LLM, meter: GpuMeter | None, names: list[str], quick: bool) -> list[Measurement]:
+    """Runs some workloads on one engine, and prints each result."""
     workloads = Workloads(through(llm, SamplingParams), llm.engine.vocab_size, llm.engine.max_length)
     if quick:  # on a GPU, one stall can move a single run by a tenth
         workloads.batches, workloads.repeats = ((1, 32), 3) if meter else ((1,), 1)
-    for name in (name for name in names if name != "start"):
+    results: list[Measurement] = []
+    for name in names:
         before = len(results)
         for result in _watched(_results(workloads, name, llm), meter) if meter else _results(workloads, name, llm):
             if result.context:
@@ -58,18 +78,11 @@ def benchmark(
             results.append(result)
         if len(results) == before:
             print(f"{name}: skipped, since the context holds only {workloads.max_length} tokens", file=sys.stderr)
-    setting = {"model": model, "tools": llm.artifact.manifest["tools"], "engine": engine}
-    if meter:
-        setting |= {"gpu": meter.name, "driver": meter.driver, "bytes_per_second": meter.bandwidth}
-    if json_file:
-        report.write_json(json_file, setting, results)
-    if chart:
-        chart.write_text(report.chart(f"{Path(model).name} on {meter.name if meter else 'the CPU'}", results), "utf-8")
-    llm.close()
+    return results
 
 
 def _results(workloads: Workloads, name: str, llm: LLM) -> Iterator[Measurement]:
-    yield from getattr(workloads, name)()
+    yield from turn(llm, workloads) if name == "turn" else getattr(workloads, name)()
     if name == "throughput" and llm.engine.tokenizer:
         yield from workloads.throughput("throughput, with text", detokenize=True)
 

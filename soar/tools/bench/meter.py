@@ -10,9 +10,11 @@ import pynvml
 from soar.runtime.artifact.plan import PROBE_BLOCK, Launch
 from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.cuda import CudaDevice
+from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.interface import Backend
 from soar.runtime.backends.launcher import Launcher
 from soar.runtime.cache.spec import cache_buffer, page_bytes
+from soar.runtime.cache.state_spec import state_buffer
 from soar.runtime.errors import SoarError
 from soar.tools.bench.experts import Touched
 
@@ -34,7 +36,7 @@ class GpuMeter:
                 "In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES."
             ) from error
         self.name = device.name
-        self.bandwidth = self._measure_bandwidth(min(pages * page_bytes(model.caches), PROBE_BYTES))
+        self.bandwidth = self._measure_bandwidth(pages)
 
     @classmethod
     def of(cls, backend: Backend, model: ModelInfo) -> "GpuMeter | None":
@@ -44,22 +46,36 @@ class GpuMeter:
             return cls(launcher, launcher.device, model, backend.pages)
         return None
 
-    def _measure_bandwidth(self, nbytes: int) -> float:
-        """Returns the bytes a second at which a kernel reads the KV pool, whose layers lie one after another."""
-        launcher, programs = self.launcher, max(nbytes // (4 * PROBE_BLOCK), 1)
-        values = launcher.buffers[cache_buffer(0)].address, launcher.buffers["arena"].address
+    def _measure_bandwidth(self, pages: int) -> float:
+        """Returns the bytes a second at which a kernel reads the KV pool or the state slots, whichever is larger."""
+        address, nbytes = max(self._cache_memory(pages), key=lambda buffer: buffer.nbytes)
+        launcher, programs = self.launcher, max(min(nbytes, PROBE_BYTES) // (4 * PROBE_BLOCK), 1)
+        values = address, launcher.buffers["arena"].address
         probe = self.device.bind(launcher.load(launcher.plan.helpers["probe"]), programs, values)
         return programs * 4 * PROBE_BLOCK / min(self.device.time(probe, 5))
 
+    def _cache_memory(self, pages: int) -> Iterator[Buffer]:
+        """Yields the KV pool and the state slots. In each, the layers lie one after another."""
+        buffers, model = self.launcher.buffers, self.model
+        if model.caches:
+            yield Buffer(buffers[cache_buffer(0)].address, pages * page_bytes(model.caches))
+        if states := [buffers[state_buffer(number)] for number in range(len(model.states))]:
+            yield Buffer(states[0].address, sum(each.nbytes for each in states))
+
     def step_bytes(self, sequences: int, context: int, touched: Touched) -> int:
-        """Returns what a decode step must read: each matmul's weights, and the KV of its sequences."""
+        """Returns what a decode step must move: each matmul's weights, and the KV and the state of its sequences."""
         programs, shares = (self.launcher.fitting(stage, 1).program for stage in ("decode", "head")), touched.shares()
         launches = (launch for program in programs for launch in program.launches)
-        return sum(self.weight_bytes(each, shares) + sequences * self.kv_bytes(each, context) for each in launches)
+        return sum(self.weight_bytes(each, shares) + sequences * self.cache_bytes(each, context) for each in launches)
 
-    def kv_bytes(self, launch: Launch, length: int, queries: int = 1) -> int:
-        """Returns the bytes of KV that a launch reads for the last `queries` tokens of a sequence."""
+    def cache_bytes(self, launch: Launch, length: int, queries: int = 1) -> int:
+        """Returns the bytes of KV and of state that a launch moves for the last `queries` tokens of a sequence.
+
+        A state counts only in decode, and as on average. Prefill passes over it once, however many its tokens.
+        """
         names = {argument.name for argument in launch.arguments}
+        if queries == 1 and "decode_runs" in names:
+            return sum(spec.step_bytes for n, spec in enumerate(self.model.states) if state_buffer(n) in names)
         if ("decode_spans" if queries == 1 else "prefill_spans") not in names:
             return 0
         caches = (spec for layer, spec in enumerate(self.model.caches) if cache_buffer(layer) in names)

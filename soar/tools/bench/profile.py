@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.engine.synthetic import StepShape, run_step
+from soar.runtime.engine.synthetic import StepShape
 from soar.tools.bench.experts import Touched
 from soar.tools.bench.meter import GpuMeter
 from soar.tools.bench.report import experts_text
+from soar.tuning.steps import run_usual_step
 
 
 class Timed(NamedTuple):
@@ -22,11 +23,11 @@ class Timed(NamedTuple):
 
     kernel: str
     seconds: float
-    nbytes: int  # of weights and KV that it must read
+    nbytes: int  # of weights, KV and state that it must move
 
 
 def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> tuple[list[Timed], Touched]:
-    step = run_step(runner, shape, runner.model.vocab_size)
+    step = run_usual_step(runner, shape)
     touched = Touched.by(runner.launcher, runner.body(step).program, step.tokens)
     head = [runner.launcher.fitting(stage, min(shape.sequences, runner.head_rows)) for stage in ("head", "sample")]
     launches = [launch for each in (runner.body(step), *head) for launch in each.program.launches]
@@ -36,7 +37,7 @@ def profile_step(runner: ModelRunner, meter: GpuMeter, shape: StepShape) -> tupl
             ends.append(min(meter.device.time(meter.device.record(bound[:count]), 2)))
     shares, length = touched.shares(), shape.context + shape.tokens
     sizes = (
-        meter.weight_bytes(launch, shares) + shape.sequences * meter.kv_bytes(launch, length, shape.tokens)
+        meter.weight_bytes(launch, shares) + shape.sequences * meter.cache_bytes(launch, length, shape.tokens)
         for launch in launches
     )
     timings = zip(launches, np.diff(ends), sizes, strict=True)

@@ -24,6 +24,8 @@ def row(result: Measurement) -> str:
         (format(result.notes[key], style) if key in result.notes else "").rjust(width) for key, width, style in NOTES
     )
     notes += experts_text(result.notes, "  ")
+    if "cached_tokens" in result.notes:
+        notes += f"  {result.notes['cached_tokens']:,.0f} tokens cached"
     p99 = _figure(result.percentile(99)) if len(result.runs) > 1 else ""
     return f"{result.name:24}{_figure(result.percentile(50)):>10}{p99:>10}  {result.unit:16}{notes}".rstrip()
 
