@@ -82,9 +82,7 @@ def _kind_of_structure(lm: PreTrainedModel) -> str | None:
     if any(STATE_FUNCTION in source for source in sources):
         return None  # it may have no attention and no positions, so only lowering can judge it
     if place := _recurrence(lm.config.get_text_config(decoder=True), modules):
-        return (
-            f"carries a state by code of its own in {place}, and not by the functions that transformers' models share"
-        )
+        return f"carries a state from token to token by code of its own, in {place}"
     if not any("ALL_ATTENTION_FUNCTIONS" in source for source in sources):
         paths = (path for path, module in modules.items() if type(module).__name__.endswith("Attention"))
         return f"attends outside transformers' attention interface, in {next(paths, 'its layers')}"
@@ -98,6 +96,8 @@ def _recurrence(config: PreTrainedConfig, modules: Mapping[str, torch.nn.Module]
     if layer_types := RECURRENT_LAYERS.intersection(getattr(config, "layer_types", None) or ()):
         return f"its {min(layer_types)} layers"
     for path, module in modules.items():
+        if re.search(OTHER_MEDIA, path):  # a tower that text never reaches
+            continue
         if isinstance(module, torch.nn.Conv1d) or (path and "state" in inspect.signature(module.forward).parameters):
             return path
     return None

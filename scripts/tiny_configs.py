@@ -58,6 +58,7 @@ ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 YARN = ROTARY | {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32}
 LATENT = {"head_dim": 8, "num_key_value_heads": 4, "qk_head_dim": 24}
 M_ROPE = {"rope_parameters": ROTARY | {"mrope_section": [2, 3, 3]}}
+SHARED_ATTENTION = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
 NO_LAYER_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 # Where the defaults alone give no model, or one of another kind than the published ones.
 PUBLISHED: dict[str, dict[str, Any]] = {
@@ -95,6 +96,7 @@ TINY: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text", "cosmos3_edge_text"), M_ROPE),
     "glm4v_moe_text": {"rope_parameters": ROTARY | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
     "xmod": {"default_language": "en_XX"},
+    **dict.fromkeys(("zamba", "zamba2"), SHARED_ATTENTION),
 }
 
 

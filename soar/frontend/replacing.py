@@ -18,7 +18,7 @@ from soar.frontend.stand_ins import STAND_INS
 from soar.frontend.views import Unsupported, layout
 
 # What models give every layer, and that means nothing to these functions.
-PASSED_ALONG = frozenset({"position_ids", "logits_to_keep", "use_cache", "return_dict"})
+PASSED_ALONG = frozenset({"position_ids", "position_embeddings", "logits_to_keep", "use_cache", "return_dict"})
 # They may be given, if they are false.
 OUTPUT_SWITCHES = frozenset(
     {"output_final_state", "return_final_states", "return_last_state"}
@@ -75,7 +75,7 @@ def _marking(source: str, name: str) -> Callable[..., Any]:
         given = {key: args[place] for place, key in enumerate(positional)}
         given.update({key: value for key, value in kwargs.items() if key not in PASSED_ALONG})
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
-        flags = {key: value for key, value in given.items() if key not in tensors}
+        flags = {key: _as_flag(value) for key, value in given.items() if key not in tensors}
         description = _describe(source, name, positional, list(tensors), flags)
         result = stand_in(**{key: value for key, value in given.items() if key in known})
         marked = replaced(_first(result), list(tensors.values()), description)
@@ -84,9 +84,16 @@ def _marking(source: str, name: str) -> Callable[..., Any]:
     return call
 
 
+def _as_flag(value: Any) -> Any:
+    """Returns a value that JSON can hold. Any other becomes a word, so that the call can still be refused by name."""
+    if isinstance(value, tuple | list):
+        return [_as_flag(each) for each in value]
+    return value if value is None or isinstance(value, bool | int | float | str) else "an object"
+
+
 @torch.compiler.assume_constant_result
 def _describe(*fields: Any) -> str:
-    return json.dumps(fields, default=repr)
+    return json.dumps(fields)
 
 
 def _first(result: Any) -> Tensor:
@@ -135,8 +142,10 @@ def _sample_shapes(call: ReplacedCall, layouts: Mapping[str, tuple[list[int], in
     """Returns the call's shapes, with more tokens than a chunk. With all heads, an original may need gigabytes."""
     shapes = {name: list(shape) for name, (shape, _) in layouts.items()}
     for name, (shape, token_axis) in layouts.items():
+        if 0 in shape:
+            raise Unsupported("computes with an empty tensor")
         if token_axis is not None and shape[0] != 1:
-            raise Unsupported("is given several sequences at once")
+            raise Unsupported("is given something other than one sequence of tokens")
         if token_axis is not None:
             shapes[name][token_axis] = call.flags.get("chunk_size", DEFAULT_CHUNK) + 7
     head_axes = {name: axis for name, axis in STAND_INS[call.name].head_axes.items() if name in shapes}

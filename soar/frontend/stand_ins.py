@@ -21,7 +21,7 @@ def convolution(
     hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, dilation: int = 1
 ) -> Tensor:
     """`hidden_states` is [1, channels, tokens], and `weight` is [channels, taps]."""
-    result = causal_conv(hidden_states[0].T, weight.T, dilation)
+    result = causal_conv(hidden_states[0].T, weight, dilation)
     if bias is not None:
         result = result + bias
     if activation is not None:

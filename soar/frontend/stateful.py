@@ -1,6 +1,7 @@
 """The two traced ops that carry a state from token to token, and what they become in the graph."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ MAX_REACH = 64  # a snapshot of a convolution's inputs must lie within one page
 
 @torch.library.custom_op("soar::causal_conv", mutates_args=())
 def causal_conv(x: Tensor, taps: Tensor, dilation: int) -> Tensor:
-    """Marks `ops.causal_conv` in a trace; x is [tokens, columns], and `taps` is [taps, columns]."""
+    """Marks `ops.causal_conv` in a trace; x is [tokens, columns], and `taps` is [columns, taps]."""
     node = ops.causal_conv(_rows_like(x), _vector_like(taps), dilation, "float32")
-    return reference.causal_conv(node, None, x.float(), taps.float().flatten()).to(x.dtype)
+    return reference.causal_conv(node, None, x.float(), taps.float().T.flatten()).to(x.dtype)
 
 
 @causal_conv.register_fake
@@ -80,7 +81,8 @@ def _decay_per(log_decay: Tensor) -> Any:
 
 
 def _lower_conv(call: TracedOp) -> View:
-    x, taps, dilation = _by_token(call.args[0]).materialise(), _static(call.args[1], "taps"), call.args[2]
+    x, by_column, dilation = _by_token(call.args[0]).materialise(), as_view(call.args[1]), call.args[2]
+    taps = _static(replace(by_column, labels=by_column.labels.T), "taps")
     reach = (taps.width // x.width - 1) * dilation
     if reach > MAX_REACH:
         raise Unsupported(f"reaches back {reach} tokens, and SOAR keeps at most {MAX_REACH} for a convolution")

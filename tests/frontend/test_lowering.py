@@ -161,11 +161,16 @@ FAITHFUL = {
         functional.linear(x, m.matrix, m.vector),
         x @ m.matrix,
         x @ m.matrix.T,
+        (m.matrix @ x.mT).mT,
         x @ m.matrix.t().transpose(0, 1),
         torch.addmm(m.vector, x[0], m.matrix)[None],
         functional.embedding(m.positions + 2, m.matrix),
         m.matrix[m.positions],
         torch.outer(m.positions[0].float(), m.vector)[None],
+    ),
+    "heads as tokens": lambda m, x: (
+        (functional.rms_norm(x.reshape(-1, 4), (4,), m.gains[1], 0.1) * x.flip(2).reshape(-1, 4)).view(1, -1, 12),
+        x.tensor_split([x.shape[1]], 1)[0],
     ),
     "functions": each_function,
     "copies": lambda m, x: (x.double().exp().float(), functional.dropout(x, 0.5, False), x.detach().contiguous()),
@@ -303,6 +308,9 @@ REFUSED = {  # the block, the op, and the reason
     ),
     "a write to the first token": (writes_a_token, "(slice|select)", MIXES),
     "a write by a mask of tokens": (lambda m, x: x.index_put([m.positions > 2], m.vector), "index_put", "places"),
+    "tokens after tokens": (lambda m, x: torch.cat([x, x], 1).view(1, -1, 24), "cat", MIXES),
+    "a matmul of heads as tokens": (lambda m, x: (x.reshape(-1, 4) @ m.gains.T).view(1, -1, 9), "matmul", "parts of a"),
+    "a split at the first token": (lambda m, x: torch.cat(x.tensor_split([1], 1), 1), "tensor_split", MIXES),
     "an odd power": (lambda m, x: x**1.5, "pow", "power"),
 }
 

@@ -221,11 +221,9 @@ def test_other_formats(tmp_path, files, message):
         ({"model_type": "bert"}, "not a causal"),
         ({"model_type": "vit"}, "not a causal"),
         ({"model_type": "llama", "hidden_act": "unheard_of"}, "Cannot build this llama model.*unheard_of"),
-        ({"model_type": "mamba"}, r"\(mamba\) is a state-space"),
-        ({"model_type": "lfm2", "full_attn_idxs": [1]}, "state-space.*conv layers"),
-        ({"model_type": "rwkv"}, "recurrent"),
-        ({"model_type": "xlstm"}, "recurrent"),
-        ({"model_type": "qwen3_5"}, r"\(qwen3_5\) is a state-space.*linear_attention layers"),
+        ({"model_type": "rwkv"}, r"\(rwkv\) carries a state .* by code of its own"),
+        ({"model_type": "xlstm"}, "carries a state .* in backbone.blocks.0"),
+        ({"model_type": "minimax"}, "carries a state .* in its linear_attention layers"),
         ({"model_type": "moshi"}, "other media than text, with audio_encoder_config"),
         ({"model_type": "llava", "text_config": {"rope_scaling": {"factor": 2.0}}}, "a factor and no rope_type"),
         ({"model_type": "bloom"}, "outside transformers' attention interface, in transformer.h.0.self_attention"),
@@ -431,7 +429,7 @@ def test_only_what_is_needed_is_downloaded(hub, sharded):
     [
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"model_type": "qwen", "auto_map": {"AutoConfig": "code.Config"}}, "remote code"),
-        ({"model_type": "mamba"}, "state-space"),
+        ({"model_type": "rwkv"}, "carries a state"),
     ],
 )
 def test_refusal_comes_before_the_download(hub, sharded, changes, message):

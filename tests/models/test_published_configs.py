@@ -25,13 +25,19 @@ UNQUANTISED = sorted(name for name in CONFIGS if not name.endswith("fp8"))
 QUICK = ("gemma-3-1b", "llama-3.1-8b", "phi-3-mini-4k")
 BACKENDS = ["cpu", pytest.param("interpreter", marks=pytest.mark.slow)]
 SMALLER = {"moe_intermediate_size": 8, "num_global_key_value_heads": 1, "layer_types": BOTH_KINDS["layer_types"]}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1, "num_heads": 1}
+SMALLER_HYBRIDS = {  # each has one recurrent layer and one with attention
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
+    "nemotron_h": {"hybrid_override_pattern": "M*"},
+    "lfm2": {"full_attn_idxs": [1], "block_ff_dim": 32},
+}
 ONE_LAYER = GROUPED | {"num_hidden_layers": 1}
 
 
 def narrowed(settings):
     """Returns a small config with the published spelling, head size, group of heads, rotary and window."""
     if "text_config" in settings:
-        tower = settings["vision_config"] | {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        tower = settings["vision_config"] | TOWER
         return settings | {"text_config": narrowed(settings["text_config"]), "vision_config": tower}
     group = settings["num_attention_heads"] // settings["num_key_value_heads"]
     width = 64 if "head_dim" in settings else settings["hidden_size"] // settings["num_key_value_heads"]
@@ -42,7 +48,8 @@ def narrowed(settings):
     if "kv_lora_rank" in settings:
         sizes |= {"hidden_size": 64, "q_lora_rank": 64, "kv_lora_rank": 64}
     has_two_kinds = settings["model_type"].startswith("gemma") or settings.get("first_k_dense_replace")
-    layers = 2 if has_two_kinds else 1
+    sizes |= SMALLER_HYBRIDS.get(settings["model_type"], {})
+    layers = 2 if has_two_kinds or settings["model_type"] in SMALLER_HYBRIDS else 1
     return settings | sizes | {"num_hidden_layers": layers, "vocab_size": 101, "pad_token_id": 0}
 
 

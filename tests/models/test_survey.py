@@ -8,16 +8,16 @@ from soar.runtime.graph.pointwise import POINTWISE, Function
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    monkeypatch.setattr(survey_models, "TYPES", ["bloom", "llama", "mamba"])
+    monkeypatch.setattr(survey_models, "TYPES", ["bloom", "llama", "rwkv"])
     return lambda *types: survey_models.main([*types, f"--results={tmp_path}/all.json", f"--page={tmp_path}/page.md"])
 
 
 def test_it_resumes_and_then_writes_the_page(run, tmp_path, capsys):
-    assert run("mamba") == 0 and not (tmp_path / "page.md").exists()
+    assert run("rwkv") == 0 and not (tmp_path / "page.md").exists()
     assert run() == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["mamba", "bloom", "llama"]
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["rwkv", "bloom", "llama"]
     right, by_kind = (tmp_path / "page.md").read_text().split("\n## ")[1:]
-    assert "`llama`" in right and "| State-space or recurrent | `mamba` |" in by_kind
+    assert "`llama`" in right and "| A state that its own code carries | `rwkv` |" in by_kind
     assert "| Attention outside transformers' attention interface | `bloom` |" in by_kind
 
 

@@ -14,9 +14,11 @@ from soar.passes.rewrite import Report
 from soar.passes.split_across_ranks import split_across_ranks
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.summary import as_text
+from soar.runtime.cache.state_spec import ConvState, RecurrentState
 from soar.runtime.ranks import start
 from tests.support.families import FAMILIES, MORE_FAMILIES, random_model, tiny_config
 from tests.support.fp8 import publish, rounded, with_fp8_weights
+from tests.support.hybrids import HYBRID_FAMILIES, hybrid_config, hybrid_model
 from tests.support.paths import CONFIGS
 from tests.support.ranks import workers_as_threads
 from tests.support.small_graphs import (
@@ -32,6 +34,7 @@ from tests.support.small_graphs import (
 
 NAMED = FAMILIES | MORE_FAMILIES
 WHOLE_ATTENTION = "olmo2", "stablelm"  # one norm for all heads; a module of its own for each head's norm
+WHOLE_MIXERS = "bamba", "granitemoehybrid"  # one norm for all heads
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +70,40 @@ def test_four_ranks_repeat_kv_heads_and_pad_the_vocabulary(family, tiny, tmp_pat
     artifact = split(tiny(family).folder, tmp_path, 4)
     assert_generates_like(tiny(family).model, artifact, "cpu")
     assert [cache.heads for cache in Artifact(artifact).model.caches] == [1, 1]
+
+
+def split_hybrid(family, folder, ranks, backend="cpu", **options):
+    model = hybrid_model(hybrid_config(family))
+    model.save_pretrained(folder / "model")
+    artifact = split(folder / "model", folder, ranks, **options)
+    assert_generates_like(model, artifact, backend, lengths=(150, 19, 1) if backend == "cpu" else (13,))
+    return Artifact(artifact).model.states
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name == "nemotron_h" else pytest.mark.slow) for name in HYBRID_FAMILIES]
+)
+def test_each_of_two_ranks_keeps_half_of_every_state(family, tmp_path, caplog):
+    def sizes(states):
+        return [state.width if isinstance(state, ConvState) else state.checkpoint_items for state in states]
+
+    parts = sizes(split_hybrid(family, tmp_path, 2))
+    wholes = sizes(Artifact(soar.compile(tmp_path / "model", tmp_path / "whole", target="cpu")).model.states)
+    assert ("Every rank computes" in caplog.text) == (family in WHOLE_MIXERS)
+    assert wholes == (parts if family in WHOLE_MIXERS else [2 * size for size in parts])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["cpu", "interpreter"])
+def test_four_ranks_repeat_the_keys_that_heads_share(backend, tmp_path):
+    states = split_hybrid("qwen3_5_text", tmp_path, 4, backend)
+    assert states == [ConvState(16 + 16 + 32, 3, "float32"), RecurrentState(1, 1, 16, 32, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disabled", ["canonicalise", "recognise_norms", "merge_projections", "interleave_weights"])
+def test_a_state_is_split_without_the_optional_passes(disabled, tmp_path):
+    assert split_hybrid("qwen3_next", tmp_path, 2, disable_pass=disabled)[1].heads == 2
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_neox"])

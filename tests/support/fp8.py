@@ -35,7 +35,8 @@ def with_fp8_weights(model):
             module.weight.data.copy_(rounded(module.weight.data.cpu()))
         elif isinstance(module, Conv1D):
             module.weight.data.copy_(rounded(module.weight.data.cpu().T).T)
-        for stack in (each.data for each in module.parameters(recurse=False) if each.ndim == 3):
+        stacks = () if isinstance(module, torch.nn.Conv1d) else module.parameters(recurse=False)
+        for stack in (each.data for each in stacks if each.ndim == 3):
             for expert in stack.mT if module.is_transposed else stack:
                 expert.copy_(rounded(expert.cpu()))
     return model
@@ -74,10 +75,10 @@ def plant_key_bias(model, layer, bias, query=1.0):
     attention.q_proj.bias[pair] *= query
 
 
-def publish(model, folder, block, **saving):
+def publish(model, folder, block, left_out="router", **saving):
     """Saves it in FP8 with a scale for each block, in which None is a whole side. Returns it with the same weights.
 
-    Its experts are stored as transformers saves them, and its routers and its head stay as they are.
+    Its experts are stored as transformers saves them, and its head and the keys that `left_out` finds stay as they are.
     """
     model, by_block = copy.deepcopy(model), block[1] is not None
     device = model.device
@@ -85,7 +86,7 @@ def publish(model, folder, block, **saving):
     tensors = {key: each.clone() for key, each in load_file(folder / WEIGHTS_FILE).items()}
     published = dict(tensors)
     for key, matrix in tensors.items():
-        if matrix.ndim > 1 and re.search(PROJECTION, key) and not re.search("router|bias", key):
+        if matrix.ndim > 1 and re.search(PROJECTION, key) and not re.search(f"{left_out}|bias", key):
             height, width = (size or whole for size, whole in zip(block, matrix.shape[-2:], strict=True))
             scales = torch.nn.functional.max_pool2d(matrix.abs()[None], (height, width), ceil_mode=True)[0] / 448
             spread = torch.kron(scales, torch.ones(height, width))[..., : matrix.shape[-2], : matrix.shape[-1]]
