@@ -79,7 +79,7 @@ def _move(call: TracedOp) -> Any:
         return _transpose(call)
     joins = isinstance(first, list | tuple)
     source, labels = share_source([as_view(part) for part in (first if joins else [first])])
-    rest = fx.node.map_aggregate(rest, lambda leaf: SAMPLE_TOKENS if isinstance(leaf, RowCount) else leaf)
+    rest = fx.node.map_aggregate(rest, lambda leaf: leaf.sign * SAMPLE_TOKENS if isinstance(leaf, RowCount) else leaf)
     parts = [call.example] if isinstance(call.example, Tensor) else call.example
     token_axes = [layout(part)[1] for part in parts]
     try:

@@ -123,6 +123,8 @@ def lower_op(traced: fx.Node, values: Mapping[fx.Node, Any], precision: Precisio
     if traced.target is operator.getitem:
         precision.note(traced, part := call.args[0][call.args[1]])
         return part
+    if traced.target is operator.neg and call.has(RowCount):
+        return RowCount(-call.args[0].sign)
     if schema(traced) is None:
         raise Unsupported("computes values from the number of tokens" if call.has(RowCount) else aten.UNKNOWN)
     if changes_others(traced):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
-from transformers.activations import ACT2FN
 
 from soar.frontend.stateful import causal_conv, recurrence
 
@@ -25,6 +24,8 @@ def convolution(
     if bias is not None:
         result = result + bias
     if activation is not None:
+        from transformers.activations import ACT2FN  # slow to import, and a user's own module needs none of it
+
         result = ACT2FN[activation](result)
     return result.to(hidden_states.dtype).T[None]
 

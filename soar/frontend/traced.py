@@ -14,8 +14,11 @@ FLOATS = {torch.float64: "float32", torch.float32: "float32", torch.float16: "fl
 MAX_VECTOR = 1 << 20  # the largest matrix that may serve as a vector, such as a gain for each head
 
 
+@dataclass(frozen=True)
 class RowCount:
-    """A size that follows the number of tokens. It may shape a view, but no value may depend on it."""
+    """The number of tokens. It may shape a view, but no value may depend on it."""
+
+    sign: int = 1  # a slice may count from the end
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,20 @@ def compute_before_repeating(m: Match) -> Outcome:
     return ops.take(ops.pointwise(m.root.op, operands, m.root.dtype), index)
 
 
+@rule(op("mul", "x", op("constant", name="factors")))
+def multiply_before_repeating(m: Match) -> Outcome:
+    """Shortens factors that repeat themselves, as the frequencies do for each axis of a multimodal rotary."""
+    if m["x"].width > 1 or m["x"].is_static:
+        return None
+    factors = np.array(m["factors"].attrs["values"])
+    periods = (period for period in range(2, len(factors) // 2 + 1) if len(factors) % period == 0)
+    for period in periods:
+        if np.resize(factors[:period], len(factors)).tobytes() == factors.tobytes():
+            shorter = ops.pointwise("mul", [m["x"], ops.constant(factors[:period])], m.root.dtype)
+            return ops.take(shorter, np.arange(len(factors)) % period)
+    return None
+
+
 def merge_equal_nodes(graph: Graph) -> Graph:
     first: dict[Hashable, Node] = {}
     chosen: dict[Node, Node] = {}
@@ -53,7 +67,14 @@ def merge_equal_nodes(graph: Graph) -> Graph:
     return graph
 
 
-RULES = (compose_takes, drop_unit_factor, square_self_product, multiply_by_rsqrt, compute_before_repeating)
+RULES = (
+    compose_takes,
+    drop_unit_factor,
+    square_self_product,
+    multiply_by_rsqrt,
+    compute_before_repeating,
+    multiply_before_repeating,
+)
 
 
 def canonicalise(graph: Graph, report: Report) -> Graph:

@@ -170,8 +170,8 @@ FAITHFUL = {
     ),
     "heads as tokens": lambda m, x: (
         (functional.rms_norm(x.reshape(-1, 4), (4,), m.gains[1], 0.1) * x.flip(2).reshape(-1, 4)).view(1, -1, 12),
-        x.tensor_split([x.shape[1]], 1)[0],
     ),
+    "all the tokens": lambda m, x: (x.tensor_split([x.shape[1]], 1)[0], x[:, -x.shape[1] :]),
     "functions": each_function,
     "copies": lambda m, x: (x.double().exp().float(), functional.dropout(x, 0.5, False), x.detach().contiguous()),
     "routing": routed,

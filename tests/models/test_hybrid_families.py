@@ -130,6 +130,12 @@ def test_one_convolution_reads_a_range_of_the_projection_and_gives_the_recurrenc
 
 
 @slow
+def test_a_partial_multimodal_rotary_is_recognised():
+    nodes = pipeline.optimise(lowered(hybrid_config("qwen3_5_text"))).nodes()
+    assert [node.op for node in nodes if node.op in ("rotary", "concat")] == ["concat", "rotary", "rotary"]
+
+
+@slow
 def test_a_model_that_knows_no_positions_has_a_long_context(tmp_path):
     AutoConfig.for_model("mamba", vocab_size=101, hidden_size=64, num_hidden_layers=1).save_pretrained(
         tmp_path / "model"

@@ -54,6 +54,7 @@ class TestCanonicalise:
             ("square_self_product", lambda x: f("mul", x, x), ["square"]),
             ("multiply_by_rsqrt", lambda x: f("div", x, f("sqrt", f("exp", x))), ["exp", "rsqrt", "mul"]),
             ("compute_before_repeating", lambda x: f("sub", 2, ops.take(x, np.tile(ALL, 2))), ["sub", "take"]),
+            ("multiply_before_repeating", lambda x: f("mul", ops.take(x, [0]), [2, 3] * 3), ["take", "mul", "take"]),
         ],
     )
     def test_fires(self, rule, build, left):
