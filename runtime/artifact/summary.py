@@ -1,16 +1,41 @@
 """Describes an artifact, for `soar inspect`."""
 
 import math
+import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from soar.formats import format_of
 from soar.runtime.artifact.minimum_driver import MinimumDriver
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, layers_in, page_bytes
-from soar.runtime.graph import Node
+from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import FP8
+
+LAYER_PATH = re.compile(r"(?:[^.]+\.)*?\d+(?![^.])")  # a module's path, up to its first number
+
+
+class LayerCounts(NamedTuple):
+    """A model's layers. A hybrid's may have attention, a state, both or neither."""
+
+    total: int
+    with_attention: int
+    with_state: int
+
+    @property
+    def kinds(self) -> str:
+        """What follows a hybrid's total in a sentence."""
+        return f" ({self.with_attention} with attention, {self.with_state} with a state)" if self.with_state else ""
+
+
+def count_layers(graph: Graph) -> LayerCounts:
+    attention = len(attention_layers(graph))
+    cores = (node for node in graph.nodes() if node.traits.kind == "core")
+    layers = {node: found[0] for node in cores if (found := LAYER_PATH.match(node.module))}
+    with_state = {layer for node, layer in layers.items() if node.traits.keeps_state}
+    return LayerCounts(len(set(layers.values())) if with_state else attention, attention, len(with_state))
 
 
 def headline(artifact: Artifact) -> str:
@@ -31,14 +56,15 @@ def describe(artifact: Artifact) -> dict[str, Any]:
     manifest, model = artifact.manifest, artifact.model
     packed = (node for node in _quantised(artifact) if format_of(node.attrs).is_packed)  # others show as their dtype
     formats = {node.inputs[0].attrs["name"]: node.attrs["format"] for node in packed}
-    layers = len(attention_layers(artifact.graph()))
+    layers = count_layers(artifact.graph()).total
     return {
         "format": manifest["soar_format"],
         "tools": manifest["tools"],
         "options": manifest["options"] | {"random_weights": bool(artifact.random_weights)},
-        "model": {key: value for key, value in asdict(model).items() if key != "caches"}
+        "model": {key: value for key, value in asdict(model).items() if key not in ("caches", "states")}
         | {"cache_dtypes": [spec.dtype for spec in model.caches], "layers": layers}
-        | {"kv_bytes_per_token": page_bytes(model.caches) // PAGE_TOKENS},
+        | {"kv_bytes_per_token": page_bytes(model.caches) // PAGE_TOKENS}
+        | {"state_bytes_per_slot": sum(spec.slot_bytes(max_draft=0) for spec in model.states)},
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
         "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
         "tensors": {
@@ -75,18 +101,13 @@ def as_text(artifact: Artifact) -> str:
     model, tensors = facts["model"], facts["tensors"]
     parts = {part.attrs["name"] for node in _quantised(artifact) for part in node.inputs[1:]}
     dtypes = Counter(tensor["format"] for name, tensor in tensors.items() if name not in parts)
-    caches = Counter(model["cache_dtypes"])
-    formats = ", ".join(f"{count} layer{'s' if count > 1 else ''} in {dtype}" for dtype, count in caches.most_common())
+    layers = f"{model['layers']} layers{count_layers(artifact.graph()).kinds}"
     rows = [
         ("artifact", f"format {facts['format']}, {size_text(facts['bytes'])}, checksums good"),
         ("model", headline(artifact)),
-        ("shape", f"{model['layers']} layers, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
+        ("shape", f"{layers}, vocabulary {model['vocab_size']:,}, context {model['max_length']:,}"),
         ("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in dtypes.most_common())),
-        (
-            "KV cache",
-            f"{size_text(model['kv_bytes_per_token'])} a token" + (" on each rank" if model["ranks"] > 1 else ""),
-        ),
-        ("KV format", formats),
+        *_cache_rows(model),
         ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
         ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),
     ]
@@ -108,6 +129,15 @@ def as_text(artifact: Artifact) -> str:
         rows += [("one token", f"{sum(launches.values())} launches")]
         rows += [("", f"{count:4} {kernel}") for kernel, count in launches.items()]
     return "\n".join(f"{label:17}{text}".rstrip() for label, text in rows)
+
+
+def _cache_rows(model: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    where = " on each rank" if model["ranks"] > 1 else ""
+    if caches := Counter(model["cache_dtypes"]).most_common():
+        yield "KV cache", f"{size_text(model['kv_bytes_per_token'])} a token{where}"
+        yield "KV format", ", ".join(f"{count} layer{'s' if count > 1 else ''} in {dtype}" for dtype, count in caches)
+    if nbytes := model["state_bytes_per_slot"]:
+        yield "state slot", f"{size_text(nbytes)}{where}, for each running sequence and each snapshot"
 
 
 def size_text(nbytes: int) -> str:

@@ -164,5 +164,6 @@ def _box(node: Node, x: float, y: float, inside: bool, listing: Listing, layer: 
         title = picks_text(node)
     title = title if len(title) <= TITLE_LETTERS else f"{title[: TITLE_LETTERS - 1]}…"
     kind = "routing" if node.traits.kind == "routing" else kind
+    kind = "state" if node.traits.keeps_state else kind
     kind = KINDS.get(node.op, kind) if inside else "outside"
     return Box(x, y, title, type_text(node), kind, listing.line(node, layer), next(iter(node.lines), None))

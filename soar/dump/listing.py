@@ -49,6 +49,12 @@ class Block:
     kernels: Kernels
     lines: list[str]
 
+    @property
+    def mixers(self) -> frozenset[str]:
+        """The ops by which its tokens meet. A hybrid's layers differ in these."""
+        cores = (node for kernel in self.kernels for node in kernel if node.traits.kind == "core")
+        return frozenset(node.op for node in cores if node.op != "linear")
+
 
 def _prominence(block: Block) -> tuple[int, bool]:
     """Ranks a kind of layer by how common it is, and then by whether it has experts."""
@@ -62,6 +68,8 @@ class Listing:
         self.nodes = [node for node in graph.nodes() if node.inputs and node.op != "dequantise"]
         self.home = homes(graph)
         self._users = graph.users()
+        writes = (node for node in self.nodes if node.op == "write_kv")
+        self._cache_owners = {node.attrs["layer"]: self.home[node] for node in writes}  # a hybrid's are not in step
         self._names = (names or Names()).assign(self.home, self.nodes)
         self.is_fused = any(node.kernel is not None for node in self.nodes)
         self.kernels = Fusion(graph).kernels() if self.is_fused else [[node] for node in self.nodes]
@@ -73,9 +81,12 @@ class Listing:
             *(["after the layers:", *self._body(after)] if after else []),
         ]
 
-    def typical(self) -> Block:
-        """Returns the commonest kind of layer; for a model that has no numbered layers, all of it."""
-        return max(self.kinds, key=_prominence, default=Block([], self.kernels, []))
+    def typical(self) -> list[Block]:
+        """Returns the commonest kind of layer with each set of mixers; with no numbered layers, the whole model."""
+        blocks: dict[frozenset[str], Block] = {}
+        for block in sorted(self.kinds, key=_prominence, reverse=True):
+            blocks.setdefault(block.mixers, block)
+        return list(blocks.values()) or [Block([], self.kernels, [])]
 
     def _divide(self) -> tuple[Kernels, dict[int, Kernels], Kernels]:
         before: Kernels = []
@@ -149,9 +160,12 @@ class Listing:
         settings = {key: value for key, value in node.attrs.items() if key != "extras"}
         if layer is not None and settings.pop("table", None) is not None:  # it is all that sets many layers apart
             arguments[1] = "slots[table]"
-        for key, value in settings.items():
-            if value is not None:
-                arguments.append(f"{key}={_relative(value, layer) if key == 'layer' else repr(value)}")
+        texts = {key: repr(value) for key, value in settings.items() if value is not None}
+        if layer is not None and "layer" in texts and (owner := self._cache_owners[settings["layer"]]) is not None:
+            texts["layer"] = _relative(owner, layer)
+        if layer is not None and "state" in texts:  # each has its own
+            texts["state"] = "L"
+        arguments += [f"{key}={text}" for key, text in texts.items()]
         home = self.home[node]
         module = node.module if home is None else with_layer(node.module, _relative(home, layer))
         origin = f"{module} {brief(node.lines)}".strip()

@@ -54,7 +54,7 @@ class HtmlReport:
 
     def __init__(self, model: object = None) -> None:
         self._title = model_title(model)
-        self._captured: tuple[str, drawing.Drawing] | None = None
+        self._captured: list[tuple[str, drawing.Drawing]] = []
         self._cards: dict[Hashable, KernelCard] = {}
         self._card_of: dict[Node, KernelCard] = {}
         self._sources: dict[str, Source] = {}
@@ -85,7 +85,10 @@ class HtmlReport:
             computing = [node for node in nodes if node.op != "take"] or nodes  # a take has its reader's line
             lines = by_file(line for node in computing for line in node.lines)
             ordered = [f"{file}:{number}" for file, numbers in lines.items() for number in numbers]
-            key = (*modules, *((node.op, node.shape, *(node.attrs | {"layer": 0}).items()) for node in nodes))
+            key = (
+                *modules,
+                *((node.op, node.shape, *(node.attrs | {"layer": 0, "state": 0}).items()) for node in nodes),
+            )
             new = KernelCard(len(self._cards) + 1, list(map(op_name, nodes)), modules, ordered)
             card = self._card_of[nodes[0]] = self._cards.setdefault(key, new)
             if (layer := layer_of(lead(nodes).module)) is not None:
@@ -96,7 +99,7 @@ class HtmlReport:
         """Returns the page for the passes that have run, of which the last left the graph `final`."""
         cards = list(self._cards.values())
         misses = [(record, miss) for record in passes for miss in record.misses]
-        drawings = [each for each in (self._captured, _drawn(final)) if each]
+        drawings = [each for pair in zip_longest(self._captured, _drawn(final)) for each in pair if each]
         cited = [line for _, each in drawings for box in each.boxes if (line := box.line)]
         cited += [line for card in cards for line in card.lines] + [line for _, miss in misses for line in miss.lines]
         # A stored graph may come from other versions of the files that are loaded now.
@@ -132,10 +135,12 @@ def model_title(model: object) -> str:
     return "A graph" if model is None else getattr(model, "__name__", type(model).__name__)
 
 
-def _drawn(listing: Listing) -> tuple[str, drawing.Drawing]:
-    """Returns a caption and a drawing for the commonest kind of layer."""
-    block = listing.typical()
-    return layers_text(block.layers) if block.layers else "the whole model", drawing.draw(listing, block)
+def _drawn(listing: Listing) -> list[tuple[str, drawing.Drawing]]:
+    """Returns a caption and a drawing for each typical layer, in the model's order."""
+    return [
+        (layers_text(block.layers) if block.layers else "the whole model", drawing.draw(listing, block))
+        for block in sorted(listing.typical(), key=lambda block: block.layers)
+    ]
 
 
 def side_by_side(before: Sequence[str], after: Sequence[str]) -> Iterator[DiffLine]:

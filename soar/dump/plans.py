@@ -30,7 +30,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 
 def _argument(argument: Argument) -> str:
-    name = "kv:L" if argument.name.startswith("kv:") else with_layer(argument.name, "L")
+    name = re.sub(r"^(kv|state):\d+", r"\1:L", with_layer(argument.name, "L"))
     name = re.sub(r"^(block_tables|slots):\d+", r"\1:T", name)  # layers of one kind repeat, whatever their tables
     return name + (f"+{argument.offset}" if argument.offset else "")
 

@@ -93,8 +93,8 @@ def test_tuning_and_measuring_a_model_with_no_attention(build, tmp_path, monkeyp
 
     command.profile(str(artifact), engine, ["3x1+100", "1x100+0"], tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    moved = sum(each["args"]["bytes"] for each in events if "recur" in each["name"] and each["tid"] == 1)
-    assert moved == pytest.approx(3 * sum(spec.step_bytes for spec in Artifact(artifact).model.states), rel=0.1)
+    moved = {each["args"]["bytes"] for each in events if each["name"].startswith("recur") and each["tid"] == 1}
+    assert moved == {3 * Artifact(artifact).model.states[1].step_bytes}
 
 
 def test_the_script_for_one_rank(build, capsys):

@@ -16,7 +16,7 @@ from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.tools.explain import advice
 from soar.tools.explain.cards import CARDS, Card, find_card
 from soar.tools.explain.command import explain
-from soar.tools.explain.sizing import ServingLoad, Sizing
+from soar.tools.explain.sizing import ServingLoad, Settings, Sizing
 from tests.support.families import tiny_config
 
 LOAD = ServingLoad(3, 200)
@@ -117,7 +117,7 @@ def test_the_pool_is_the_one_that_the_runtime_makes(llama, sizing, monkeypatch):
     monkeypatch.setattr(cuda.cu, "cuMemGetInfo", lambda: (cuda.cu.CUresult.CUDA_SUCCESS, 2 * total, 2 * total))
     llm = LLM(llama.path, backend="interpreter", max_model_len=200, max_num_seqs=3, gpu_memory_utilization=0.25)
     runner = llm.engine.backend
-    assert sizing.pool_pages(card_of(2), LOAD, 0.25) == runner.pages
+    assert sizing.cache_size(card_of(2), LOAD, Settings(0.25)).pages == runner.pages
     set_aside = runner.device.allocated - runner.pages * sizing.pool.page_bytes + cuda.GRAPH_RESERVE
     assert sum(sizing.fixed(LOAD).values()) == set_aside
 
@@ -136,9 +136,9 @@ def test_a_load_that_fits_gets_the_least_share_that_holds_it(large):
     assert settings(advise(large, card_of(40), load)) == [(load, 0.9)]
     assert settings(advise(large, card_of(24), load)) == [(load, 0.92)]
     assert (
-        large.pool_pages(card_of(24), load, 0.91)
+        large.cache_size(card_of(24), load, Settings(0.91)).pages
         < large.pages_needed(load)
-        <= large.pool_pages(card_of(24), load, 0.92)
+        <= large.cache_size(card_of(24), load, Settings(0.92)).pages
     )
 
 
@@ -151,7 +151,7 @@ def test_a_load_that_does_not_fit_gets_the_largest_that_do(large):
         (fewer, ServingLoad(fewer.sequences + 1, 8192)),
         (shorter, ServingLoad(64, shorter.context + PAGE_TOKENS)),
     ):
-        assert large.share_needed(card_of(24), fits) == 0.9 != large.share_needed(card_of(24), larger)
+        assert large.settings_for(card_of(24), fits) == Settings(0.9) != large.settings_for(card_of(24), larger)
 
 
 def test_a_card_with_little_room_or_none(large):

@@ -7,11 +7,12 @@ from statistics import mode
 from rich.filesize import decimal
 
 from soar.runtime.cache.layout import PoolLayout
+from soar.runtime.cache.sizing import CacheSize
 from soar.runtime.cache.spec import PAGE_TOKENS, layers_in
 from soar.runtime.graph.dtypes import FP8
 from soar.targets import TARGETS
 from soar.tools.explain.cards import CARDS, Card
-from soar.tools.explain.sizing import SHARES, ServingLoad, Sizing
+from soar.tools.explain.sizing import SHARES, ServingLoad, Settings, Sizing
 
 BATCHES = 1, 8, 32, 128
 LIMIT_NOTE = (
@@ -20,8 +21,15 @@ LIMIT_NOTE = (
 
 
 def memory_lines(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
-    parts = sizing.fixed(load) | {"KV cache": sizing.pages_needed(load) * sizing.pool.page_bytes}
-    notes = {"KV cache": _token_cost(sizing.pool)}
+    parts, notes = sizing.fixed(load), {}
+    if sizing.model.caches:
+        parts["KV cache"] = sizing.pages_needed(load) * sizing.pool.page_bytes
+        notes["KV cache"] = _token_cost(sizing.pool)
+    if slots := sizing.slots_needed(load):
+        parts["state slots"] = slots * sizing.slot_bytes
+        notes["state slots"] = f"{_size(sizing.slot_bytes)} each, at any context"
+        if snapshots := slots - load.sequences:
+            notes["state slots"] += f", with {snapshots:,} more for prefix caching"
     if layers := len(layers_in(sizing.model.caches, FP8)):
         notes["KV cache"] += f", with {layers} of {len(sizing.model.caches)} layers in FP8"
     yield f"Memory for {load}"
@@ -41,10 +49,11 @@ def expert_lines(sizing: Sizing, card: Card, load: ServingLoad) -> Iterator[str]
     """Says how a step's reading grows with its batch, as its tokens touch more of the experts."""
     routing = mode(sizing.stacks.values())
     yield f"Experts: each token picks {routing.picks} of {routing.experts}. If they are picked evenly, a step reads:"
-    yield f"  {'sequences':>9}{'experts':>10}{'weights':>12}{'KV':>12}{f'limit on {card.name}':>24}"
+    cache = "KV, state" if sizing.slot_bytes else "KV"
+    yield f"  {'sequences':>9}{'experts':>10}{'weights':>12}{cache:>12}{f'limit on {card.name}':>24}"
     for each in (load._replace(sequences=count) for count in sorted({*BATCHES, load.sequences})):
         touched = routing.experts * routing.share(each.sequences)
-        weights, kv = _size(sizing.weights_read(each.sequences)), _size(sizing.kv_read(each))
+        weights, kv = _size(sizing.weights_read(each.sequences)), _size(sizing.kv_read(each) + sizing.state_moved(each))
         limit = f"{1e3 * each.sequences / sizing.token_limit(card, each):.3g} ms a step"
         yield f"  {each.sequences:9,}{touched:10.1f}{weights:>12}{kv:>12}{limit:>24}"
 
@@ -66,18 +75,25 @@ def card_table(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
 def card_lines(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[str]) -> Iterator[str]:
     """Says whether the load fits the card, and how to serve it. `command` serves the model with default settings."""
     yield f"On {card.name}: {card.gigabytes:g} GB and {card.bandwidth:,g} GB/s ({card.source})"
-    share = sizing.share_needed(card, load)
-    if share is None:
+    settings = sizing.settings_for(card, load)
+    if settings is None:
         yield from _remedies(sizing, card, load, command)
         return
-    pool, needed = sizing.pool_pages(card, load, share) * PAGE_TOKENS, sizing.pages_needed(load) * PAGE_TOKENS
-    yield f"  It fits. The KV pool holds {pool:,} tokens, and this load needs {needed:,}."
-    yield f"    {_serving(command, load, share)}"
+    yield f"  It fits. {' '.join(_room(sizing, sizing.cache_size(card, load, settings), load))}"
+    yield f"    {_serving(command, load, settings)}"
     yield _reads(sizing, load)
     limit = sizing.token_limit(card, load)
     each = f" in all, {limit / load.sequences:,.0f} for each sequence" if load.sequences > 1 else ""
     yield f"  Bandwidth limit: {limit:,.0f} tokens a second{each}."
     yield LIMIT_NOTE
+
+
+def _room(sizing: Sizing, size: CacheSize, load: ServingLoad) -> Iterator[str]:
+    if sizing.model.caches:
+        pool, needed = size.pages * PAGE_TOKENS, sizing.pages_needed(load) * PAGE_TOKENS
+        yield f"The KV pool holds {pool:,} tokens, and this load needs {needed:,}."
+    if size.slots:
+        yield f"Of {size.slots:,} state slots, {size.slots - load.sequences:,} are left for snapshots."
 
 
 def _remedies(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[str]) -> Iterator[str]:
@@ -89,25 +105,32 @@ def _remedies(sizing: Sizing, card: Card, load: ServingLoad, command: Sequence[s
         others = [alone]
     for other in others:
         yield f"  There is room for {other}, with a limit of {sizing.token_limit(card, other):,.0f} tokens a second:"
-        yield f"    {_serving(command, other)}"
+        yield f"    {_serving(command, other, sizing.settings_for(card, other) or Settings())}"
     if not others:
-        yield "  The weights and the workspace leave no room for a KV pool. Use a larger card, or several with -tp."
-    if fewer.sequences:
+        cache = "a state slot" if sizing.slot_bytes else "a KV pool"
+        yield f"  The weights and the workspace leave no room for {cache}. Use a larger card, or several with -tp."
+    if fewer.sequences and sizing.model.caches:
         yield "  If most requests are shorter, you can allow more sequences: they wait whenever the pool is full."
     if sizing.model.dtype == "float32":
         yield "  Compiling with --dtype bfloat16 halves the weights and the KV cache."
 
 
-def _serving(command: Sequence[str], load: ServingLoad, share: float = SHARES[0]) -> str:
+def _serving(command: Sequence[str], load: ServingLoad, settings: Settings) -> str:
     flags = ["--max-model-len", str(load.context), "--max-num-seqs", str(load.sequences)]
-    if share > SHARES[0]:
-        flags += ["--gpu-memory-utilization", str(share)]
+    if settings.share > SHARES[0]:
+        flags += ["--gpu-memory-utilization", str(settings.share)]
+    if settings.slots:
+        flags += ["--num-state-slots", str(settings.slots)]
     return shlex.join([*command, *flags])
 
 
 def _reads(sizing: Sizing, load: ServingLoad) -> str:
-    weights, kv = _size(sizing.weights_read(load.sequences)), _size(sizing.kv_read(load))
-    return f"  At that context, a decode step reads {weights} of weights and {kv} of KV."
+    text = f"  At that context, a decode step reads {_size(sizing.weights_read(load.sequences))} of weights"
+    if sizing.model.caches:
+        text += f" and {_size(sizing.kv_read(load))} of KV"
+    if sizing.slot_bytes:
+        text += f", and moves {_size(sizing.state_moved(load))} of state"
+    return f"{text}."
 
 
 def _size(nbytes: int) -> str:

@@ -8,7 +8,7 @@ from soar import model_sources, pipeline
 from soar.compiler import check_split
 from soar.options import CompileOptions
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
-from soar.runtime.cache.spec import attention_layers
+from soar.runtime.artifact.summary import count_layers
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph
@@ -102,9 +102,10 @@ def _load(model: ModelInfo, context: int | None, concurrency: int) -> ServingLoa
 
 def _headline(model: ModelInfo, graph: Graph) -> Iterator[str]:
     formats = dict.fromkeys(node.attrs["format"] for node in graph.nodes() if node.op == "dequantise")
+    layers = count_layers(graph)
     yield (
         f"{model.model_type}: {model.parameters:,} parameters in {' and '.join([*formats, model.dtype])}, "
-        f"{len(attention_layers(graph))} layers, context up to {model.max_length:,}"
+        f"{layers.total} layers{layers.kinds}, context up to {model.max_length:,}"
     )
     if idle := idle_parameters(graph, model.ranks):
         yield f"About {float(f'{model.parameters - idle:.3g}'):,.0f} of them are active for a token."

@@ -1,4 +1,4 @@
-"""Describes one layer's kernels: what each fused, and what stayed apart."""
+"""Describes the kernels of each kind of layer: what each fused, and what stayed apart."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,6 +6,8 @@ from itertools import groupby
 
 from soar import ops
 from soar.codegen import schedules
+from soar.codegen.hooks import Fused
+from soar.codegen.kernels.recurrent.problem import ConvProblem, RecurrenceProblem
 from soar.dump import Dump
 from soar.dump.layers import layers_text, with_layer
 from soar.dump.listing import Block, Listing, picks_text
@@ -31,8 +33,15 @@ class Notes(Dump):
 
 
 def kernel_lines(graph: Graph, buckets: list[Bucket], target: str) -> Iterator[str]:
+    """Yields the kernels of each typical layer, and how the other layers with the same mixers differ."""
     listing = Listing(graph)
-    block = listing.typical()
+    for number, block in enumerate(listing.typical()):
+        yield from [""] if number else []
+        others = [other for other in listing.kinds if other is not block and other.mixers == block.mixers]
+        yield from _block_lines(block, others, buckets, target)
+
+
+def _block_lines(block: Block, others: list[Block], buckets: list[Bucket], target: str) -> Iterator[str]:
     one_row = [bucket for bucket in buckets if bucket.stage in ("decode", "head") and bucket.rows == 1]
     names = _functions(one_row)
     where = layers_text(block.layers) if block.layers else "the model"
@@ -44,26 +53,37 @@ def kernel_lines(graph: Graph, buckets: list[Bucket], target: str) -> Iterator[s
             yield f"  {label:{width + 4}}  {part}"
     if block.layers:
         yield f"  Launches a layer: {', '.join(_launch_counts(block, buckets))}."
-    for other in (other for other in listing.kinds if other is not block):
+    for other in others:
         yield f"  In {layers_text(other.layers)}: {_difference(other, block, names)}."
 
 
 def schedule_lines(graph: Graph, buckets: list[Bucket], target: Target) -> Iterator[str]:
-    """Yields the schedules that run each matmul and attention of a layer, and why the others never do."""
+    """Yields the schedules that run each core op of the typical layers, and why the others never do."""
     yield f"Schedules on {target.name}"
-    layer = {node for kernel in Listing(graph).typical().kernels for node in kernel}
+    layer = {node for block in Listing(graph).typical() for kernel in block.kernels for node in kernel}
     body = [bucket for bucket in buckets if bucket.stage in ("decode", "mixed")]
-    for fused in body[0].kernels:
-        if not fused.core or fused.core not in layer:
-            continue
-        problems = [each for bucket in body for each in schedules.problems(fused, bucket.stage, bucket.rows, target)]
-        yield f"  {_op_text(fused.core)}"
-        for schedule in schedules.scheduled_op(fused.core).schedules:
-            if rows := {each.rows for each in problems if type(schedules.choose(each, target)) is schedule.tiles_type}:
-                yield f"      {schedule.name}: rows {' and '.join(_runs(rows, {each.rows for each in problems}))}"
-            else:
-                reasons = dict.fromkeys(schedule.declines(each, target) or "another is preferred" for each in problems)
-                yield f"      {schedule.name} is not used: {'; '.join(reasons)}"
+    kernels = (fused for fused in body[0].kernels if fused.core in layer)
+    for lines in dict.fromkeys(tuple(_choices(fused, body, target)) for fused in kernels):  # layers may share a shape
+        yield from lines
+
+
+def _choices(fused: Fused, buckets: list[Bucket], target: Target) -> Iterator[str]:
+    assert fused.core
+    problems = [each for bucket in buckets for each in schedules.problems(fused, bucket.stage, bucket.rows, target)]
+    yield f"  {_op_text(fused.core)}"
+    for schedule in schedules.scheduled_op(fused.core).schedules:
+        if chosen := [each for each in problems if type(schedules.choose(each, target)) is schedule.tiles_type]:
+            yield f"      {schedule.name}: {_uses(chosen, problems)}"
+        else:
+            reasons = dict.fromkeys(schedule.declines(each, target) or "another is preferred" for each in problems)
+            yield f"      {schedule.name} is not used: {'; '.join(reasons)}"
+
+
+def _uses(chosen: list[schedules.Problem], every: list[schedules.Problem]) -> str:
+    """Says which problems a schedule runs. Those of a state go by their phase, since one step may have both."""
+    if phases := [each.phase for each in chosen if isinstance(each, ConvProblem | RecurrenceProblem)]:
+        return " and ".join(dict.fromkeys(phases))
+    return f"rows {' and '.join(_runs({each.rows for each in chosen}, {each.rows for each in every}))}"
 
 
 def _runs(chosen: set[int], every: set[int]) -> Iterator[str]:
@@ -97,6 +117,11 @@ def _op_text(node: Node) -> str:
         return f"matmul {node.inputs[0].width} -> {node.width}"
     if node.op == "topk":
         return picks_text(node)
+    if node.op == "causal_conv":
+        return f"convolution of {node.inputs[1].width // node.width} taps"
+    if node.op == "recurrence":
+        keys, values = node.attrs["key_size"], node.attrs["value_size"]
+        return f"{'delta rule' if node.attrs['delta'] else 'recurrence'} on {node.width // values} x {keys} x {values}"
     if node.op == "norm":
         return "LayerNorm" if node.attrs["centred"] else "RMSNorm"
     settings = [f"{key} {node.attrs[key]:g}" for key in ("window", "softcap") if node.attrs.get(key)]

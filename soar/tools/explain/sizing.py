@@ -2,7 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import count, product, starmap
 from typing import NamedTuple
 
 from soar.runtime.artifact.plan import Plan
@@ -10,7 +11,9 @@ from soar.runtime.artifact.reader import ModelInfo
 from soar.runtime.backends.cuda import GRAPH_RESERVE
 from soar.runtime.backends.weights import ALIGNMENT
 from soar.runtime.cache.layout import PoolLayout
+from soar.runtime.cache.sizing import CacheSize
 from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, pages_for
+from soar.runtime.cache.states import sequences_in
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
 from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
@@ -21,6 +24,7 @@ from soar.tools.explain.experts import routed_weights
 CONTEXT_BYTES = 600 << 20  # an allowance for the CUDA context, which lies outside SOAR's share of the card
 SHARES = tuple(percent / 100 for percent in range(round(100 * EngineOptions.gpu_memory_utilization), 96))
 MOST_SEQUENCES = EngineOptions.max_num_batched_tokens  # each needs a row of the step
+NOTHING = CacheSize(pages=0, slots=0)
 
 
 class ServingLoad(NamedTuple):
@@ -29,11 +33,18 @@ class ServingLoad(NamedTuple):
     sequences: int
     context: int
 
-    def options(self) -> EngineOptions:
-        return EngineOptions(max_model_len=self.context, max_num_seqs=self.sequences)
+    def options(self, slots: int | None = None) -> EngineOptions:
+        return EngineOptions(max_model_len=self.context, max_num_seqs=self.sequences, num_state_slots=slots)
 
     def __str__(self) -> str:
         return f"{self.sequences:,} sequence{'s' if self.sequences > 1 else ''} of {self.context:,} tokens"
+
+
+class Settings(NamedTuple):
+    """The options under which a card holds a load."""
+
+    share: float = SHARES[0]  # gpu_memory_utilization
+    slots: int | None = None  # num_state_slots
 
 
 class Sizing:
@@ -41,6 +52,7 @@ class Sizing:
 
     def __init__(self, model: ModelInfo, graph: Graph, plan: Plan) -> None:
         self.model, self.pool = model, PoolLayout(model.caches)
+        self.slot_bytes = EngineOptions(max_num_seqs=1).cache_demand(model).slot_bytes
         users = graph.users()
         weights = {node.attrs["name"]: node for node in users if node.op == "weight"}.values()
         self._weights = sum(_bytes(node) + -_bytes(node) % ALIGNMENT for node in weights)
@@ -61,7 +73,7 @@ class Sizing:
         return round(sum(_bytes(node) * shares.get(node, 1) for node in self._multiplied))
 
     def fixed(self, load: ServingLoad) -> dict[str, int]:
-        """Returns the bytes that are set aside before the KV pool takes the rest."""
+        """Returns the bytes that are set aside before the KV pool and the state slots take the rest."""
         return {
             "weights": self._weights,
             "workspace": self._workspace,
@@ -73,22 +85,39 @@ class Sizing:
         """Returns the size of the smallest pool for a load. A layer with a window keeps little more than that."""
         return self.pool.pages_needed(load.sequences, load.context)
 
-    def pool_pages(self, card: Card, load: ServingLoad, share: float) -> int:
+    def slots_needed(self, load: ServingLoad) -> int:
+        """Returns the fewest state slots in which a load's sequences all run, with prefix caching on."""
+        enough = (
+            slots for slots in count(load.sequences) if sequences_in(slots, prefix_caching=True) >= load.sequences
+        )
+        return next(enough) if self.slot_bytes else 0
+
+    def cache_size(self, card: Card, load: ServingLoad, settings: Settings) -> CacheSize:
+        """Returns the pages and the state slots that the runtime would make."""
         total = int(card.gigabytes * 1e9)
         try:
             taken = sum(self.fixed(load).values())
-            budget = int(total * share) - taken, total - CONTEXT_BYTES - taken
-            return load.options().cache_size(self.model, *budget).pages
+            budget = int(total * settings.share) - taken, total - CONTEXT_BYTES - taken
+            size = load.options(settings.slots).cache_size(self.model, *budget)
         except SoarError:  # the runtime would refuse to start
-            return 0
+            return NOTHING
+        return size if size.slots * self.slot_bytes <= budget[0] else NOTHING  # an option may take more than the share
 
-    def share_needed(self, card: Card, load: ServingLoad) -> float | None:
-        """Returns the least `gpu_memory_utilization`, from the default up, at which no sequence is ever preempted."""
-        return next((share for share in SHARES if self.pool_pages(card, load, share) >= self.pages_needed(load)), None)
+    def settings_for(self, card: Card, load: ServingLoad, shares: Sequence[float] = SHARES) -> Settings | None:
+        """Returns the settings nearest to the defaults under which no sequence ever waits for room.
+
+        The default keeps slots for many snapshots, which a load with long contexts may need for its KV.
+        """
+        pages, slots = self.pages_needed(load), self.slots_needed(load)
+        for settings in starmap(Settings, product(shares, [None, slots] if slots else [None])):
+            size = self.cache_size(card, load, settings)
+            if size.pages >= pages and size.slots >= slots:
+                return settings
+        return None
 
     def most_sequences(self, card: Card, context: int) -> int:
         """Returns how many sequences fit, at the default share of the card."""
-        return _largest(lambda count: self._fits(card, ServingLoad(count, context)), MOST_SEQUENCES)
+        return _largest(lambda number: self._fits(card, ServingLoad(number, context)), MOST_SEQUENCES)
 
     def longest_context(self, card: Card, sequences: int) -> int:
         """Returns the longest context that fits, at the default share of the card."""
@@ -100,15 +129,20 @@ class Sizing:
         return context(_largest(lambda pages: self._fits(card, ServingLoad(sequences, context(pages))), most))
 
     def _fits(self, card: Card, load: ServingLoad) -> bool:
-        return self.pool_pages(card, load, SHARES[0]) >= self.pages_needed(load)
+        return self.settings_for(card, load, SHARES[:1]) is not None
 
     def kv_read(self, load: ServingLoad) -> int:
         """Returns the bytes of KV that a decode step reads. A layer with a window reads only that many tokens."""
         return load.sequences * sum(spec.bytes_read(load.context) for spec in self._attended)
 
+    def state_moved(self, load: ServingLoad) -> int:
+        """Returns the bytes of state that a decode step reads and writes, on average."""
+        return load.sequences * sum(spec.step_bytes for spec in self.model.states)
+
     def token_limit(self, card: Card, load: ServingLoad) -> float:
-        """Returns the tokens a second of all the sequences, if steps took only the time to read weights and KV."""
-        return load.sequences * card.bandwidth * 1e9 / (self.weights_read(load.sequences) + self.kv_read(load))
+        """Returns the tokens a second of all the sequences, if steps took only the time to move their bytes."""
+        nbytes = self.weights_read(load.sequences) + self.kv_read(load) + self.state_moved(load)
+        return load.sequences * card.bandwidth * 1e9 / nbytes
 
 
 def _bytes(weight: Node) -> int:
