@@ -9,6 +9,7 @@ from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
 from soar.tools.verify.command import verify
 from tests.support.families import expert_config, random_model
+from tests.support.hybrids import hybrid_config, hybrid_model
 from tests.support.planted import edit_kernel, texts_of
 
 pytestmark = pytest.mark.gpu
@@ -31,6 +32,20 @@ def test_nothing_departs_with_experts(family, target, tmp_path, capsys):
     status, out = verify(tmp_path, target=[target], dtype="bfloat16"), capsys.readouterr().out
     print(out)
     assert status == 0 and "on the GPU" in out and "choice of experts" in out
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen3_5_moe_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("nemotron_h", {"mamba_head_dim": 64, "ssm_state_size": 128}),
+    ],
+)
+def test_nothing_departs_with_states(family, sizes, target, tmp_path, capsys):
+    hybrid_model(hybrid_config(family, **sizes)).save_pretrained(tmp_path)
+    status, out = verify(tmp_path, target=[target], dtype="bfloat16"), capsys.readouterr().out
+    print(out)
+    assert status == 0 and "on the GPU" in out and "recur_chunks" in out
 
 
 @pytest.mark.parametrize("function", ["norm_matvec_silu", "matmul_silu"])

@@ -19,16 +19,17 @@ from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
 from soar.planning.executable import Executable, build
 from soar.runtime.artifact.reader import Artifact, is_artifact
+from soar.runtime.artifact.summary import count_layers
 from soar.runtime.backends import cuda
 from soar.runtime.backends.interpreter import InterpreterDevice
 from soar.runtime.backends.model_runner import ModelRunner
-from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.errors import SoarError
 from soar.runtime.options import EngineOptions, host_memory
 from soar.runtime.phases import Phases
 from soar.runtime.progress import progress
 from soar.targets import TARGETS, Target
-from soar.tools.verify import engine
+from soar.tools.verify import engine, runs
 from soar.tools.verify.end_to_end import check_end_to_end
 from soar.tools.verify.findings import Departure, Findings
 from soar.tools.verify.kernels import check_kernels
@@ -104,12 +105,12 @@ def _cut(whole: ModelFolder, layers: int | None, dtype: str) -> tuple[ModelFolde
 
 
 def _oracle(folder: ModelFolder, model: model_sources.Optimised, tokens: int, scratch: Path) -> Oracle:
-    info, layers = model.info, len(attention_layers(model.graph))
+    info, layers = model.info, count_layers(model.graph)
     if (needed := info.parameters * BYTES_A_PARAMETER) > (free := host_memory()[1]):
         raise SoarError(f"This needs about {needed / 1e9:.0f} GB, and {free / 1e9:.0f} GB are free. Try --layers 2.")
     export_text(folder, scratch)
     texts = two_texts(scratch, info, tokens)
-    print(f"{info.model_type} in {info.dtype}; layers: {layers}; tokens: {sum(map(len, texts))}")
+    print(f"{info.model_type} in {info.dtype}; layers: {layers.total}{layers.kinds}; tokens: {sum(map(len, texts))}")
     with progress("Running transformers"), tempfile.TemporaryDirectory(prefix="soar-") as copy:
         return Oracle(with_plain_index(dequantised(folder, Path(copy)), Path(copy)), info.dtype, texts)
 
@@ -194,9 +195,11 @@ def _runner(artifact: Artifact, target: Target, on_gpu: bool, texts: list[list[i
     plan = artifact.plan(target.name)
     options = EngineOptions(
         max_model_len=len(texts[0]) + 2,
-        max_num_seqs=engine.SEQUENCES,
+        max_num_seqs=runs.MOST_RUNS if artifact.model.states else engine.SEQUENCES,
         max_num_batched_tokens=plan.max_rows("mixed"),
         kv_cache_tokens=PAGE_TOKENS * (1 + sum(pages_for(len(text) + 1) for text in texts)),
+        num_state_slots=runs.SLOTS,
+        max_draft=runs.MAX_DRAFT,
     )
     with closing(cuda.CudaDevice() if on_gpu else InterpreterDevice(guarded=True)) as device:
         yield ModelRunner(device, artifact, plan, options, Phases())

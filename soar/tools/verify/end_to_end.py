@@ -10,6 +10,7 @@ from soar.runtime.artifact.reader import Artifact
 from soar.runtime.backends import engine_reference
 from soar.runtime.backends.interface import StepInput
 from soar.runtime.backends.model_runner import ModelRunner
+from soar.runtime.cache.state_spec import state_buffer
 from soar.runtime.engine.scheduler import Chunk
 from soar.runtime.engine.synthetic import SyntheticSteps
 from soar.runtime.progress import progress
@@ -17,6 +18,8 @@ from soar.tools.verify.findings import Findings
 from soar.tools.verify.graph_run import run_graph
 from soar.tools.verify.oracle import Oracle, scored_positions
 from soar.tools.verify.routes import Routes, compare_routes
+
+SavedSlots = dict[int, np.ndarray]  # the bytes of each state's buffer, by its address
 
 
 def check_end_to_end(runner: ModelRunner, artifact: Artifact, oracle: Oracle, findings: Findings) -> None:
@@ -50,11 +53,12 @@ def _run(runner: ModelRunner, texts: list[list[int]]) -> tuple[Tensor, Routes]:
                 if count
             ]
             starts = [start + count for start, count in zip(starts, counts, strict=True)]
+            earlier = _saved_slots(runner)
             step = synthetic.run(chunks)
             if samples := step.samples:
                 places = [(sequence.state_index, position - 1) for sequence, position in samples]
                 found |= zip(places, runner.logits(len(samples)), strict=True)
-            picked |= _picks(runner, step.input)
+            picked |= _picks(runner, step.input, earlier)
             advance(1)
     rows = [found[row, position] for row, text in enumerate(texts) for position in scored_positions(text)]
     by_token = ([picked[row, position] for position in range(len(text))] for row, text in enumerate(texts))
@@ -62,9 +66,28 @@ def _run(runner: ModelRunner, texts: list[list[int]]) -> tuple[Tensor, Routes]:
     return torch.from_numpy(np.stack(rows)), routes
 
 
-def _picks(runner: ModelRunner, step: StepInput) -> dict[tuple[int, int], list[np.ndarray]]:
-    """Replays the last step, and returns each layer's ids for each of its tokens, by its sequence and position."""
+def _saved_slots(runner: ModelRunner) -> SavedSlots:
+    """Returns a copy of the state slots, if the model has experts, for which a step is replayed."""
+    has_routes = any(program.routes for program in runner.plan.programs)
+    buffers = [runner.buffers[state_buffer(number)] for number in range(len(runner.model.states)) if has_routes]
+    return {buffer.address: runner.device.download(buffer) for buffer in buffers}
+
+
+def _restore_slots(runner: ModelRunner, saved: SavedSlots) -> None:
+    for address, data in saved.items():
+        runner.device.upload(address, data)
+    runner.synchronise()
+
+
+def _picks(runner: ModelRunner, step: StepInput, earlier: SavedSlots) -> dict[tuple[int, int], list[np.ndarray]]:
+    """Replays the last step, and returns each layer's ids for each of its tokens, by its sequence and position.
+
+    A prefill run replaces the state that it starts from, so the replay gets the slots as they were `earlier`.
+    """
+    later = _saved_slots(runner)
+    _restore_slots(runner, earlier)
     layers = [ids for _, ids in runner.launcher.replay_routes(runner.body(step).program, step.tokens)]
+    _restore_slots(runner, later)
     state = {
         name: runner.device.download(runner.buffers[name]).view(np.int32).reshape(runner.layout.shapes[name])
         for name in ("step", "decode_spans", "prefill_spans")

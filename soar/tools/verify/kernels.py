@@ -8,19 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from soar.codegen.source import Scratch
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.interpreter import InterpreterDevice, StrayAccess
 from soar.runtime.graph import TOKENS, Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
-from soar.tools.verify import engine
+from soar.tools.verify import engine, runs
 from soar.tools.verify.findings import Findings, cause
 from soar.tools.verify.reference_run import is_activation
 from soar.tools.verify.rig import Check, Rig, Rows
+from soar.tools.verify.slots import slots_of
 from soar.tools.verify.trials import Trial
 
 MARGIN_BYTES = 4096  # after an output, which must not change
 INTERPRETER_ROWS = 600  # the most that are live: several of the tallest tiles
+
+
+class _Fault(Exception):
+    """A kernel has done something wrong, which the message describes."""
 
 
 def check_kernels(
@@ -53,7 +59,17 @@ def check_kernels(
 def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
     stage, size = trial.program.stage, trial.program.rows
     live = min(size - (size > 2), most_rows)  # a row of padding shows a missing mask
-    rows = rig.arrange(stage, live)
+    where = f"({stage}, {live} of {size} rows)"
+    try:
+        if any(node.traits.keeps_state for node in trial.fused.nodes):
+            return True, f"{max(_try_with_states(rig, trial, live)):.2f} {where}"
+        return True, f"{_try(rig, trial, rig.arrange(stage, live)):.2f} {where}"
+    except _Fault as fault:
+        return False, f"{fault} {where}"
+
+
+def _try(rig: Rig, trial: Trial, rows: Rows) -> float:
+    """Runs the launches in the step that is arranged, and returns the largest error as a share of its limit."""
     device, margins = rig.runner.device, list(_margins(rig, trial, rows))
     for address, nbytes in margins:
         device.upload(address, np.full(nbytes, 0xA5, np.uint8))
@@ -62,28 +78,53 @@ def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
     for launch in trial.launches:
         rig.runner.launcher.bind(launch)()
     results, has_strayed = _results(rig, trial, rows)
-    where = f"{stage}, {live} of {size} rows"
     if has_strayed:
-        return False, f"It writes to other slots of the KV pool than its rows' ({where})"
+        raise _Fault("It writes to other slots of the KV pool than its rows'")
     if not all(map(np.array_equal, before, map(device.download, margins))):
-        return False, f"It writes past the end of its last live row ({where})"
+        raise _Fault("It writes past the end of its last live row")
     chosen = {node: (_own(node, rows), got.int()) for node, got in results.items() if node.op == "topk"}
     if wrong := next((node for node, ids in chosen.items() if not rig.reference.is_top(trial.fused, node, *ids)), None):
-        return False, f"The topk of {wrong.module} picks scores that are not the largest ({where})"
-    expected = rig.reference.expected(trial.fused, chosen)
-    shares = {node: expected[node].excess(got, _own(node, rows)) for node, got in results.items()}
-    for node, share in shares.items():
-        if not share <= 1:
-            size_of_error = f"is off by {share:.3g} times the limit" if math.isfinite(share) else "is missing or NaN"
-            return False, f"The {node.op} of {node.module} {size_of_error} ({where})"
-    return True, f"{max(shares.values()):.2f} ({where})"
+        raise _Fault(f"The topk of {wrong.module} picks scores that are not the largest")
+    expected = rig.reference.outcome(trial.fused, chosen, trial.is_chunked).stored
+    return max(
+        _allowed(expected[node].excess(got, _own(node, rows)), f"The {node.op} of {node.module}")
+        for node, got in results.items()
+    )
+
+
+def _try_with_states(rig: Rig, trial: Trial, rows: int) -> Iterator[float]:
+    """Tries each kind of run from real states. Yields the shares of the results, and of the states that are left."""
+    given = rig.reference.outcome(trial.fused, {}, trial.is_chunked).operands
+    layers = [slots_of(rig.runner, node, operands) for node, operands in given.items()]
+    for step in runs.steps(trial.program.stage, rows, len(rig.reference.texts[0])):
+        for slots in layers:
+            slots.load(step)
+        yield _try(rig, trial, rig.arrange_runs(step))
+        for slots in layers:
+            has_strayed, shares = slots.judge(step)
+            if has_strayed:
+                raise _Fault("It writes to other state slots than its runs'")
+            for run, share in shares.items():
+                yield _allowed(share, f"After {run}, the state of the {slots.node.op} of {slots.node.module}")
+
+
+def _allowed(share: float, subject: str) -> float:
+    """Returns an error's share of its limit, if it is within that."""
+    if share <= 1:
+        return share
+    size_of_error = f"is off by {share:.3g} times the limit" if math.isfinite(share) else "is missing or NaN"
+    raise _Fault(f"{subject} {size_of_error}")
 
 
 def _margins(rig: Rig, trial: Trial, rows: Rows) -> Iterator[Buffer]:
     """Yields the memory after each output, as far as it belongs to no other argument."""
     arguments = [argument for launch in trial.launches for argument in launch.arguments]
+    written = [
+        place[:2] for each, place in trial.places.items() if isinstance(each, Scratch) or each in trial.fused.nodes
+    ]
     for node in trial.fused.stored:
-        if node.op != "write_kv":
+        # An output may take the place of a larger value that an earlier launch wrote.
+        if node.op != "write_kv" and written.count(trial.places[node][:2]) == 1:
             name, offset, _ = trial.places[node]
             whole, end = rig.runner.buffers[name], offset + len(_own(node, rows)) * node.width * ITEM_BYTES[node.dtype]
             others = [each.offset for each in arguments if each.name == name and each.offset >= end]

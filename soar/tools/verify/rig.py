@@ -18,6 +18,7 @@ from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, pages_for
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.tools.verify.reference_run import HEAD_ROWS, ReferenceRun
+from soar.tools.verify.runs import Run, describe_step
 
 
 class Check(NamedTuple):
@@ -66,6 +67,12 @@ class Rig:
             body, head = self._place_spans(self._counts(rows) if stage == "mixed" else [1] * rows), np.arange(0)
         upload_state(self.runner, self.state)
         return Rows(body, head)
+
+    def arrange_runs(self, runs: list[Run]) -> Rows:
+        """Gives the device the state of a step with these runs, for the kernels that keep a state."""
+        body = describe_step(self.state, runs)
+        upload_state(self.runner, self.state)
+        return Rows(body, np.arange(0))
 
     def _counts(self, rows: int) -> list[int]:
         """Returns the lengths of a full span, a single token, more spans, and one more token."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from soar.codegen.hooks import Fused
-from soar.codegen.source import Descriptor
+from soar.codegen.source import Descriptor, Scratch
 from soar.planning.bucket_shapes import Bucket, bucket_shapes
 from soar.planning.language_model import engine_harness
 from soar.planning.select_kernels import select_kernels
@@ -14,13 +14,18 @@ from soar.targets import Target
 
 
 class Trial(NamedTuple):
-    """The launches that together compute some nodes. Attention and dequantising can take several."""
+    """The launches that together compute some nodes. Attention, dequantising and a recurrence can take several."""
 
     program: Program
     fused: Fused
     launches: list[Launch]
-    places: dict[Node, Argument]
+    places: dict[Node | Scratch, Argument]
     keys: tuple[str, ...] = ()  # the kernels that it was chosen for
+
+    @property
+    def is_chunked(self) -> bool:
+        """Whether a recurrence runs on the tensor cores."""
+        return any(launch.kernel.startswith("recur_chunks") for launch in self.launches)
 
 
 def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[str]) -> list[Trial]:
@@ -41,14 +46,14 @@ def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[st
 
 
 def _trials(bucket: Bucket, program: Program) -> Iterator[Trial]:
-    launches = iter(program.launches[len(bucket.opening) :])
+    launches = dict(zip(map(id, bucket.calls), program.launches, strict=True))
     for fused, own in bucket.calls_of.items():
         has_norm_first = bool(fused.prologue) and own[0].source.function.startswith("rows")
         for part, part_calls in zip(fused.apart, (own[:1], own[1:]), strict=True) if has_norm_first else [(fused, own)]:
-            trial = Trial(program, part, [next(launches) for _ in part_calls], {})
+            trial = Trial(program, part, [launches[id(call)] for call in part_calls], {})
             for call, launch in zip(part_calls, trial.launches, strict=True):
                 assert call.source.key == launch.kernel
                 for value, place in zip(call.arguments, launch.arguments, strict=True):
-                    if isinstance(node := value.node if isinstance(value, Descriptor) else value, Node):
+                    if isinstance(node := value.node if isinstance(value, Descriptor) else value, Node | Scratch):
                         trial.places[node] = place
             yield trial
