@@ -59,6 +59,8 @@ YARN = ROTARY | {"rope_type": "yarn", "factor": 32.0, "original_max_position_emb
 LATENT = {"head_dim": 8, "num_key_value_heads": 4, "qk_head_dim": 24}
 M_ROPE = {"rope_parameters": ROTARY | {"mrope_section": [2, 3, 3]}}
 SHARED_ATTENTION = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]}
+INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256}
+INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 NO_LAYER_INPUTS = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
 # Where the defaults alone give no model, or one of another kind than the published ones.
 PUBLISHED: dict[str, dict[str, Any]] = {
@@ -75,7 +77,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "lfm2_vl": {"text_config": {"model_type": "lfm2", "full_attn_idxs": [2]}},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
-    "qwen4_exp_text": {"layer_types": ["linear_attention"], "num_hidden_layers": 1},
+    "qwen4_exp_text": INDEXER,
 }
 # Where other fields must follow SIZES.
 TINY: dict[str, dict[str, Any]] = {
@@ -95,6 +97,7 @@ TINY: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "qwen3_vl_text"), M_ROPE),
     **dict.fromkeys(("glm4v_text", "glm_ocr_text", "paddleocr_vl_text", "cosmos3_edge_text"), M_ROPE),
     "glm4v_moe_text": {"rope_parameters": ROTARY | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}},
+    "qwen4_exp_text": INDEXER,
     "xmod": {"default_language": "en_XX"},
     **dict.fromkeys(("zamba", "zamba2"), SHARED_ATTENTION),
 }

@@ -23,7 +23,8 @@ TRANSPOSES = frozenset({"t", "numpy_T", "mT", "transpose", "permute"})
 # Not roll: one by the sample's number of tokens would seem to move nothing.
 MOVEMENTS = frozenset(
     {*SHAPINGS, *TRANSPOSES, "flatten", "squeeze", "unsqueeze", "movedim", "repeat_interleave", "flip"}
-    | {"narrow", "select", "index_select", "split", "split_with_sizes", "chunk", "unbind", "cat", "concat", "stack"}
+    | {"narrow", "select", "index_select", "split", "split_with_sizes", "chunk", "unbind"}
+    | {"cat", "concat", "concatenate", "stack"}
 )
 # They change no value here: soar.frontend.precision adds the rounding of a cast.
 COPIES = frozenset({"to", "_to_copy", "type_as", "clone", "contiguous", "alias", "detach", "dropout"})

@@ -1,6 +1,7 @@
 """Models that carry a state from token to token, with random weights under which a lost state shows."""
 
 import math
+import re
 
 import torch
 
@@ -76,7 +77,7 @@ def slow_decays(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for module in model.modules():
         if hasattr(module, "A_log"):
-            bias = module.dt_bias if hasattr(module, "dt_bias") else module.dt_proj.bias
+            (bias,) = (each for name, each in module.named_parameters() if re.fullmatch("dt_(proj.)?bias", name))
             is_bounded = any("lower_bound" in name and value for name, value in vars(module).items())
             share = 0 if is_bounded else 0.5  # then A_log is inside a sigmoid, which only the bias can make small
             _assign(module.A_log, share * _log_rates(module.A_log))
