@@ -35,6 +35,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the patches and Triton's builder belong to 
 TWINS = SimpleNamespace(
     wait_for_previous=lambda: None,
     release_next=lambda: None,
+    fence_on_device=lambda: None,
     fence_with_host=lambda: None,
     set_condition=lambda handle, value: tl.store(handle.to(tl.pointer_type(tl.int32)), value),
     tanh=lambda x: _elementwise(np.tanh, x),

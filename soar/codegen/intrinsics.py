@@ -58,6 +58,12 @@ def finished(product: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fence_on_device() -> None:
+    """Makes a program that does not wait see the writes of every kernel that has ended, and nothing older in L1."""
+    tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.u32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
 def fence_with_host() -> None:
     """Makes the host see every write from before this, an earlier kernel's too, ahead of any from after it."""
     tl.inline_asm_elementwise("fence.acq_rel.sys; mov.u32 $0, 0;", "=r,~{memory}", [], tl.int32, False, 1)

@@ -93,6 +93,7 @@ class Call:
     programs: sympy.Expr
     arguments: tuple[Value, ...]
     row_tile: int = 1  # it may read rows up to the next multiple of this
+    follows: bool = False  # whether it runs at the same time as the launch ahead of it
 
 
 def count_of(field: state.Step) -> Argument:

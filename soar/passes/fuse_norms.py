@@ -3,6 +3,7 @@
 The norm's scale is one factor a row, so the matmul can sum the squares as it reads, and scale its result.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,13 +13,14 @@ from soar.passes.matcher import match, op
 from soar.passes.rewrite import Report
 from soar.runtime.graph import Graph, Node
 
+NARROW = 16  # a matmul is narrow beside one that is so many times as wide
 NORM = op("norm", name="norm")
 NORMED = op("mul", NORM, "gain"), NORM
 BIASED = op("linear", op("add", op("mul", NORM, "gain"), "bias"), "matrix")
 
 
 def fuse_norms(graph: Graph, report: Report) -> Graph:
-    _copy_norms_of_routers(graph)
+    _copy_shared_norms(graph)
     fusion = Fusion(graph)
     for node in (node for node in fusion.nodes if node.op == "linear"):
         for prologue, gain in _norms_before(node):
@@ -41,14 +43,18 @@ def _norms_before(matmul: Node) -> Iterator[tuple[list[Node], Node | None]]:
         yield list(dict.fromkeys([matmul.inputs[0], found.captures["norm"]])), found.captures.get("gain")
 
 
-def _copy_norms_of_routers(graph: Graph) -> None:
-    """Gives a router and the matmuls beside it a norm each. They cannot be merged, and a shared norm is a launch."""
+def _copy_shared_norms(graph: Graph) -> None:
+    """Gives a norm each to a router, or a narrow matmul, and to those beside it. A shared norm would be a launch."""
     nodes, users = graph.nodes(), graph.users()
-    prologues = {node: found for node in nodes if node.op == "linear" for found, _ in _norms_before(node)}
-    for norm in {prologues[router][-1] for router in routers(nodes) if router in prologues}:
-        matmuls = {node: prologue for node, prologue in prologues.items() if prologue[-1] is norm}
+    routing, readers = routers(nodes), defaultdict[Node, dict[Node, list[Node]]](dict)
+    for node in (node for node in nodes if node.op == "linear"):
+        for prologue, _ in _norms_before(node):
+            readers[prologue[-1]][node] = prologue
+    for norm, matmuls in readers.items():
+        widths = [matmul.width for matmul in matmuls]
+        pays = not routing.isdisjoint(matmuls) or NARROW * min(widths) <= max(widths)
         parts = {part for prologue in matmuls.values() for part in prologue}
-        if all(user in parts or user in matmuls for part in parts for user in users[part]):
+        if pays and all(user in parts or user in matmuls for part in parts for user in users[part]):
             for matmul, (last, *_) in matmuls.items():
                 own = replace(norm, inputs=list(norm.inputs))
                 gained = replace(last, inputs=[own if each is norm else each for each in last.inputs])

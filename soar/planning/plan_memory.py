@@ -6,6 +6,7 @@ outputs, and what one stage leaves for the next.
 
 from collections import defaultdict
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import networkx as nx
@@ -24,6 +25,7 @@ from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
 ALIGNMENT = 1024
+ARRIVALS = Argument("arrivals")
 
 
 def plan_memory(graph: Graph, buckets: list[Bucket], harness: Harness, target: Target, reuse: bool) -> Plan:
@@ -79,12 +81,15 @@ class _Memory:
     def place(self, bucket: Bucket) -> list[Launch]:
         rows = max(ceil_div(bucket.rows, call.row_tile) * call.row_tile for call in bucket.calls)
         offsets = self._pack_arena(bucket, rows)
-        launches = []
+        launches, arrivals = [], 0
         for call in bucket.calls:
             programs = _evaluate(call.programs, bucket.rows)
             arguments = tuple(self._argument(value, offsets, bucket, rows) for value in call.arguments)
-            if Argument("arrivals") in arguments:
-                self._reserve("arrivals", 4 * programs)
+            arrivals = arrivals if call.follows else 0  # launches that run together count in places of their own
+            if ARRIVALS in arguments:
+                arguments = tuple(each._replace(offset=arrivals) if each == ARRIVALS else each for each in arguments)
+                arrivals += 16 * ceil_div(programs, 4)
+                self._reserve(ARRIVALS.name, arrivals)
             launches.append(Launch(call.source.key, programs, arguments))
         return launches
 
@@ -105,9 +110,9 @@ class _Memory:
         return {value: starts[slot] for value, slot in slots.items()}
 
     def _lifetimes(self, calls: list[Call]) -> dict[Node | Scratch, range]:
-        """Returns for each value in the arena the launches from its first use to its last."""
+        """Returns for each value in the arena the time from its first use to its last. A follower takes no time."""
         lifetimes: dict[Node | Scratch, range] = {}
-        for time, call in enumerate(calls):
+        for time, call in zip(accumulate(int(not call.follows) for call in calls), calls, strict=True):
             for value in (_home(each) for each in call.arguments if not isinstance(each, Argument)):
                 if isinstance(value, Scratch) or (isinstance(value, Node) and self._is_temporary(value)):
                     lifetimes[value] = range(lifetimes[value].start if value in lifetimes else time, time + 1)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from soar.codegen import schedules
 from soar.planning.bucket_shapes import Bucket
+from soar.planning.side_by_side import MOST_ROWS, side_by_side
 from soar.targets import Target
 
 
@@ -14,5 +15,7 @@ def select_kernels(buckets: list[Bucket], target: Target) -> list[Bucket]:
 def with_calls(bucket: Bucket, target: Target) -> Bucket:
     """Returns a copy of the bucket with the launches that run it on a target."""
     calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
-    calls = [*bucket.opening, *(call for each in calls_of.values() for call in each)]
-    return replace(bucket, calls=calls, calls_of=calls_of)
+    calls = [call for each in calls_of.values() for call in each]
+    if target.pdl and bucket.rows <= MOST_ROWS:
+        calls, calls_of = side_by_side(calls_of)
+    return replace(bucket, calls=[*bucket.opening, *calls], calls_of=calls_of)

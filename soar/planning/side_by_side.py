@@ -1,0 +1,104 @@
+"""Runs at the same time launches that do not depend on each other, such as a shared expert and the routed ones.
+
+With few rows most of those are too small to fill the GPU. They stay in one stream, where each launch may start before
+the one ahead has ended. A group's leader lets the next start only once all earlier launches have ended. So its
+followers need not wait, except in one spare program, which keeps them from ending before it does.
+"""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+
+from soar.codegen.hooks import Fused
+from soar.codegen.source import Call, Descriptor, Source
+from soar.runtime.graph import Node
+from soar.runtime.graph.dtypes import ITEM_BYTES
+
+MOST_ROWS = 512  # beyond which any launch fills the GPU
+WAIT = re.compile(r"^    intrinsics\.wait_for_previous\(\).*\n", re.MULTILINE)
+RELEASE = re.compile(r"^    intrinsics\.release_next\(\).*\n", re.MULTILINE)
+AS_LEADER = """\
+    intrinsics.wait_for_previous()
+    intrinsics.release_next()  # only now, since the next launch runs beside this one and does not wait
+"""
+AS_FOLLOWER = """\
+    intrinsics.release_next()
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # the others run beside the launch ahead, and need nothing from it
+        intrinsics.wait_for_previous()
+        return
+    intrinsics.fence_on_device()
+"""
+
+Calls = dict[Fused, list[Call]]
+Place = tuple[Fused, int]  # of a call
+
+
+def side_by_side(calls_of: Calls) -> tuple[list[Call], Calls]:
+    """Returns the calls in a new order, and by kernel. Each is put off as far as it can be, to meet others there."""
+    changed = {fused: list(calls) for fused, calls in calls_of.items()}
+    order: list[Place] = []
+    for level in _levels(calls_of):
+        calls = {(fused, index): calls_of[fused][index] for fused, index in level}
+        group = [place for place, call in calls.items() if len(level) > 1 and _may_join(place[0], call)]
+        group.sort(
+            key=lambda place: -_weight_bytes(calls[place])
+        )  # a follower starts late, so it should be the shorter
+        order += [place for place in level if place not in group] + group
+        for number, (fused, index) in enumerate(group if len(group) > 1 else ()):
+            changed[fused][index] = (_as_follower if number else _as_leader)(calls[fused, index])
+    return [changed[fused][index] for fused, index in order], changed
+
+
+def _levels(calls_of: Calls) -> list[list[Place]]:
+    """Sorts the calls by the length of the longest chain that waits for each, the longest first."""
+    depths: dict[Node, int] = defaultdict(int)  # of the chains that read each value
+    levels = defaultdict(list)
+    for fused, calls in reversed(calls_of.items()):
+        last = max(depths[node] for node in fused.nodes)
+        named = [_nodes(call) for call in calls]
+        for source in {source for node in fused.nodes for source in node.inputs}.difference(fused.nodes):
+            first_reader = next((index for index, nodes in enumerate(named) if source in nodes), 0)
+            depths[source] = max(depths[source], last + len(calls) - first_reader)
+        for index in range(len(calls)):
+            levels[last + len(calls) - 1 - index].insert(0, (fused, index))
+    return [levels[depth] for depth in sorted(levels, reverse=True)]
+
+
+def _nodes(call: Call) -> list[Node]:
+    values = (each.node if isinstance(each, Descriptor) else each for each in call.arguments)
+    return [value for value in values if isinstance(value, Node)]
+
+
+def _weight_bytes(call: Call) -> int:
+    matrices = (node for node in _nodes(call) if node.is_static and len(node.shape) == 2)
+    return sum(math.prod(node.shape) * ITEM_BYTES[node.dtype] for node in matrices)
+
+
+def _may_join(fused: Fused, call: Call) -> bool:
+    """Whether it is of a matmul or of routing, whose programs each do one job and wait once."""
+    kinds = {"matmul" if node.op == "linear" else node.traits.kind for node in fused.nodes}
+    return not kinds.isdisjoint(("matmul", "routing")) and isinstance(call.source, Source) and _is_plain(call.source)
+
+
+@cache
+def _is_plain(source: Source) -> bool:
+    waits_once = source.text.count("wait_for_previous") == len(WAIT.findall(source.text)) == 1
+    return waits_once and "num_programs" not in source.text and "@gluon.jit" not in source.text
+
+
+def _as_leader(call: Call) -> Call:
+    return replace(call, source=_rewritten(call.source, is_leader=True))
+
+
+def _as_follower(call: Call) -> Call:
+    return replace(call, source=_rewritten(call.source, is_leader=False), programs=call.programs + 1, follows=True)
+
+
+@cache
+def _rewritten(source: Source, is_leader: bool) -> Source:
+    text = WAIT.sub(AS_LEADER if is_leader else "", RELEASE.sub("", source.text))
+    if not is_leader:
+        text = re.sub(rf"^def {source.function}\(.*\n", lambda line: line[0] + AS_FOLLOWER, text, flags=re.MULTILINE)
+    return replace(source, text=text)
