@@ -47,6 +47,8 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             return fit(GroupedTiles(64, n, k, sorts_first=problem.rows > 64), problem, target)
         if problem.dtype == "float32":
             tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
+        elif m <= 32 and problem.weight_format.scale_block:  # each step waits for its product, so it needs a wide one
+            tiles = GroupedTiles(m, 256 if problem.k <= 512 else 128, 128, stages=3, flipped=True, tma=True)
         elif m <= 32:
             tiles = GroupedTiles(m, 64, 128, stages=4, flipped=True, tma=True)
         elif m == 64:
@@ -68,6 +70,8 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
                 ((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)
             ):
                 shapes.append(GroupedTiles(m, n, k, 4, stages, flipped=True, tma=tma))
+            if problem.k <= 1024:  # so shallow a tile is soon done, unless it is wide
+                shapes += [GroupedTiles(m, 256, 128, warps, 3, flipped=True, tma=True) for warps in (4, 8)]
             shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]
         if m >= 64:
             for (height, n, warps, stages), flipped in product(LARGE_TILES, (False, True)):
@@ -94,7 +98,8 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             before.append(_sort(problem, arguments[hooks.weight_parts.stop], count, target))
             arguments[hooks.weight_parts.stop] = before[0].arguments[1]
         else:
-            row_tiles, scanned = experts, power_of_two(problem.assignments)
+            scanned = power_of_two(problem.assignments)
+            row_tiles = min(experts, scanned)
         programs = sympy.Integer(row_tiles * ceil_div(problem.n, tiles.n))
         return [*before, Call(_source(hooks, tiles, scanned, target.pdl), programs, tuple(arguments)), *after]
 

@@ -67,9 +67,12 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
     else:
         depth, stages = (256, 4) if target.wgmma and m < 64 else (128, 6)
         tiles = BlockTiles(m, 64, depth, stages=stages, flipped=True, tma=True, norm_first=m > 16)
-    if not problem.normed:
+    if not problem.normed or (weights.scale_block and 4 * tiles.count(problem) <= target.sms):
         room = target.sms * (2 if weights.is_quantised else 1)
-        tiles = replace(tiles, split=max(1, min(room // tiles.count(problem), problem.k // 1024, 4)))
+        tiles = replace(
+            tiles,
+            split=max(1, min(room // tiles.count(problem), problem.k // (512 if weights.scale_block else 1024), 4)),
+        )
     return fit(tiles, problem, target)
 
 
