@@ -18,7 +18,7 @@ from soar.targets import Target
 
 MOST_KEYS = 256
 # By the dtype of the keys: that of the products' operands, and Triton's precision. A state may outgrow float16.
-PRODUCTS = {"bfloat16": ("bfloat16", None), "float16": ("float32", "tf32"), "float32": ("float32", "ieee")}
+PRODUCTS = {"bfloat16": ("bfloat16", None), "float16": ("float32", "tf32x3"), "float32": ("float32", "ieee")}
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from soar import ops
-from soar.codegen.expr import Expr, Pointer, Section
+from soar.codegen.expr import Expr, Load, Pointer, Section, walk
 from soar.codegen.hooks import Fused, Translator
 from soar.codegen.kernels.describe import pointer_parameters
-from soar.codegen.printer import Printer, Scope, formula, print_stores, strides
+from soar.codegen.printer import Printer, Scope, formula, strides
 from soar.codegen.source import Value, pointer_type
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.cache.state_spec import ConvState, RecurrentState, state_buffer, state_spec
@@ -39,6 +39,16 @@ class Recurrence(NamedTuple):
     places: tuple[tuple[str, Place], ...]  # by the operand's name
 
 
+class Epilogue(NamedTuple):
+    """The code that stores the result of the tile `acc`."""
+
+    loads: str  # which do not need the tile
+    rest: str
+
+    def __str__(self) -> str:
+        return f"{self.loads}\n{self.rest}"
+
+
 @dataclass(frozen=True)
 class Layer:
     """A convolution, a recurrence or both, with the arithmetic that is fused with them."""
@@ -66,9 +76,14 @@ class Layer:
         """Returns what the kernel stores, as mathematics, given the name of its op's result."""
         return formula(self.section.stores[0].value, {"acc": result})
 
-    def store(self, shape: tuple[str, str], live: str | None, inside: str | None) -> str:
-        """Returns the code that stores the result of the tile `acc`."""
-        return "\n".join(print_stores(self.section, Scope(shape, live, "col", inside)))
+    def epilogue(self, shape: tuple[str, str], live: str | None, inside: str | None) -> Epilogue:
+        (store,) = self.section.stores
+        printer = Printer(Scope(shape, live, "col", inside), [store.value])
+        for load in (expr for expr in walk(store.value) if isinstance(expr, Load)):
+            printer.text(load)
+        loads = len(printer.lines)
+        printer.store(store, self.section)
+        return Epilogue("\n".join(printer.lines[:loads]), "\n".join(printer.lines[loads:]))
 
     def finish_conv(self, name: str, inside: str | None) -> str:
         """Returns the code that applies the convolution's epilogue to the variable `name`."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
 
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.recurrent.conv import conv_constants
@@ -12,9 +11,12 @@ from soar.codegen.kernels.recurrent.problem import RecurrenceProblem, step_argum
 from soar.codegen.kernels.recurrent.recurrence import RecurrenceSchedule, tile_values
 from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import ROWS, Call, Signature, Source, at_most, render
+from soar.runtime.cache.state_spec import FOLD_TOKENS
 from soar.targets import Target
 
-MOST_CELLS = 128 * 256  # of a tile, which take half the registers of eight warps
+WARP_CELLS = 4096  # of the state, which take half a warp's registers
+MOST_WARPS = 4  # with more threads than keys, Triton has each of them convolve every key that it uses
+PROGRAMS_AN_SM = 8  # a mixed step may have no decode runs, and programs that only leave take time too
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,6 @@ class StepTiles:
     values: int
     warps: int = 4
     apart: bool = False
-    replay_stages: int = 5
-    waves: int = 8
 
 
 class SteppedRecurrence(RecurrenceSchedule[StepTiles]):
@@ -36,26 +36,27 @@ class SteppedRecurrence(RecurrenceSchedule[StepTiles]):
     def default(self, problem: RecurrenceProblem, target: Target) -> StepTiles:
         if target.is_interpreted:
             return fit(StepTiles(1024), problem)
-        if problem.phase == "prefill" or problem.deterministic:  # more programs, since each takes long
-            return fit(StepTiles(32, 1 if problem.key_size <= 32 else 4), problem)
-        return fit(StepTiles(128, 4) if problem.normed else StepTiles(64), problem)
+        if problem.phase == "prefill" or problem.deterministic:  # a token's sums then need no barrier
+            return fit(StepTiles(32 if problem.key_size <= 64 else 16, warps=1), problem)
+        values = fit(StepTiles(128), problem).values
+        return fit(StepTiles(values, ceil_div(values * power_of_two(problem.key_size), WARP_CELLS)), problem)
 
     def candidates(self, problem: RecurrenceProblem, target: Target) -> Iterator[StepTiles]:
         if problem.deterministic:  # another tile would add in another order
             return
-        for (values, warps), apart in product(((16, 1), (32, 2), (32, 4), (64, 4), (128, 4), (128, 8)), (False, True)):
-            yield fit(StepTiles(values, warps, apart), problem)
+        for values, warps in (16, 1), (32, 1), (32, 2), (64, 2), (64, 4), (128, 4):
+            yield fit(StepTiles(values, warps), problem)
 
     def emit_core(self, fused: Fused, problem: RecurrenceProblem, tiles: StepTiles, target: Target) -> list[Call]:
         layer, operands = translate(fused)
         jobs = ROWS * problem.heads * ceil_div(problem.value_size, tiles.values)
         source = _source(layer, problem.phase, tiles, target.pdl)
-        return [Call(source, at_most(jobs, tiles.waves * target.sms), (*operands, *step_arguments(problem.phase)))]
+        return [Call(source, at_most(jobs, PROGRAMS_AN_SM * target.sms), (*operands, *step_arguments(problem.phase)))]
 
 
 def fit(tiles: StepTiles, problem: RecurrenceProblem) -> StepTiles:
     """Returns the nearest tiles that are legal. Only a tile that holds a whole head can take in its norm."""
-    most = max(MOST_CELLS // power_of_two(problem.key_size), 1)
+    most = max(MOST_WARPS * WARP_CELLS // power_of_two(problem.key_size), 1)
     values = min(tiles.values, power_of_two(problem.value_size), most)
     is_cut = problem.normed and values < problem.value_size
     # Prefill stores the values between the parts, so decode must round them too if it is to give the same bits.
@@ -72,4 +73,4 @@ def _source(layer: Layer, phase: str, tiles: StepTiles, pdl: bool) -> Source:
         values["constants"] |= conv_constants(layer.conv)
     name = ("conv_" if layer.conv else "") + ("recur" if phase == "decode" else "recur_prefill")
     signature = Signature(name, layer.parameters | step_parameters(), pdl)
-    return render("recurrent/stepped", signature, tiles.warps, phase=phase, replay_stages=tiles.replay_stages, **values)
+    return render("recurrent/stepped", signature, tiles.warps, phase=phase, replay_stages=FOLD_TOKENS + 1, **values)
