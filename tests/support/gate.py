@@ -16,9 +16,9 @@ SHORT = 256  # tokens
 
 
 def poison_pool(runner):
-    """Fills the KV pool with NaN, in any float format."""
+    """Fills the KV pool and the state slots with NaN, in any float format."""
     for name, (address, nbytes) in runner.buffers.items():
-        if name.startswith("kv:"):
+        if name.startswith(("kv:", "state:")):
             runner.device.upload(address, np.full(nbytes, 0xFF, np.uint8))
     runner.synchronise()
 
