@@ -76,11 +76,11 @@ def test_a_wrong_kernel_is_named(folder, texts, fault, tmp_path, capsys):
 @slow
 @pytest.mark.parametrize("family", HYBRID_FAMILIES)
 def test_no_alarm_from_any_family_whole_or_cut(family, tmp_path):
-    changes = (
-        {"num_hidden_layers": 3} if family == "falcon_h1" else {}
-    )  # a list of two is not always one for each layer
+    # These configs have pairs of numbers, which a cut of two layers would take for one number a layer.
+    changes = {"num_hidden_layers": 3} if family in ("falcon_h1", "mamba2") else {}
     hybrid_model(hybrid_config(family, **changes)).save_pretrained(tmp_path)
-    assert verify(tmp_path) == verify(tmp_path, layers=1, dtype="float32") == 0
+    assert verify(tmp_path, tokens=24) == 0  # so many that a prefill is cut, and one with experts replayed from a state
+    assert verify(tmp_path, layers=1, dtype="float32") == 0
 
 
 @pytest.mark.parametrize("rows", [1, 3, 63, 8191])
