@@ -54,7 +54,7 @@ def side_by_side(calls_of: Calls) -> tuple[list[Call], Calls]:
 def _levels(calls_of: Calls) -> list[list[Place]]:
     """Sorts the calls by the length of the longest chain that waits for each, the longest first."""
     depths: dict[Node, int] = defaultdict(int)  # of the chains that read each value
-    levels = defaultdict(list)
+    levels: dict[int, list[Place]] = defaultdict(list)
     for fused, calls in reversed(calls_of.items()):
         last = max(depths[node] for node in fused.nodes)
         named = [_nodes(call) for call in calls]
