@@ -92,7 +92,7 @@ def effect_of_a_lost_state(model, later):
     return float((kept[LOGITS] - lost[LOGITS]).abs().max())
 
 
-@pytest.mark.parametrize("name", quick_if(RECURRENT, QUICK))
+@pytest.mark.parametrize("name", quick_if(RECURRENT, ["mamba"]))
 def test_a_lost_state_shows_only_with_slow_decays(name):
     config = hybrid_config(name)
     slowly, quickly = (effect_of_a_lost_state(make(config), 32) for make in (hybrid_model, random_model))
