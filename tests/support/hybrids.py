@@ -17,6 +17,7 @@ DELTA = SIZED | {
 }
 PARTIAL_M_ROPE = {
     "head_dim": 32,
+    "partial_rotary_factor": 0.5,  # or some releases save their own default beside the one below
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
     | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
 }
