@@ -8,6 +8,7 @@ import pytest
 
 import soar
 from soar import LLM, SamplingParams
+from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.backends import choose_backend
 from soar.targets import TARGETS
 from tests.support.families import greedy, random_prompts
@@ -74,6 +75,21 @@ def test_every_bucket_and_a_long_text_at_real_widths(name, tmp_path, oracle_devi
         lost = ratios(after_a_long_text(artifact, lose_the_recurrent_state), model)
         print("with a lost state:", lost)
         assert failing(lost, GATE) == lost
+
+
+def test_bits_do_not_depend_on_buffer_reuse_or_on_what_runs_together(tmp_path, oracle_device, target, reads_fp8):
+    """State is read before the wait, and a shared expert and the gates run beside other launches."""
+    model = wide_hybrid("qwen3_5_moe", tmp_path / "plain", oracle_device)
+    publish(model, tmp_path / "model", (128, 128), left_out=r"in_proj_[ab]\.")
+    few = replace(with_known_tiles(target), decode_buckets=(1, 8, 32), mixed_buckets=(256,))
+    stored = soar.compile(tmp_path / "model", tmp_path / "stored", dtype="bfloat16", target=few)
+
+    def logits(artifact, **options):
+        return np.concatenate(list(sweep(artifact, None, 128, max_num_batched_tokens=256, **options).logits().values()))
+
+    expected, disabled = logits(stored), ["reuse_buffers", "overlap_launches"]
+    serial = soar.compile(stored, tmp_path / "serial", target=few, disable_pass=disabled)
+    assert np.isfinite(expected).all() and np.array_equal(logits(serial, enforce_eager=True), expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "mamba2"])

@@ -24,6 +24,7 @@ from soar.targets import Target
 MOST_SCANNED = 4096  # ids times a tile's rows. A program compares each with each, and more would spill its registers.
 SORT_BLOCK, SORT_WARPS = 8192, 16
 LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
+SHORT_RINGS = (64, 2), (64, 3), (128, 2)  # n and stages
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
                 ((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)
             ):
                 shapes.append(GroupedTiles(m, n, k, 4, stages, flipped=True, tma=tma))
+            if problem.weight_format.scale_block:  # with fewer stages, more programs share an SM
+                shapes += [GroupedTiles(m, n, 128, 4, stages, flipped=True, tma=True) for n, stages in SHORT_RINGS]
             if problem.k <= 1024:  # so shallow a tile is soon done, unless it is wide
                 shapes += [GroupedTiles(m, 256, 128, warps, 3, flipped=True, tma=True) for warps in (4, 8)]
             shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]

@@ -65,6 +65,10 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
         for n, (k, warps) in product((2, 4, 8), DEPTHS_AND_WARPS):
             if k <= max(power_of_two(problem.k), 512) and n * k <= 64 * 32 * warps and problem.k <= 16 * k:
                 yield fit(MatvecTiles(n, k, warps), problem)
+        # Whole rows are loaded before the wait, with their scales. The assembler drops the work on their padding.
+        for n, warps in product((2, 4), (1, 2, 4, 8)) if problem.weight_format.scale_block else ():
+            if 64 <= n * problem.k // (32 * warps) <= 320:
+                yield fit(MatvecTiles(n, power_of_two(problem.k), warps), problem)
 
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: MatvecTiles, target: Target) -> list[Call]:
         programs = sympy.Integer(ceil_div(problem.n, tiles.n))
