@@ -80,6 +80,11 @@ def _replace(emitted: Source, path: Path, target: Target) -> Source:
         raise SoarError(f"{path} must define {emitted.function}({parameters}) under @triton.jit.")
     if kernel.arg_names != parameters.split(", ") or any(each.is_constexpr for each in kernel.params):
         raise SoarError(f"{path} has other parameters than the launch passes. Keep {emitted.function}({parameters}).")
+    if emitted.handshake and (emitted.handshake not in text or text.count("release_next") > 1):
+        raise SoarError(
+            f"{path} runs together with other launches, so it must keep these lines, and no other release_next:\n"
+            + emitted.handshake.rstrip()
+        )
     try:
         _translate(kernel, emitted, target)
     except Exception as error:

@@ -4,7 +4,7 @@ import hashlib
 import re
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache, cached_property
 from types import SimpleNamespace
@@ -43,6 +43,7 @@ class Source:
     types: tuple[str, ...]
     warps: int
     stages: int
+    handshake: str = field(default="", kw_only=True)  # the lines by which it runs together with other launches
 
     @cached_property
     def key(self) -> str:
@@ -96,8 +97,8 @@ class Call:
     follows: bool = False  # whether it runs at the same time as the launch ahead of it
 
 
-def count_of(field: state.Step) -> Argument:
-    return Argument("step", 4 * field)
+def count_of(size: state.Step) -> Argument:
+    return Argument("step", 4 * size)
 
 
 def count_of_rows(node: Node) -> Argument:
@@ -160,13 +161,13 @@ def _block(text: str, indent: int = 4) -> str:
     return textwrap.indent(text.strip("\n"), " " * indent).lstrip() or _NOTHING
 
 
-def _field_name(field: IntEnum) -> str:
-    return f"{type(field).__name__.upper()}_{field.name}"
+def _field_name(member: IntEnum) -> str:
+    return f"{type(member).__name__.upper()}_{member.name}"
 
 
 @cache
 def _fields() -> dict[str, int]:
-    return {_field_name(field): int(field) for record in RECORDS for field in record}
+    return {_field_name(member): int(member) for record in RECORDS for member in record}
 
 
 @cache
@@ -180,7 +181,7 @@ def _environment() -> jinja2.Environment:
     environment.filters["block"] = _block
     environment.globals |= state.describe() | {"only": _only, "masked": mask_arguments}
     for record in RECORDS:  # a field prints as its name, which `render` then defines
-        environment.globals[record.__name__] = {field.name: _field_name(field) for field in record}
+        environment.globals[record.__name__] = {member.name: _field_name(member) for member in record}
     return environment
 
 

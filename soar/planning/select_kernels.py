@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from soar.codegen import schedules
 from soar.planning.bucket_shapes import Bucket
-from soar.planning.side_by_side import MOST_ROWS, side_by_side
+from soar.planning.concurrency import MOST_ROWS, group_calls
 from soar.targets import Target
 
 
@@ -17,5 +17,5 @@ def with_calls(bucket: Bucket, target: Target) -> Bucket:
     calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
     calls = [call for each in calls_of.values() for call in each]
     if target.pdl and bucket.rows <= MOST_ROWS:
-        calls, calls_of = side_by_side(calls_of)
+        calls, calls_of = group_calls(calls_of)
     return replace(bucket, calls=[*bucket.opening, *calls], calls_of=calls_of)

@@ -39,7 +39,7 @@ def wide_hybrid(name, folder, device):
 
 @contextmanager
 def scanning_in_slices():
-    """Gives transformers' own scan a few tokens at a time. Some releases would need tens of gigabytes for a long text."""
+    """Gives transformers' own scan a few tokens at a time. Some releases need tens of gigabytes for a long text."""
     whole = modeling_nemotron_h.mamba2_chunk_scan
 
     def sliced(x, dt, A, B, C, *others, **options):

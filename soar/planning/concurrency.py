@@ -35,7 +35,7 @@ Calls = dict[Fused, list[Call]]
 Place = tuple[Fused, int]  # of a call
 
 
-def side_by_side(calls_of: Calls) -> tuple[list[Call], Calls]:
+def group_calls(calls_of: Calls) -> tuple[list[Call], Calls]:
     """Returns the calls in a new order, and by kernel. Each is put off as far as it can be, to meet others there."""
     changed = {fused: list(calls) for fused, calls in calls_of.items()}
     order: list[Place] = []
@@ -77,28 +77,33 @@ def _weight_bytes(call: Call) -> int:
 
 
 def _may_join(fused: Fused, call: Call) -> bool:
-    """Whether it is of a matmul or of routing, whose programs each do one job and wait once."""
+    """Whether it is a plain launch of a matmul or of routing. The rest gain little, or read more before they wait."""
     kinds = {"matmul" if node.op == "linear" else node.traits.kind for node in fused.nodes}
     return not kinds.isdisjoint(("matmul", "routing")) and isinstance(call.source, Source) and _is_plain(call.source)
 
 
 @cache
 def _is_plain(source: Source) -> bool:
-    waits_once = source.text.count("wait_for_previous") == len(WAIT.findall(source.text)) == 1
-    return waits_once and "num_programs" not in source.text and "@gluon.jit" not in source.text
+    """Whether a kernel waits once, outside any branch or loop, and takes no notice of the size of its grid."""
+    rest, waits = WAIT.subn("", RELEASE.sub("", source.text))
+    return waits == 1 and not re.search("wait_for_previous|release_next|num_programs|gluon", rest)
 
 
 def _as_leader(call: Call) -> Call:
-    return replace(call, source=_rewritten(call.source, is_leader=True))
+    return replace(call, source=_leading(call.source))
 
 
 def _as_follower(call: Call) -> Call:
-    return replace(call, source=_rewritten(call.source, is_leader=False), programs=call.programs + 1, follows=True)
+    return replace(call, source=_following(call.source), programs=call.programs + 1, follows=True)
 
 
 @cache
-def _rewritten(source: Source, is_leader: bool) -> Source:
-    text = WAIT.sub(AS_LEADER if is_leader else "", RELEASE.sub("", source.text))
-    if not is_leader:
-        text = re.sub(rf"^def {source.function}\(.*\n", lambda line: line[0] + AS_FOLLOWER, text, flags=re.MULTILINE)
-    return replace(source, text=text)
+def _leading(source: Source) -> Source:
+    return replace(source, text=WAIT.sub(AS_LEADER, RELEASE.sub("", source.text)), handshake=AS_LEADER)
+
+
+@cache
+def _following(source: Source) -> Source:
+    unordered = WAIT.sub("", RELEASE.sub("", source.text))
+    (head,) = re.findall(rf"^def {source.function}\(.*\):\n", unordered, re.MULTILINE)
+    return replace(source, text=unordered.replace(head, head + AS_FOLLOWER), handshake=AS_FOLLOWER)

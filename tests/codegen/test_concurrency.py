@@ -8,6 +8,7 @@ import pytest
 
 from soar import LLM
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.errors import SoarError
 from tests.support.families import expert_config, random_model
 from tests.support.gate import Sweep, failing
 from tests.support.hybrids import hybrid_config, hybrid_model
@@ -60,3 +61,18 @@ def test_no_launch_of_a_group_touches_what_another_writes(name, tmp_path, monkey
     monkeypatch.setattr(Artifact, "plan", lambda *_: replace(plan, programs=programs))
     reordered = logits(artifact).logits()
     assert all(np.array_equal(reordered[label], rows) for label, rows in done.logits().items())
+
+
+@pytest.mark.slow
+def test_a_replacement_must_keep_the_lines_by_which_it_runs_with_others(tmp_path):
+    MODELS["shared expert"]().save_pretrained(tmp_path / "model")
+    artifact = compile_variants(tmp_path / "model", tmp_path / "artifact")
+    leader, follower, *_ = max(groups(artifact, Artifact(artifact).plan("sm90").programs[0]), key=len)
+    wait = "    intrinsics.wait_for_previous()\n"
+    edits = {leader: (wait, "    intrinsics.release_next()\n" + wait), follower: ("tl.num_programs(0) - 1", "-1")}
+    for launch, edit in edits.items():
+        (mine := tmp_path / launch.kernel).mkdir()
+        text = (artifact / f"kernels/{launch.kernel}.py").read_text()
+        (mine / f"{launch.kernel}.py").write_text(text.replace(*edit))
+        with pytest.raises(SoarError, match="runs together with other launches"):
+            compile_variants(artifact, tmp_path / "edited", kernels=mine)
