@@ -17,6 +17,7 @@ from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 
 MOST_ROWS = 512  # beyond which any launch fills the GPU
+MOST_MATVEC_BYTES = 8 << 20  # of a follower. A larger one gains more by loading weights while it waits.
 WAIT = re.compile(r"^    intrinsics\.wait_for_previous\(\).*\n", re.MULTILINE)
 RELEASE = re.compile(r"^    intrinsics\.release_next\(\).*\n", re.MULTILINE)
 AS_LEADER = """\
@@ -35,20 +36,28 @@ Calls = dict[Fused, list[Call]]
 Place = tuple[Fused, int]  # of a call
 
 
-def group_calls(calls_of: Calls) -> tuple[list[Call], Calls]:
-    """Returns the calls in a new order, and by kernel. Each is put off as far as it can be, to meet others there."""
+def group_calls(calls_of: Calls, rows: int) -> tuple[list[Call], Calls]:
+    """Returns the calls in order, and by kernel. If any can run together, each is put off as far as it can be."""
     changed = {fused: list(calls) for fused, calls in calls_of.items()}
     order: list[Place] = []
     for level in _levels(calls_of):
-        calls = {(fused, index): calls_of[fused][index] for fused, index in level}
-        group = [place for place, call in calls.items() if len(level) > 1 and _may_join(place[0], call)]
-        group.sort(
-            key=lambda place: -_weight_bytes(calls[place])
-        )  # a follower starts late, so it should be the shorter
+        group = _group({(fused, index): calls_of[fused][index] for fused, index in level}, rows)
         order += [place for place in level if place not in group] + group
-        for number, (fused, index) in enumerate(group if len(group) > 1 else ()):
-            changed[fused][index] = (_as_follower if number else _as_leader)(calls[fused, index])
+        for number, (fused, index) in enumerate(group):
+            changed[fused][index] = (_as_follower if number else _as_leader)(calls_of[fused][index])
+    if changed == calls_of:
+        return [call for calls in calls_of.values() for call in calls], calls_of
     return [changed[fused][index] for fused, index in order], changed
+
+
+def _group(level: dict[Place, Call], rows: int) -> list[Place]:
+    """Returns those of some independent calls that run together. A follower starts late, so the longest leads."""
+    sizes = {
+        place: _weight_bytes(call) for place, call in level.items() if len(level) > 1 and _may_join(place[0], call)
+    }
+    longest_first = sorted(sizes, key=lambda place: -sizes[place])
+    followers = [place for place in longest_first[1:] if rows > 1 or sizes[place] <= MOST_MATVEC_BYTES]
+    return [longest_first[0], *followers] if followers else []
 
 
 def _levels(calls_of: Calls) -> list[list[Place]]:

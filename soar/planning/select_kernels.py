@@ -17,5 +17,5 @@ def with_calls(bucket: Bucket, target: Target) -> Bucket:
     calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
     calls = [call for each in calls_of.values() for call in each]
     if target.pdl and bucket.rows <= MOST_ROWS:
-        calls, calls_of = group_calls(calls_of)
+        calls, calls_of = group_calls(calls_of, bucket.rows)
     return replace(bucket, calls=[*bucket.opening, *calls], calls_of=calls_of)
