@@ -24,10 +24,23 @@ OUTPUT_SWITCHES = frozenset(
     {"output_final_state", "return_final_states", "return_last_state"}
     | {"output_attentions", "output_hidden_states", "output_router_logits"}
 )
-SCALES = 1.0, 1e-3  # of the samples. A wrong epsilon shows only in the second.
 TOLERANCE = 1e-4  # relative to the largest result
 DEFAULT_CHUNK = 64
 SAMPLE_HEADS = 2  # the most key heads in a sample, and the most heads that share one
+
+
+class Sampling(NamedTuple):
+    """The range of the values in one comparison."""
+
+    scale: float
+    wide_gates: bool = False
+
+    def __str__(self) -> str:
+        return "gates over their whole range" if self.wide_gates else f"values of about {self.scale:g}"
+
+
+# A lost state shows in the first, a wrong epsilon in the second, and a clamped gate in the third.
+SAMPLINGS = Sampling(1.0), Sampling(1e-3), Sampling(1.0, wide_gates=True)
 
 
 class ReplacedCall(NamedTuple):
@@ -38,6 +51,7 @@ class ReplacedCall(NamedTuple):
     positional: list[str]
     tensors: list[str]
     flags: dict[str, Any]
+    dropped: list[str]  # the keywords of PASSED_ALONG that it gave
 
 
 @torch.library.custom_op("soar::replaced", mutates_args=())
@@ -76,7 +90,8 @@ def _marking(source: str, name: str) -> Callable[..., Any]:
         given.update({key: value for key, value in kwargs.items() if key not in PASSED_ALONG})
         tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
         flags = {key: _as_flag(value) for key, value in given.items() if key not in tensors}
-        description = _describe(source, name, positional, list(tensors), flags)
+        dropped = [key for key in kwargs if key in PASSED_ALONG]
+        description = _describe(source, name, positional, list(tensors), flags, dropped)
         result = stand_in(**{key: value for key, value in given.items() if key in known})
         marked = replaced(_first(result), list(tensors.values()), description)
         return (marked, *result[1:]) if isinstance(result, tuple) else marked
@@ -121,8 +136,8 @@ def check_and_remove(marker: fx.Node, passed: set[str]) -> None:
     layouts = {name: layout(tensor.meta["val"]) for name, tensor in zip(call.tensors, tensors, strict=True)}
     if (key := repr((call, layouts))) not in passed:
         shapes = _sample_shapes(call, layouts)
-        for scale in SCALES:
-            _compare(call, shapes, scale)
+        for sampling in SAMPLINGS:
+            _compare(call, shapes, sampling)
         passed.add(key)
     marker.replace_all_uses_with(result)
     marker.graph.erase_node(marker)
@@ -132,6 +147,7 @@ def _check_arguments(call: ReplacedCall) -> None:
     known = inspect.signature(STAND_INS[call.name].function).parameters
     flags = [key for key, value in call.flags.items() if (value if key in OUTPUT_SWITCHES else value is not None)]
     unknown = [key for key in (*call.tensors, *flags) if key not in known]
+    unknown += [key for key in call.dropped if key in inspect.signature(_original(call)).parameters]
     if any(key.startswith("initial_state") for key in unknown):
         raise Unsupported("starts from a state of its own, and SOAR starts every sequence from none")
     if unknown:
@@ -156,29 +172,38 @@ def _sample_shapes(call: ReplacedCall, layouts: Mapping[str, tuple[list[int], in
     return shapes
 
 
-def _sample(name: str, shape: list[int], scale: float, generator: torch.Generator) -> Tensor:
-    """Returns a random operand. Decays are slow and keys are short, so that a state lasts and stays bounded."""
-    if name in ("g", "A"):
-        return -0.1 * torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
-    if name in ("beta", "dt"):
-        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+def _sample(name: str, shape: list[int], sampling: Sampling, generator: torch.Generator) -> Tensor:
+    """Returns a random operand. Keys are short, so that a state stays bounded."""
+    if name in ("g", "A", "beta", "dt"):
+        uniform = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return _gate(name, uniform, sampling.wide_gates)
     noise = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
-    return noise * scale * (shape[-1] ** -0.5 if name in ("query", "key") else 1)
+    return noise * sampling.scale * (shape[-1] ** -0.5 if name in ("query", "key") else 1)
 
 
-def _in_plain_torch(function: Any) -> Callable[..., Any]:
-    """Returns a function without its decorators, which would choose a GPU kernel if one is installed."""
+def _gate(name: str, uniform: Tensor, is_wide: bool) -> Tensor:
+    """Spreads values in [0, 1) over a gate's range. Unless that is wide, decays are slow, so that a state lasts."""
+    if name in ("g", "A"):
+        return -30 * 1e-4**uniform if is_wide else -0.1 * uniform
+    if name == "beta":
+        return 2 * uniform if is_wide else uniform
+    return 20 * uniform - 10 if is_wide else uniform
+
+
+def _original(call: ReplacedCall) -> Callable[..., Any]:
+    """Returns the replaced function without its decorators, which would choose a GPU kernel if one is installed."""
+    function: Any = getattr(sys.modules[call.source], call.name)
     if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it
         function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
     return inspect.unwrap(function)
 
 
-def _compare(call: ReplacedCall, shapes: Mapping[str, list[int]], scale: float) -> None:
+def _compare(call: ReplacedCall, shapes: Mapping[str, list[int]], sampling: Sampling) -> None:
     generator = torch.Generator().manual_seed(0)
-    given = call.flags | {name: _sample(name, shape, scale, generator) for name, shape in shapes.items()}
+    given = call.flags | {name: _sample(name, shape, sampling, generator) for name, shape in shapes.items()}
     stand_in = STAND_INS[call.name].function
     got = _first(stand_in(**{key: given[key] for key in given.keys() & inspect.signature(stand_in).parameters}))
-    original = _in_plain_torch(getattr(sys.modules[call.source], call.name))
+    original = _original(call)
     keywords = {key: value for key, value in given.items() if key not in call.positional}
     try:
         wanted = _first(original(*(given[key] for key in call.positional), **keywords))
@@ -189,6 +214,6 @@ def _compare(call: ReplacedCall, shapes: Mapping[str, list[int]], scale: float) 
     difference = float((got - wanted).abs().max() / wanted.abs().max())
     if not difference <= TOLERANCE:
         raise Unsupported(
-            f"is not the function that SOAR knows by that name: on values of about {scale:g}, "
+            f"is not the function that SOAR knows by that name: on {sampling}, "
             f"the two differ by {difference:.2g} of the largest result"
         )

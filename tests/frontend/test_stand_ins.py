@@ -107,6 +107,25 @@ def test_another_function_by_the_same_name_is_refused(options, scale, monkeypatc
         lowered(recur)
 
 
+@pytest.mark.parametrize(("floor", "cap"), [(-1, 2), pytest.param(-100, 1, marks=slow)], ids=["decay", "beta"])
+def test_a_function_that_clamps_a_gate_is_refused(floor, cap, monkeypatch):
+    def change(rule):
+        return lambda q, k, v, g, beta, **_: rule(q, k, v, g.clamp(min=floor), beta.clamp(max=cap))
+
+    replace_function(monkeypatch, "torch_chunk_gated_delta_rule", change)
+    with pytest.raises(SoarError, match="on gates over their whole range"):
+        lowered(recur)
+
+
+def test_a_keyword_that_every_layer_is_given_is_refused_if_the_function_names_it(monkeypatch):
+    def change(conv):
+        return lambda x, taps, position_embeddings=1, **_: conv(x * position_embeddings, taps)
+
+    replace_function(monkeypatch, "causal_conv1d_fn", change)
+    with pytest.raises(SoarError, match=r"also takes position_embeddings(?!,)"):
+        lowered(lambda m, x: convolve(m, x, position_embeddings=x.mT, use_cache=False))
+
+
 @slow
 def test_the_call_is_compared_with_its_own_flags():
     with pytest.raises(SoarError, match="causal_conv1d_fn in block: it is not the function"):
