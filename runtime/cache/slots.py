@@ -1,7 +1,7 @@
 """Hands out the state slots. Snapshots that nobody holds stay cached until their slots are needed."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from soar.runtime.cache.prefixes import Prefix, PrefixTree
 
@@ -21,10 +21,19 @@ class Slot:
 
 @dataclass(slots=True)
 class Turn:
-    """The latest kept snapshots of a prompt and of its reply. Either may have been evicted since."""
+    """The latest kept snapshots of a prompt and of its reply. Any may have been evicted since."""
 
     prompt: Slot | None = None
     reply: Slot | None = None
+    anchor: Slot | None = None  # of an earlier prompt, since which every prompt has repeated the reply before it
+    is_verbatim: bool = False  # whether its prompt repeats the whole reply before it, as the next then should
+    tail_start: int = 0
+    tail: list[int] = field(default_factory=list)  # once it has ended, its tokens from just before the reply
+
+    @property
+    def is_prompt_spare(self) -> bool:
+        """Whether the next prompt should resume from the reply or the anchor, and not from between them."""
+        return self.is_verbatim and self.reply is not None and self.prompt is not self.anchor
 
 
 class SlotPool:
@@ -56,10 +65,17 @@ class SlotPool:
     def _kept_exceed_share(self) -> bool:
         return len(self._kept) > KEPT_SHARE * (self.slots - self.sequences)
 
+    @property
+    def next_evicted(self) -> Slot | None:
+        """The snapshot that taking a slot would cost."""
+        if self._blank:
+            return None
+        return next(iter(self._kept if self._kept_exceed_share or not self._spare else self._spare), None)
+
     def take(self) -> Slot:
         """Returns a slot, of which one must be free."""
-        if not self._blank:
-            self.forget(next(iter(self._kept if self._kept_exceed_share or not self._spare else self._spare)))
+        if evicted := self.next_evicted:
+            self.forget(evicted)
         return Slot(self._blank.pop())
 
     def hold(self, slot: Slot) -> None:

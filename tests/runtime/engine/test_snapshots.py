@@ -65,12 +65,33 @@ def test_a_chats_next_turn_computes_little_again(template, tables, chats, turns,
         texts = [render(each.tokens[: each.prompt_length], each.tokens[each.prompt_length :]) for each in sequences]
 
 
+@pytest.mark.parametrize(("reply", "result"), [(3, 20), (3, 202), pytest.param(130, 130, marks=pytest.mark.slow)])
+def test_a_message_that_drops_a_tool_loops_reasoning_resumes_from_its_first_prompt(reply, result):
+    engine, rng, history = serving(slots=5, max_seqs=1), random.Random(0), []
+    for _ in range(2):
+        history = history + random_tokens(rng, 300)
+        text, first_prompt = history, len(history + OPENING)
+        for _ in range(6):
+            text = ask(engine, [text + OPENING], reply)[0].tokens + random_tokens(rng, result)
+        history = history + random_tokens(rng, 100)
+        assert first_prompt - ask(engine, [history + OPENING])[0].cached_tokens < PAGE_TOKENS + PROMPT_MARGIN
+
+
 @pytest.mark.parametrize("is_full", [False, True])
 def test_a_system_prompt_nearly_hits_the_second_time_and_then_to_its_last_page(is_full):
     engine, rng = serving(is_full=is_full), random.Random(0)
     system = random_tokens(rng, 2000)
     hits = [ask(engine, [system + random_tokens(rng, 300)])[0].cached_tokens for _ in range(3)]
     assert hits == [0, 7 * SNAPSHOT_INTERVAL, 31 * PAGE_TOKENS]
+
+
+@pytest.mark.parametrize("shared", [600, 3900], ids=["a system prompt", "all but a question"])
+def test_a_prompt_with_more_snapshots_than_room_retains_those_near_its_ends(shared):
+    engine, rng = start(1024, 1, 512, slots=24, length=4096), random.Random(0)
+    ask(engine, [random_tokens(rng, 80) for _ in range(24)])
+    known = random_tokens(rng, shared)
+    _, second = (ask(engine, [known + random_tokens(rng, 4000 - shared)])[0] for _ in range(2))
+    assert shared - second.cached_tokens < SNAPSHOT_INTERVAL
 
 
 def test_a_system_prompt_outlasts_a_queue_that_wants_every_slot():
@@ -94,7 +115,7 @@ def test_a_chats_turn_keeps_no_fork_and_not_the_reply_that_it_has_passed():
     for _ in range(4):
         (sequence,) = ask(engine, [text + [3] * 150], 280)
         text = sequence.tokens
-    assert len(engine.scheduler.cache.states.pool._kept) == 4 + 1  # each prompt's end, and the last reply
+    assert len(engine.scheduler.cache.states.pool._kept) == 2  # the first prompt's end, and the last reply
 
 
 def test_choices_wait_one_step_for_their_prompt_and_hold_up_no_other():
