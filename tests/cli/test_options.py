@@ -73,7 +73,7 @@ def test_a_new_field_is_a_flag():
 
 
 def test_the_help_has_the_size_of_a_page():
-    assert f"pages of {PAGE_TOKENS} tokens" in pydoc.render_doc(soar.LLM).replace("\n", " ")
+    assert f"pages of {PAGE_TOKENS} tokens" in " ".join(pydoc.render_doc(soar.LLM).replace("|", " ").split())
 
 
 def test_the_command_line_starts_without_numpy():

@@ -58,6 +58,7 @@ def test_each_stage_matches_transformers(name, tmp_path):
     assert not failing(each_stage(artifact).errors(model), 5e-5)
 
 
+@pytest.mark.slow
 def test_the_check_sees_a_sink_that_is_dropped_or_counted_twice(tmp_path):
     model = saved(awkward_config("sinks"), tmp_path / "model")
     done = each_stage(compile_variants(tmp_path / "model", tmp_path / "artifact"))

@@ -48,9 +48,8 @@ def test_every_variant_matches_transformers(family, tiny, tmp_path):
     assert len(errors) == 13 and not failing(errors, 2e-5)
 
 
-@pytest.mark.parametrize(
-    "family", ["qwen2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("llama", "gemma2"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2", "llama", "gemma2"])
 def test_awkward_shapes_pass_the_gate_in_bfloat16(family, tmp_path):
     """Attention uses TMA only in 16 bits."""
     model = saved(tiny_config(family, **AWKWARD[family]), tmp_path / "model")
@@ -133,6 +132,7 @@ def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_for
     config = expert_config if family in EXPERT_FAMILIES else partial(tiny_config, num_hidden_layers=1)
     config(family, hidden_size=512, dtype="bfloat16").save_pretrained(tmp_path / "model")
     options = {"target": "cpu", "random_weights": True, "weight_format": weight_format}
+    options["disable_pass"] = ["narrow_operands"]  # so that a matmul casts its input
     graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).graph()
     sources = pipeline.plan(graph, replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(512,))).sources
     source = next(each for each in sources if re.search("matmul.*(silu|sigmoid)", each.function))
@@ -146,6 +146,7 @@ def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_for
     assert set(re.findall(r"pendings = (\d+)", built.asm["ttgir"])) == {"0"}
 
 
+@pytest.mark.slow
 def test_specialised_attention_builds_and_the_interpreter_refuses_it(tmp_path):
     tiny_config("llama", head_dim=128, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
     target = replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(8192,))

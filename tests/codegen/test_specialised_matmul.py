@@ -29,11 +29,11 @@ EXACT12 = MatmulProblem(512, 4096, 4096, "bfloat16", normed=False, weight_format
 FP8 = replace(EXACT12, weight_format=Fp8())
 
 
-def sources(family, weight_format, folder, rows, **changes):
+def sources(family, weight_format, folder, rows, disabled=(), **changes):
     config = tiny_config(family, **MORE_FAMILIES.get(family, {}) | changes)
     config.save_pretrained(folder / "model")
     options = {"target": "cpu", "random_weights": True, "dtype": "bfloat16", "weight_format": weight_format}
-    graph = Artifact(soar.compile(folder / "model", folder / "artifact", **options)).graph()
+    graph = Artifact(soar.compile(folder / "model", folder / "artifact", disable_pass=disabled, **options)).graph()
     return pipeline.plan(graph, replace(SM90, decode_buckets=(rows,), mixed_buckets=(rows,))).sources
 
 
@@ -74,8 +74,8 @@ def test_it_is_not_chosen_for_other_cards():
 
 
 def test_it_is_not_chosen_for_an_input_in_float32(tmp_path):
-    """OLMo's norms have no gain, and leave their result in float32."""
-    found = sources("olmo", "fp8", tmp_path, 64, intermediate_size=128, pad_token_id=0)
+    """OLMo's norms have no gain, and leave their result in float32 unless it is narrowed."""
+    found = sources("olmo", "fp8", tmp_path, 64, ["narrow_operands"], intermediate_size=128, pad_token_id=0)
     assert {each.function for each in specialised(found)} == {"matmul_residual"}
 
 

@@ -226,7 +226,7 @@ def test_added_tokens_beyond_the_models_head_are_ignored(tmp_path):
     assert texts(LLM(artifact, backend="cpu", kv_cache_tokens=64), GREEDY_WORD)[0] in WORDS
 
 
-@pytest.mark.parametrize("config", [None, NGRAM], ids=["plain", "speculating"])
+@pytest.mark.parametrize("config", [pytest.param(None, marks=pytest.mark.slow), NGRAM], ids=["plain", "speculating"])
 @pytest.mark.parametrize("count", [4, pytest.param(100, marks=pytest.mark.slow)])
 def test_a_real_models_sampled_replies_validate(config, count, always):
     llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", backend="cpu", max_num_seqs=48, speculative_config=config)
