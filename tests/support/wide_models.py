@@ -38,7 +38,7 @@ WIDE = {  # two layers at the widths of published models; vocabularies are cut, 
     "gemma3": published("gemma-3-1b", sliding_window_pattern=2),
     "phi": sized("phi", 2048, 8192, 32, 32),
     "phi3": published("phi-3-mini-4k", sliding_window=1023),
-    "olmo": sized("olmo", 2048, 8192, 16, 16),  # its norms have no gain, so without narrow_operands matmuls read float32
+    "olmo": sized("olmo", 2048, 8192, 16, 16),  # its norms have no gain, and give float32 unless that is narrowed
     "olmo2": sized("olmo2", 2048, 8192, 16, 16),
     "granite": sized("granite", 2048, 8192, 32, 8, residual_multiplier=0.22, attention_multiplier=0.1),
     "smollm3": sized("smollm3", 2048, 11008, 16, 4, no_rope_layer_interval=2),

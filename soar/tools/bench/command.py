@@ -45,8 +45,8 @@ def benchmark(
     results = list(_start(model, engine)) if "start" in names else []  # while the GPU's memory is still free
     # The turn has an engine of its own, since the other workloads are measured with prefix caching off.
     plain = [name for name in names if name not in ("start", "turn")]
-    sessions = [(plain, engine), (["turn"] * ("turn" in names), engine | {"enable_prefix_caching": True})]
-    for number, (some, options) in enumerate([each for each in sessions if each[0]] or sessions[:1]):
+    engines = [(plain, engine), (["turn"] * ("turn" in names), engine | {"enable_prefix_caching": True})]
+    for number, (some, options) in enumerate([each for each in engines if each[0]] or engines[:1]):
         with closing(LLM(model, **options)) as llm:
             meter = GpuMeter.of(llm.engine.backend, llm.artifact.model)
             if number == 0:
