@@ -83,6 +83,14 @@ def concat(parts: Sequence[Node]) -> Node:
     return Node("concat", list(parts), _with_width(parts[0], sum(part.width for part in parts)), dtype)
 
 
+def rejoined(joined: Node, source_op: str) -> Node | None:
+    """Returns a `concat` as one take, if its parts are all columns of the same node, and that has this op."""
+    sources, columns = zip(*map(untake, joined.inputs), strict=True)
+    if len(set(sources)) > 1 or sources[0].op != source_op:
+        return None
+    return take(sources[0], np.concatenate(columns))
+
+
 def _with_width(node: Node, width: int) -> tuple[str | int, ...]:
     return (width, *node.shape[1:]) if node.is_static else (node.shape[0], width)
 

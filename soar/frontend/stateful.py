@@ -11,10 +11,11 @@ from torch import Tensor, fx
 from soar import ops
 from soar.frontend.traced import TracedOp, as_view
 from soar.frontend.views import Unsupported, View
+from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.graph import TOKENS, Node, reference
 from soar.runtime.graph.pointwise import POINTWISE
 
-MAX_REACH = 64  # a snapshot of a convolution's inputs must lie within one page
+MAX_REACH = PAGE_TOKENS  # a snapshot of a convolution's inputs must lie within one page
 
 
 @torch.library.custom_op("soar::causal_conv", mutates_args=())

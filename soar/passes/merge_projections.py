@@ -20,10 +20,7 @@ from soar.runtime.graph import Graph, Node
 @rule(op("concat"))
 def rejoin_projections(m: Match) -> Outcome:
     """Makes one take of the parts of a matmul that a model joins, so that its rows can be put in that order."""
-    sources, columns = zip(*map(ops.untake, m.root.inputs), strict=True)
-    if len(set(sources)) > 1 or sources[0].op != "linear":
-        return None
-    return ops.take(sources[0], np.concatenate(columns))
+    return ops.rejoined(m.root, "linear")
 
 
 def merge_projections(graph: Graph, report: Report, published: Published | None = None) -> Graph:

@@ -57,10 +57,7 @@ def rotary_by_halves(m: Match) -> Outcome:
 
 @rule(op("concat"))
 def rejoin_halves(m: Match) -> Outcome:
-    sources, columns = zip(*map(ops.untake, m.root.inputs), strict=True)
-    if len(set(sources)) > 1 or sources[0].op != "rotary":
-        return None
-    return ops.take(sources[0], np.concatenate(columns))
+    return ops.rejoined(m.root, "rotary")
 
 
 def _turned(pairs: Node, dtype: str, *functions: tuple[Node, np.ndarray]) -> Node | str:
