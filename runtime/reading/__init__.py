@@ -1,0 +1,1 @@
+"""Reads a model's reply as it grows, and splits it into reasoning, content and tool calls."""
