@@ -74,6 +74,7 @@ def _tokenizer_settings(tokenizer: TokenizersBackend) -> dict[str, Any]:
         "special_tokens": tokenizer.special_tokens_map,
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "sanitize_control_tokens": bool(tokenizer.init_kwargs.get("sanitize_control_tokens")),
+        "response_template": getattr(tokenizer, "response_template", tokenizer.init_kwargs.get("response_template")),
     }
 
 

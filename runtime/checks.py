@@ -3,9 +3,11 @@
 `integer`, `real` and `one_of` return a check with its limits bound, for an option to name.
 """
 
+import json
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -51,6 +53,14 @@ def pathname(name: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise SoarError(f"{name} must be a path, not {value!r}.")
     return os.fspath(value)
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """Takes a dict, or its JSON as a command line gives it."""
+    with suppress(ValueError):
+        if isinstance(parsed := json.loads(value) if isinstance(value, str) else value, Mapping):
+            return dict(parsed)
+    raise SoarError(f'{name} must be a JSON object, such as {{"enable_thinking": false}}, not {value!r}.')
 
 
 def several(name: str, value: Any) -> list[Any]:

@@ -16,6 +16,7 @@ from soar.runtime.conversation import Conversation
 from soar.runtime.disk_cache.compiled import remaking_damaged_entries
 from soar.runtime.disk_cache.find_artifact import find_artifact
 from soar.runtime.engine.request import Cursor, Prompt, Request, as_batch, check_salt, read_prompt
+from soar.runtime.engine.sequence import ReplyPlan
 from soar.runtime.engine.shared import SharedEngine
 from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.start import start_engine
@@ -32,7 +33,8 @@ from soar.runtime.text.tokenizer import GENERATION_FILE, Tokenizer
 from soar.runtime.text.transcript import Message
 
 if TYPE_CHECKING:
-    from soar.runtime.text.chat_template import RenderedChat
+    from soar.runtime.chat.detection import ReplyFormat
+    from soar.runtime.chat.rendering import Chat, ChatRenderer
 
 logger = logging.getLogger("soar")
 
@@ -46,7 +48,7 @@ class LLM:
     @remaking_damaged_entries
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         """Loads an artifact, or a model folder or hub id that it compiles on first use."""
-        given = LLMOptions.from_keywords("LLM", keywords)
+        given = self._options = LLMOptions.from_keywords("LLM", keywords)
         options, backend = given.for_engine(), given.backend
         config = None if given.speculative_config is None else SpeculativeConfig.read(given.speculative_config)
         self.phases = Phases()
@@ -62,6 +64,9 @@ class LLM:
             tokenizer = Tokenizer.load(self.artifact.path, given.allow_control_tokens)
         if tokenizer is None:  # there is no text to find them in
             self.generation_defaults.pop("stop", None)
+        self._tokenizer = tokenizer
+        if given.reasoning_parser or given.tool_call_parser:
+            _ = self._reply_format  # it refuses an unknown name before the weights load
         self.phases.end("tokenizer")
         self.engine = start_engine(
             self.artifact, backend, options, config, draft, tokenizer, generation["eos_token_ids"], self.phases
@@ -93,9 +98,9 @@ class LLM:
             artifact.release()
 
     def get_tokenizer(self) -> Tokenizer:
-        if self.engine.tokenizer is None:
+        if self._tokenizer is None:
             raise SoarError('No tokenizer is loaded, so prompts must be token ids: {"prompt_token_ids": [...]}.')
-        return self.engine.tokenizer
+        return self._tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns what the model's generation config asks for, which applies when a call gives no parameters."""
@@ -123,20 +128,29 @@ class LLM:
         messages: Many[Message] | Many[Many[Message]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        *,
+        cache_salt: str | None = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Replies to a conversation, or to each of a list of them. `template_options` are those of `chat_prompt`."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Many[Any] = messages if many else [messages]
-        prompts = [self.chat_prompt(conversation, **template_options) for conversation in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        chats = [self.render_chat(conversation, **template_options) for conversation in conversations]
+        requests = [
+            self.make_request(
+                self.encode_chat(chat, self.engine.max_length, cache_salt), *self.plan_reply(chat, params)
+            )
+            for chat, params in zip(chats, self.params_for(len(chats), sampling_params), strict=True)
+        ]
+        self.run(requests, bool(use_tqdm))
+        return [request.output() for request in requests]
 
     def conversation(
         self, tools: list[dict[str, Any]] | None = None, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> Conversation:
         """Returns an empty conversation, which keeps its KV between turns."""
         render = partial(self.render_chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
-        return Conversation(self, lambda messages: render(messages).quoted)
+        return Conversation(self, lambda messages: render(messages).rendered.quoted)
 
     def chat_prompt(
         self, messages: Many[Message], *, cache_salt: str | None = None, **template_options: Any
@@ -144,42 +158,37 @@ class LLM:
         """Returns the prompt that the model's chat template makes of some messages."""
         return self.encode_chat(self.render_chat(messages, **template_options), self.engine.max_length, cache_salt)
 
-    def encode_chat(self, chat: "RenderedChat", limit: int, cache_salt: str | None = None) -> dict[str, Any]:
+    def encode_chat(self, chat: "Chat", limit: int, cache_salt: str | None = None) -> dict[str, Any]:
         """Returns the prompt for a rendered chat, and refuses one of more than `limit` tokens."""
-        ids = self._chat_encoder.encode(chat.quoted, limit, check_salt(cache_salt))
+        ids = self._chat_encoder.encode(chat.rendered.quoted, limit, check_salt(cache_salt))
         salted = {} if cache_salt is None else {"cache_salt": cache_salt}
-        return {"prompt": unquote(chat.quoted), "prompt_token_ids": ids} | salted
+        return {"prompt": unquote(chat.rendered.quoted), "prompt_token_ids": ids} | salted
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
         return ChatEncoder(self.get_tokenizer(), self.engine.eos_token_ids)
 
-    def render_chat(
-        self,
-        messages: Many[Message],
-        *,
-        chat_template: str | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: list[dict[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **unknown: Any,
-    ) -> "RenderedChat":
+    def render_chat(self, messages: Many[Message], **template_options: Any) -> "Chat":
         """Runs the chat template on some messages, without tokenising the result."""
-        refuse_unknown("LLM.chat", unknown)
-        if not isinstance(chat_template_kwargs or {}, Mapping):
-            raise SoarError(f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r}.")
-        options: dict[str, Any] = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
-        options.pop("tokenize", None)
-        if taken := options.keys() & {"self", "messages"}:
-            raise SoarError(f"chat_template_kwargs cannot set {', '.join(sorted(taken))}.")
-        return self.get_tokenizer().render_chat(messages, **options)
+        return self._renderer.render(messages, **template_options)
+
+    def plan_reply(self, chat: "Chat", params: SamplingParams) -> tuple[SamplingParams, ReplyPlan]:
+        """Returns the arguments of `make_request` that follow a chat's prompt."""
+        from soar.runtime.chat.planning import plan_reply
+
+        return plan_reply(self._reply_format, chat, params)
+
+    @cached_property
+    def _reply_format(self) -> "ReplyFormat":
+        from soar.runtime.chat.detection import ReplyFormat  # only chat pays for importing regex and jinja2
+
+        return ReplyFormat(self.get_tokenizer(), self._options.reasoning_parser, self._options.tool_call_parser)
+
+    @cached_property
+    def _renderer(self) -> "ChatRenderer":
+        from soar.runtime.chat.rendering import ChatRenderer
+
+        return ChatRenderer(self.get_tokenizer(), self._reply_format, self._options.default_chat_template_kwargs)
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -208,12 +217,16 @@ class LLM:
             raise SoarError(f"There are {prompts} prompts and {len(each)} sampling_params.")
         return each
 
-    def make_request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def make_request(self, prompt: Prompt, params: SamplingParams, plan: ReplyPlan | None = None) -> Request:
         """Tokenises and checks a request, without starting it. Any thread may call this while the engine runs."""
         text, ids, salt = read_prompt(prompt)
         if ids is None:
             ids = self.get_tokenizer().encode(text or "", limit=self.engine.max_length)
-        return Request(str(next(self._request_ids)), text, self.engine.make_sequences(ids, params, salt))
+        if plan is None and params.thinking_token_budget is not None:
+            from soar.runtime.chat.planning import as_chat
+
+            params, plan = self.plan_reply(as_chat(self.get_tokenizer().decode(ids, skip_special_tokens=False)), params)
+        return Request(str(next(self._request_ids)), text, self.engine.make_sequences(ids, params, salt, plan))
 
     def run(self, requests: list[Request], show_progress: bool = False) -> None:
         """Runs checked requests to their end."""

@@ -13,7 +13,18 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, get_args, get_origin
 
-from soar.runtime.checks import SEEDS, Check, boolean, choice, integer, one_of, pathname, real, refuse_unknown
+from soar.runtime.checks import (
+    SEEDS,
+    Check,
+    boolean,
+    choice,
+    integer,
+    json_object,
+    one_of,
+    pathname,
+    real,
+    refuse_unknown,
+)
 from soar.runtime.errors import SoarError
 
 if TYPE_CHECKING:
@@ -260,6 +271,21 @@ class LLMOptions(EngineOptions, ModelOptions):
     )
     allow_control_tokens: bool = option(
         False, "Let the text of a chat message spell control tokens, and so forge turns.", boolean
+    )
+    default_chat_template_kwargs: Mapping[str, Any] | str | None = option(
+        None,
+        'Variables for the chat template, as a dict or its JSON, such as {"enable_thinking": false}. A request\'s own '
+        "chat_template_kwargs and reasoning_effort override them.",
+        json_object,
+        metavar="JSON",
+    )
+    reasoning_parser: str | None = option(
+        None,
+        "The format of the model's reasoning, by vLLM's name, such as qwen3. By default the model's own "
+        "response_template, or else the format that its chat template shows.",
+    )
+    tool_call_parser: str | None = option(
+        None, "The format of the model's tool calls, by vLLM's name, such as hermes. The default is found likewise."
     )
     skip_tokenizer_init: bool = option(
         False, "Work on token ids alone, as for a model with no tokenizer.", has_flag=False

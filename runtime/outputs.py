@@ -1,8 +1,10 @@
 """What `LLM.generate` returns. The shapes are vLLM's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+from soar.runtime.reading.events import Call, Content, Event, Reasoning, gather
 
 T = TypeVar("T")
 
@@ -47,6 +49,22 @@ class CompletionOutput:
     logprobs: Sequence[dict[int, Logprob]] | None  # a list, once the reply has finished
     finish_reason: str | None = None  # stop, length, abort, or error for logits that were not finite
     stop_reason: int | str | None = None  # the stop string or stop token; None for the model's own end
+    # Of a reply to a chat
+    reasoning_tokens: int = 0
+    events: list[Event] = field(default_factory=list, repr=False)
+
+    @property
+    def reasoning(self) -> str | None:
+        return "".join(each.text for each in self.events if isinstance(each, Reasoning)) or None
+
+    @property
+    def content(self) -> str:
+        return "".join(each.text for each in gather(self.events) if isinstance(each, Content))
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """The calls, as the `tool_calls` of a message."""
+        return [each.as_openai() for each in gather(self.events) if isinstance(each, Call)]
 
 
 @dataclass

@@ -16,12 +16,13 @@ from soar.runtime.artifact.state import FAILED, Result
 from soar.runtime.backends.interface import Backend, empty_cache
 from soar.runtime.cache.manager import CacheManager
 from soar.runtime.engine.scheduler import Scheduler
-from soar.runtime.engine.sequence import PendingSample, Sequence
+from soar.runtime.engine.sequence import PendingSample, ReplyPlan, Sequence
 from soar.runtime.engine.stepper import RunWait, Stepper, StepQueue
 from soar.runtime.errors import SoarError, TooManyTokensError
 from soar.runtime.options import EngineOptions
 from soar.runtime.outputs import Logprob
 from soar.runtime.sampling.params import SamplingParams
+from soar.runtime.sampling.thinking_budget import ThinkingBudget
 from soar.runtime.text.detokenizer import Detokenizer
 from soar.runtime.text.tokenizer import Tokenizer
 
@@ -66,22 +67,38 @@ class Engine:
         if self._queue.grammars:
             self._queue.grammars.close()
 
-    def make_sequences(self, prompt: list[int], params: SamplingParams, salt: str | None = None) -> list[Sequence]:
+    def make_sequences(
+        self, prompt: list[int], params: SamplingParams, salt: str | None = None, plan: ReplyPlan | None = None
+    ) -> list[Sequence]:
         """Checks a request, and makes one sequence for each of its choices. Nothing runs until they are added."""
         params = replace(params)  # a copy, checked again: the caller may have changed a field, or may yet
         self._check(prompt, params)
         length = min(len(prompt) + (params.max_tokens or self.max_length), self.max_length)
         stop_tokens = frozenset(chain(params.stop_token_ids or (), () if params.ignore_eos else self.eos_token_ids))
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        detokenizers = (self._detokenizer(prompt, params, plan) for _ in range(params.n))
         sequences = [
-            Sequence(list(prompt), params, length, stop_tokens, seed, choice, self._detokenizer(prompt, params), salt)
-            for choice in range(params.n)
+            Sequence(list(prompt), params, length, stop_tokens, seed, choice, detokenizer, salt)
+            for choice, detokenizer in enumerate(detokenizers)
         ]
+        if plan and params.thinking_token_budget is not None:
+            self._give_budgets(sequences, params.thinking_token_budget, plan.thought_closing)
         if params.structured_outputs:
             matchers = self.grammars().matchers(params.structured_outputs, params.n)
             for sequence, matcher in zip(sequences, matchers, strict=True):
                 sequence.matcher = matcher
         return sequences
+
+    def _give_budgets(self, sequences: list[Sequence], tokens: int, closing: str) -> None:
+        assert self.tokenizer
+        if self.backend.launcher:
+            require_kernels(self.backend.launcher.plan, "mask", "thinking_token_budget")
+        closing_ids = self.tokenizer.encode_continuation(closing)
+        if max(closing_ids, default=self.vocab_size) >= self.vocab_size:
+            raise SoarError(f"This model cannot write {closing}, so its thought cannot be given a budget.")
+        for sequence in sequences:
+            assert sequence.detokenizer
+            sequence.budget = ThinkingBudget(tokens, closing_ids, sequence.detokenizer)
 
     def grammars(self) -> "Grammars":
         """Returns the compiler of constraints. It is made on first use, since indexing a vocabulary is slow."""
@@ -111,7 +128,7 @@ class Engine:
         if params.stop and self.tokenizer is None:
             raise SoarError("Stop strings need a tokenizer, and none is loaded. Use stop_token_ids.")
 
-    def _detokenizer(self, prompt: list[int], params: SamplingParams) -> Detokenizer | None:
+    def _detokenizer(self, prompt: list[int], params: SamplingParams, plan: ReplyPlan | None) -> Detokenizer | None:
         if self.tokenizer is None or not params.detokenize:
             return None
         return Detokenizer(
@@ -121,6 +138,8 @@ class Engine:
             skip_special_tokens=params.skip_special_tokens,
             include_stop_str_in_output=params.include_stop_str_in_output,
             keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
+            reader=plan.make_reader() if plan else None,
+            markers=plan.markers if plan else (),
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -181,7 +200,7 @@ class Engine:
         self.stepper.cancel(sequence)
         self.scheduler.finish(sequence, reason)
         if sequence.detokenizer:
-            sequence.detokenizer.finish()
+            sequence.detokenizer.finish(is_complete=reason == "stop")
 
     def _logprobs(self, sequence: Sequence, result: np.ndarray, top: int | None) -> dict[int, Logprob]:
         """Returns the logprob of the position's own token, and then those of the likeliest."""

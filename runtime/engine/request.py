@@ -21,6 +21,8 @@ class Mark(NamedTuple):
     tokens: int = 0
     pieces: int = 0  # of its text
     finish_reason: str | None = None
+    events: int = 0  # of its reader
+    reasoning_tokens: int = 0
 
 
 START = Mark()
@@ -94,7 +96,8 @@ def check_salt(salt: Any) -> str | None:
 
 def mark(sequence: Sequence) -> Mark:
     pieces = len(sequence.detokenizer.pieces) if sequence.detokenizer else 0
-    return Mark(len(sequence.tokens) - sequence.prompt_length, pieces, sequence.finish_reason)
+    read = (len(reader.events), reader.reasoning_tokens) if (reader := sequence.reader) else ()
+    return Mark(len(sequence.tokens) - sequence.prompt_length, pieces, sequence.finish_reason, *read)
 
 
 @dataclass(eq=False, slots=True)
@@ -117,13 +120,16 @@ class Cursor:
             total = self._logprob = reduce(operator.add, own, self._logprob)  # the same sum however it is cut
         text = "".join(sequence.detokenizer.pieces[since.pieces : until.pieces]) if sequence.detokenizer else ""
         stop_reason = sequence.stop_reason if until.finish_reason else None
-        return CompletionOutput(sequence.choice, text, tokens, total, logprobs, until.finish_reason, stop_reason)
+        events = sequence.reader.events[since.events : until.events] if sequence.reader else []
+        ending = until.finish_reason, stop_reason
+        return CompletionOutput(sequence.choice, text, tokens, total, logprobs, *ending, until.reasoning_tokens, events)
 
     def whole(self, until: Mark) -> CompletionOutput:
         """Returns the reply so far. Only what is new is worked out."""
         sequence, output = self.sequence, self.delta(until)
         output.text = self._text = self._text + output.text
         output.token_ids = sequence.tokens[sequence.prompt_length : sequence.prompt_length + until.tokens]
+        output.events = sequence.reader.events[: until.events] if sequence.reader else []
         if output.logprobs is not None:
             output.logprobs = (
                 sequence.logprobs[:] if until.finish_reason else ListPrefix(sequence.logprobs, until.tokens)

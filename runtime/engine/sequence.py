@@ -1,17 +1,28 @@
 """One choice of one request, from its prompt to its last token."""
 
+from collections.abc import Callable, Collection
 from dataclasses import InitVar, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from soar.runtime.cache.allocation import Allocation
 from soar.runtime.outputs import Logprob
 from soar.runtime.sampling.params import SamplingParams
+from soar.runtime.sampling.thinking_budget import ThinkingBudget
 from soar.runtime.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
+    from soar.runtime.reading.reader import ReplyReader
     from soar.runtime.sampling.grammar import Matcher
 
 PendingSample = tuple["Sequence", int]  # the owner of a row of logits, and the position of the token that it predicts
+
+
+class ReplyPlan(NamedTuple):
+    """How to read the reply to a chat."""
+
+    make_reader: Callable[[], "ReplyReader"]
+    markers: Collection[int]  # the special tokens that the reader must see
+    thought_closing: str  # what a thinking budget forces
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +38,7 @@ class Sequence:
     detokenizer: Detokenizer | None = None
     salt: InitVar[str | None] = None
     matcher: "Matcher | None" = None  # of its constraint, which has seen the output that the host has read
+    budget: ThinkingBudget | None = None
     first_scored: int = 1  # the position of the first prompt logprob
 
     # Progress, which only the scheduler writes. It includes the steps that are in flight.
@@ -60,9 +72,25 @@ class Sequence:
         needs = {"adjust": params.adjusts_logits, "filter": params.filters, "sample": True, "logprobs": scores}
         self.stages = frozenset(stage for stage, needed in needs.items() if needed)
 
+    @property
+    def reader(self) -> "ReplyReader | None":
+        return self.detokenizer.reader if self.detokenizer else None
+
+    @property
+    def first_forced(self) -> int:
+        """The first position at which its thinking budget could force a token; `max_length` if there is none."""
+        if self.budget and self.budget.applies:
+            return min(self.prompt_length + self.budget.tokens, self.max_length)
+        return self.max_length
+
+    def is_masked_at(self, position: int) -> bool:
+        return position >= (self.prompt_length if self.params.structured_outputs else self.first_forced)
+
     def append(self, token: int) -> str | None:
         """Adds a sampled token. Returns the reason for finishing, if that was the last."""
         self.tokens.append(token)
+        if self.budget:
+            self.budget.take(token)
         stops = token in self.stop_tokens
         if self.detokenizer and (not stops or self.params.include_stop_str_in_output):
             may_stop = len(self.tokens) - self.prompt_length > self.params.min_tokens

@@ -19,7 +19,7 @@ class BuiltStep(NamedTuple):
 
     input: StepInput
     samples: list[PendingSample]  # one for each row of the results
-    masked: list[PendingSample]  # those that a constraint limits, in the order of their masks
+    masked: list[PendingSample]  # those that a constraint or a budget limits, in the order of their masks
 
 
 class StepBuilder:
@@ -140,7 +140,8 @@ class StepBuilder:
 
 def _number_masks(samples: list[PendingSample]) -> dict[PendingSample, int]:
     """Returns the mask row of each constrained sample. Those of a sequence are neighbours, ordered by position."""
-    masked = [(each, at) for each, at in samples if each.params.structured_outputs and at >= each.prompt_length]
+    limited = [(each, at) for each, at in samples if each.params.structured_outputs or each.budget]
+    masked = [(each, at) for each, at in limited if each.is_masked_at(at)]
     if not masked:
         return {}
     masked.sort(key=lambda sample: sample[0].state_index)

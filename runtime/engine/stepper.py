@@ -56,10 +56,21 @@ class StepQueue:
             samples, wait = earlier
             yield samples, run_wait(wait)
         if step and step.masked:  # a mask needs the token before it, so it is made while the body runs
-            assert self.grammars
-            by_matcher = {sequence.matcher: draft for sequence, draft in (drafts or {}).items()}
-            self.grammars.fill_masks(self.backend.masks, [each.matcher for each, _ in step.masked], by_matcher)
+            self._fill_masks([sequence for sequence, _ in step.masked], drafts or {})
             self._wait = self.backend.sample(step.input)
+
+    def _fill_masks(self, owners: list[Sequence], drafts: Mapping[Sequence, list[int]]) -> None:
+        """Fills a mask for each owner. No draft reaches a position that a budget could force."""
+        masks = self.backend.masks
+        if self.grammars:
+            by_matcher = {sequence.matcher: draft for sequence, draft in drafts.items()}
+            self.grammars.fill_masks(masks, [each.matcher for each in owners], by_matcher)
+        for row, sequence in enumerate(owners):
+            if sequence.budget and (token := sequence.budget.forced_token()) is not None:
+                masks[row] = 0
+                masks[row].view(np.uint32)[token // 32] = 1 << token % 32
+            elif not sequence.matcher:
+                masks[row] = -1
 
     def collect(self, run_wait: RunWait) -> StepOutput:
         """Returns the output of the step in flight, with no step queued behind it."""

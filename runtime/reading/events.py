@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -55,6 +56,11 @@ class Call:
     is_custom: bool = False
     id: str = field(default="", compare=False)
 
+    def as_openai(self) -> dict[str, Any]:
+        if self.is_custom:
+            return {"id": self.id, "type": "custom", "custom": {"name": self.name, "input": self.arguments}}
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
 
 Part = Reasoning | Content | Call
 
@@ -62,7 +68,7 @@ Part = Reasoning | Content | Call
 def gather(events: Iterable[Event]) -> list[Part]:
     """Returns the parts of a whole reply, in order. A broken call is content, as the model wrote it."""
     pieces: list[Part] = []
-    start, arguments = CallStart(""), []
+    start, arguments = CallStart(""), list[str]()
     for event in events:
         match event:
             case CallStart():
@@ -76,6 +82,7 @@ def gather(events: Iterable[Event]) -> list[Part]:
             case Reasoning() | Content():
                 pieces.append(event)
     parts: list[Part] = []
-    for kind, run in groupby(pieces, type):
-        parts += run if kind is Call else [kind("".join(each.text for each in run))]  # type: ignore[union-attr]
+    for kind, grouped in groupby(pieces, type):
+        run: list[Any] = list(grouped)
+        parts += run if kind is Call else [kind("".join(each.text for each in run))]
     return parts

@@ -10,10 +10,14 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import accumulate, islice
 
-from soar.runtime.server.errors import ApiError
+from soar.runtime.server.errors import CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, ApiError
+from soar.runtime.server.messages.request import MessagesRequest
 from soar.runtime.server.protocol import ChatRequest, CompletionRequest
+from soar.runtime.server.responses.request import ResponsesRequest
+from soar.runtime.server.translation import TranslatedRequest
 from soar.runtime.text.chat_messages import SYSTEM_ROLES
 
+TRANSLATED: dict[str, type[TranslatedRequest]] = {RESPONSES_PATH: ResponsesRequest, MESSAGES_PATH: MessagesRequest}
 PROMPT_BYTES = 1 << 20  # prompts that agree this far count as one
 BLOCK_BYTES = 256
 SEARCHED_BLOCKS = 16
@@ -28,11 +32,14 @@ def prompt_of(path: str, body: bytes, tenant: int | None = None) -> bytes:
     It starts with a hash of the key's number and the `cache_salt`, or the replica that answers would confirm a guess
     at another caller's prompt.
     """
-    asked: ChatRequest | CompletionRequest
+    asked: ChatRequest | CompletionRequest | TranslatedRequest
     try:
-        if path == "/v1/chat/completions":
+        if path == CHAT_PATH:
             asked = ChatRequest.parse(body)
             text = _chat_text(asked)
+        elif path in TRANSLATED:
+            asked = TRANSLATED[path].parse(body)
+            text = _chat_text(asked.as_chat())
         elif path == "/v1/completions":
             asked = CompletionRequest.parse(body)
             first = asked.prompts[0][:PROMPT_BYTES]

@@ -12,8 +12,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from soar.runtime.replicas.affinity import prompt_of
-from soar.runtime.server.app import route_path
-from soar.runtime.server.errors import ApiError
+from soar.runtime.server.errors import ApiError, route_path
 from soar.runtime.server.lanes import Lanes
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.relay import Batches, Relay, RelayedRequest, build_relay

@@ -8,7 +8,7 @@ from typing import Any, Self
 from soar.runtime.artifact.state import MAX_BIASES, MAX_LOGPROBS
 from soar.runtime.checks import SEEDS, boolean, check_number
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
+from soar.runtime.sampling.reply_constraint import Constraint
 
 GREEDY_BELOW = 1e-5  # a lower temperature counts as 0
 MAX_STOP_TOKENS = 128
@@ -47,7 +47,8 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    structured_outputs: StructuredOutputsParams | None = None
+    structured_outputs: Constraint | None = None
+    thinking_token_budget: int | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __new__(cls, **given: Any) -> Self:
@@ -65,11 +66,11 @@ class SamplingParams:
         self.stop = _stop_strings(self.stop)
         self.stop_token_ids = _stop_tokens(self.stop_token_ids)
         self.logit_bias = _biases(self.logit_bias)
-        if self.stop and not self.detokenize:
-            raise SoarError("Stop strings need detokenize=True.")
+        if (self.stop or self.thinking_token_budget is not None) and not self.detokenize:
+            raise SoarError("Stop strings and thinking_token_budget need detokenize=True.")
         if not isinstance(self.output_kind, RequestOutputKind):
             raise SoarError(f"output_kind must be a RequestOutputKind, not {self.output_kind!r}.")
-        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+        if not isinstance(self.structured_outputs, Constraint | None):
             raise SoarError("structured_outputs must be a StructuredOutputsParams.")
         if self.structured_outputs and (self.min_tokens or self.ignore_eos):
             raise SoarError("A constraint decides where its reply may end. Leave out min_tokens and ignore_eos.")
@@ -90,8 +91,10 @@ class SamplingParams:
         check("max_tokens", 1, whole=True, optional=True)
         check("min_tokens", 0, self.max_tokens or math.inf, whole=True)
         check("seed", *SEEDS, whole=True, optional=True)
-        if self.seed == -1:  # as in vLLM
-            self.seed = None
+        check("thinking_token_budget", -1, whole=True, optional=True)
+        for name in ("seed", "thinking_token_budget"):
+            if getattr(self, name) == -1:  # as in vLLM
+                setattr(self, name, None)
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is True:  # as in vLLM
                 setattr(self, name, 1)
@@ -108,7 +111,8 @@ class SamplingParams:
     @property
     def adjusts_logits(self) -> bool:
         penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalises or self.logit_bias or self.min_tokens or self.structured_outputs)
+        is_masked = self.structured_outputs or self.thinking_token_budget is not None
+        return bool(penalises or self.logit_bias or self.min_tokens or is_masked)
 
 
 def _stop_strings(stop: Any) -> list[str]:

@@ -15,9 +15,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from soar.runtime.server.errors import ApiError, error_response
+from soar.runtime.server.errors import CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, ApiError, error_response, route_path
+from soar.runtime.server.messages.request import CountTokensRequest, MessagesRequest
 from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.protocol import ApiRequest, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
+from soar.runtime.server.responses.request import ResponsesRequest
 from soar.runtime.server.routes import TENANT, Routes
 
 SCHEMA = "#/components/schemas/{model}"
@@ -35,9 +37,8 @@ class KeyCheck:
         elif (tenant := self._tenant(scope)) is not None:
             await self._app({**scope, TENANT: tenant}, receive, send)
         else:
-            refusal = error_response(
-                ApiError(401, "Send the header Authorization: Bearer KEY, or x-api-key: KEY.", None, "invalid_api_key")
-            )
+            remedy = "Send the header Authorization: Bearer KEY, or x-api-key: KEY."
+            refusal = error_response(ApiError(401, remedy, None, "invalid_api_key"), scope)
             refusal.headers["www-authenticate"] = "Bearer"
             await refusal(scope, receive, send)
 
@@ -63,7 +64,7 @@ class ErrorReplies:
             await self._app(scope, receive, send)
         except Exception as error:  # a stream that has begun reports its own
             _free_frames(error)
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
 
 
 def build_app(routes: Routes, options: ServerOptions) -> FastAPI:
@@ -73,20 +74,25 @@ def build_app(routes: Routes, options: ServerOptions) -> FastAPI:
     app.get("/metrics")(routes.metrics)
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
-    app.post("/v1/chat/completions", openapi_extra=_takes(ChatRequest))(routes.chat_completions)
-    app.post("/v1/completions", openapi_extra=_takes(CompletionRequest))(routes.completions)
-    app.post("/tokenize", openapi_extra=_takes(TokenizeRequest))(routes.tokenize)
-    app.post("/detokenize", openapi_extra=_takes(DetokenizeRequest))(routes.detokenize)
-    bodies: list[Any] = [
-        (body, "validation") for body in (ChatRequest, CompletionRequest, TokenizeRequest, DetokenizeRequest)
-    ]
+    posts: dict[str, tuple[type[ApiRequest], Any]] = {
+        CHAT_PATH: (ChatRequest, routes.chat_completions),
+        "/v1/completions": (CompletionRequest, routes.completions),
+        RESPONSES_PATH: (ResponsesRequest, routes.responses),
+        MESSAGES_PATH: (MessagesRequest, routes.messages),
+        f"{MESSAGES_PATH}/count_tokens": (CountTokensRequest, routes.count_tokens),
+        "/tokenize": (TokenizeRequest, routes.tokenize),
+        "/detokenize": (DetokenizeRequest, routes.detokenize),
+    }
+    for path, (body, handle) in posts.items():
+        app.post(path, openapi_extra=_takes(body))(handle)
+    bodies: list[Any] = [(body, "validation") for body, _ in posts.values()]
     schemas = app.openapi().setdefault("components", {}).setdefault("schemas", {})
     schemas |= models_json_schema(bodies, ref_template=SCHEMA)[1]["$defs"]
     return guard(app, options)
 
 
 def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
-    """Adds errors in OpenAI's shape, the key and CORS."""
+    """Adds errors in each API's shape, the key and CORS."""
     app.add_exception_handler(HTTPException, _on_error)  # or FastAPI answers these in its own shape
     app.add_middleware(ErrorReplies)
     if options.api_key:
@@ -96,11 +102,6 @@ def guard(app: FastAPI, options: ServerOptions) -> FastAPI:
             CORSMiddleware, allow_origins=options.allowed_origin, allow_methods=["*"], allow_headers=["*"]
         )
     return app
-
-
-def route_path(scope: Scope) -> str:
-    """Returns a request's path, without the prefix that the application is mounted at."""
-    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def _free_frames(error: BaseException | None) -> None:
@@ -117,4 +118,4 @@ def _takes(body: type[ApiRequest]) -> dict[str, Any]:
 
 
 async def _on_error(request: HttpRequest, error: Exception) -> Response:
-    return error_response(error)
+    return error_response(error, request.scope)

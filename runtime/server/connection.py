@@ -127,7 +127,7 @@ class Connection(H11Protocol):
         """Answers outside h11, which may be in no state to, and closes."""
         self._stop_waiting()
         if not self._is_refused and not self.transport.is_closing():
-            body, status = to_json(error.body()), HTTPStatus(error.status)
+            body, status = to_json(error.body("")), HTTPStatus(error.status)
             headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
             self.transport.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{headers}\r\n\r\n{body}".encode())
         if linger:

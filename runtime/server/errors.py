@@ -1,4 +1,4 @@
-"""Errors in the OpenAI API's shape. A client's mistake gets a 4xx, because SDKs retry a 5xx."""
+"""Errors, in the shape of the API that was asked. A client's mistake gets a 4xx, because SDKs retry a 5xx."""
 
 import json
 import logging
@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from soar.runtime.async_llm import EngineDeadError
 from soar.runtime.errors import SoarError, TooManyTokensError
@@ -14,6 +15,8 @@ logger = logging.getLogger("soar")
 
 MAX_MESSAGE = 600  # a message may quote a value, which may be huge
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ANTHROPIC_TYPES = TYPES | {413: "request_too_large"}
+CHAT_PATH, RESPONSES_PATH, MESSAGES_PATH = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
 
 class ApiError(Exception):
@@ -39,16 +42,29 @@ class ApiError(Exception):
         logger.error("A request has failed.", exc_info=error)
         return cls(500, "The server failed on this request. Its log has the cause.")
 
-    def body(self) -> dict[str, Any]:
-        message, kind = str(self), TYPES.get(self.status, "invalid_request_error")
-        return {
-            "error": {
-                "message": message if len(message) <= MAX_MESSAGE else f"{message[:MAX_MESSAGE]}...",
-                "type": kind if self.status < 500 else "server_error",
-                "param": self.param,
-                "code": self.code,
-            }
-        }
+    @property
+    def message(self) -> str:
+        message = str(self)
+        return message if len(message) <= MAX_MESSAGE else f"{message[:MAX_MESSAGE]}..."
+
+    def body(self, path: str) -> dict[str, Any]:
+        if path.startswith(MESSAGES_PATH):
+            kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
+            return {"type": "error", "error": {"type": kind, "message": self.message}}
+        kind = TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def events(self, path: str, sequence_number: int = 0) -> str:
+        """Returns the last events of a stream that has failed."""
+        body = self.body(path)
+        if path == RESPONSES_PATH:  # OpenAI's SDK raises only for an event that has the key `error` too
+            return named_event(body["error"] | body | {"type": "error", "sequence_number": sequence_number})
+        return named_event(body) if path == MESSAGES_PATH else f"data: {to_json(body)}\n\ndata: [DONE]\n\n"
+
+
+def route_path(scope: Scope) -> str:
+    """Returns a request's path, without the prefix that the application is mounted at."""
+    return scope["path"].removeprefix(scope.get("root_path", ""))
 
 
 def to_json(value: Any) -> str:
@@ -60,14 +76,14 @@ def json_response(value: Any, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
 
 
-def error_events(error: Exception) -> str:
-    """Returns the last events of a stream that has failed."""
-    return f"data: {to_json(ApiError.of(error).body())}\n\ndata: [DONE]\n\n"
+def named_event(data: dict[str, Any]) -> str:
+    """Returns a server-sent event that is named for its `type`."""
+    return f"event: {data['type']}\ndata: {to_json(data)}\n\n"
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, scope: Scope) -> Response:
     known = ApiError.of(error)
-    response = json_response(known.body(), known.status)
+    response = json_response(known.body(route_path(scope)), known.status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
     return response

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from soar.runtime.checks import choice, integer, real, several
+from soar.runtime.checks import integer, real, several
 from soar.runtime.errors import SoarError
 from soar.runtime.options import Options, option
-from soar.runtime.server.tool_parser import STYLES
 
 KEY_VARIABLES = "SOAR_API_KEY", "VLLM_API_KEY"
 
@@ -61,11 +60,6 @@ class ServerOptions(Options):
     )
     shutdown_timeout: float = option(
         30.0, "The seconds that running requests get after SIGTERM. Those that outlast it get a 503.", real(0)
-    )
-    tool_call_parser: str | None = option(
-        None,
-        f"The style of tool calls: {' or '.join(STYLES)}. By default, the one that the chat template shows.",
-        lambda _, style: choice("--tool-call-parser", style, tuple(STYLES)),
     )
     enable_auto_tool_choice: bool = option(False, "Accepted for vLLM's command lines. Tools are always on.")
 

@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, BeforeValidator, Field, Strict, ValidationError
 
 from soar.runtime.artifact.state import MAX_LOGPROBS
+from soar.runtime.chat.tools import Toolbox
 from soar.runtime.checks import check_number
+from soar.runtime.errors import SoarError
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.structured_outputs import KINDS, StructuredOutputsParams
 from soar.runtime.server.bodies import read_object
@@ -55,8 +57,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_whitespace_pattern": (),
     "structural_tag": (),
     "logprob_token_ids": ([],),
-    "thinking_token_budget": (-1,),
-    "include_reasoning": (True,),
     "priority": (0,),
     "repetition_detection": ({},),
     "watermarking": (False,),
@@ -81,7 +81,11 @@ class ApiRequest(BaseModel):
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
-        given = {key: value for key, value in read_object(raw).items() if value is not None}
+        return cls.from_fields(read_object(raw))
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        given = {key: value for key, value in fields.items() if value is not None}
         for name, harmless in cls.unsupported.items():
             if name in given and given[name] not in harmless:
                 raise ApiError(400, f"SOAR does not support {name}. Leave it out.", name, "unsupported_parameter")
@@ -114,6 +118,7 @@ class GenerationRequest(ApiRequest):
     logit_bias: dict[str, Any] | None = None
     stop: str | Stops | None = Field(None, description="Strings, which may spell special tokens, or token ids.")
     stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    thinking_token_budget: int | None = Field(None, description="The most tokens of reasoning. -1 sets no limit.")
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -164,7 +169,7 @@ class GenerationRequest(ApiRequest):
         given = {key: value for key, value in self.structured_outputs.items() if value not in (None, False)}
         if (formatted := _read_format(self.response_format)) and given.keys() & KINDS:
             raise ApiError(400, "response_format and structured_outputs both constrain the reply.", "response_format")
-        return StructuredOutputsParams(**given, **formatted) if given or formatted else None
+        return StructuredOutputsParams(**given | formatted) if given or formatted else None
 
     def _stops(self) -> dict[str, Any]:
         stops = self.stop if isinstance(self.stop, list) else [self.stop]
@@ -186,7 +191,11 @@ class GenerationRequest(ApiRequest):
 class CompletionRequest(GenerationRequest):
     """The body of /v1/completions."""
 
-    unsupported: ClassVar = UNSUPPORTED | {"tools": ([],), "tool_choice": ("none", "auto")}
+    unsupported: ClassVar = UNSUPPORTED | {
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "include_reasoning": (True,),
+    }
 
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] = Field(examples=["A compiler is"])
     echo: bool = False
@@ -220,51 +229,38 @@ class TemplatedRequest(ApiRequest):
     add_generation_prompt: bool | None = Field(None, description="By default, unless continue_final_message is set.")
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = Field(None, description="none turns reasoning off.", examples=["low"])
     tools: GivenTools = []
     tool_choice: str | dict[str, Any] = Field(
-        "auto", description="auto, none, required or one tool.", examples=["auto"]
+        "auto", description="auto, none, required, one tool or allowed_tools.", examples=["auto"]
     )
+    parallel_tool_calls: bool = True
 
     def model_post_init(self, context: Any) -> None:
-        for index, tool in enumerate(self.tools):
-            _check_tool(tool, f"tools[{index}]")
-        if len(self.tool_names) < len(self.tools):
+        names = {_checked_name(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)}
+        if len(names) < len(self.tools):
             raise ApiError(400, "Two of the tools have the same name.", "tools")
-        if self.must_call_tools and not self.callable_tools:
-            choices = '"auto", "none", "required" with some tools, or {"type": "function", "function": {"name": "..."}}'
-            raise ApiError(400, f"tool_choice must be {choices} with the name of one of the tools.", "tool_choice")
 
     @property
     def must_call_tools(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
-
-    @property
-    def callable_tools(self) -> list[dict[str, Any]]:
-        """The `function` of each tool that `tool_choice` allows."""
-        functions = [tool["function"] for tool in self.tools]
-        match self.tool_choice:
-            case "auto" | "required":
-                return functions
-            case {"function": {"name": name}}:
-                return [function for function in functions if function["name"] == name]
-        return []
-
-    @property
-    def tool_names(self) -> set[str]:
-        return {tool["function"]["name"] for tool in self.tools}
+        try:
+            return Toolbox.read(self.tools, self.tool_choice, self.parallel_tool_calls).must_call
+        except SoarError as error:
+            raise ApiError(400, str(error), "tool_choice") from None
 
     def template_options(self) -> dict[str, Any]:
-        variables = dict(self.chat_template_kwargs)
-        opens = self.add_generation_prompt
-        if taken := variables.keys() & {"chat_template", "tools"}:
+        """Returns the keywords of `LLM.render_chat`."""
+        if taken := self.chat_template_kwargs.keys() & {"chat_template", "tools"}:
             raise ApiError(400, f"SOAR does not support {min(taken)} in chat_template_kwargs.", "chat_template_kwargs")
-        if self.reasoning_effort:
-            variables.setdefault("reasoning_effort", self.reasoning_effort)
+        opens = self.add_generation_prompt
         return {
-            "add_generation_prompt": not self.continue_final_message if opens is None else opens,
             "continue_final_message": self.continue_final_message,
-            "chat_template_kwargs": variables,
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "reasoning_effort": self.reasoning_effort,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "add_generation_prompt": not self.continue_final_message if opens is None else opens,
+            "tools": self.tools or None,
         }
 
 
@@ -276,12 +272,14 @@ class ChatRequest(TemplatedRequest, GenerationRequest):
     messages: GivenMessages
     logprobs: bool = False
     top_logprobs: int = 0
-    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
     return_prompt_text: bool = False
 
     def _translate(self, settings: dict[str, Any]) -> dict[str, Any]:
         if check_number("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS, whole=True) and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.structured_outputs and self.must_call_tools:
+            raise ApiError(400, "tool_choice and structured_outputs both constrain the reply.", "structured_outputs")
         settings.setdefault("max_tokens", None)
         return settings | {"logprobs": self.top_logprobs if self.logprobs else None}
 
@@ -309,10 +307,10 @@ class DetokenizeRequest(ApiRequest):
 def _read_format(given: dict[str, Any]) -> dict[str, Any]:
     """Returns a `response_format` as arguments of `StructuredOutputsParams`."""
     match given:
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return {"json": schema}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}:
+            return {"json": schema, "strict": bool(rest.get("strict"))}
         case {"type": "json_schema" | "json_object", "schema": dict(schema)}:  # as llama.cpp's clients write it
-            return {"json": schema}
+            return {"json": schema, "strict": bool(given.get("strict"))}
         case {"type": "json_object"}:
             return {"json_object": True}
         case _ if not given or given.get("type") == "text":
@@ -321,16 +319,18 @@ def _read_format(given: dict[str, Any]) -> dict[str, Any]:
     raise ApiError(400, f"response_format must have the type text or json_object, or be {example}.", "response_format")
 
 
-def _check_tool(tool: dict[str, Any], where: str) -> None:
+def _checked_name(tool: dict[str, Any], where: str) -> str:
     """Checks a tool's shape by hand, since a pydantic model would reorder the keys that the template prints."""
-    function = tool.get("function")
-    if tool.get("type", "function") != "function" or not isinstance(function, dict):
+    kind = tool.get("type", "function")
+    function = tool.get(kind) if kind in ("function", "custom") else None
+    if not isinstance(function, dict):
         raise ApiError(400, f'{where} must be like {{"type": "function", "function": {{"name": "..."}}}}.', "tools")
     if not isinstance(function.get("name"), str) or not function["name"]:
-        raise ApiError(400, f"{where}.function needs a name.", "tools")
-    for key, kind, words in ("description", str, "a string"), ("parameters", dict, "a JSON schema, as an object"):
-        if not isinstance(function.get(key), kind | None):
-            raise ApiError(400, f"{where}.function.{key} must be {words}.", "tools")
+        raise ApiError(400, f"{where}.{kind} needs a name.", "tools")
+    for key, allowed, words in ("description", str, "a string"), ("parameters", dict, "a JSON schema, as an object"):
+        if not isinstance(function.get(key), allowed | None):
+            raise ApiError(400, f"{where}.{kind}.{key} must be {words}.", "tools")
+    return function["name"]
 
 
 def _first_fault(error: ValidationError) -> ApiError:

@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from soar.runtime.server.app import guard
 from soar.runtime.server.bodies import BodyReceiver, disconnect
-from soar.runtime.server.errors import ApiError, error_events
+from soar.runtime.server.errors import ApiError, route_path
 from soar.runtime.server.lanes import LARGE_BODY_BYTES
 from soar.runtime.server.metrics import CONTENT_TYPE, by_replica
 from soar.runtime.server.options import ServerOptions
@@ -73,7 +73,7 @@ class Relay:
         backlog = self._start(await self._read(scope, receive))
         watcher = asyncio.create_task(self._drop_on_disconnect(backlog, receive))
         try:
-            await self._deliver(backlog, send)
+            await self._deliver(backlog, send, route_path(scope))
         finally:
             watcher.cancel()
             self._drop(backlog, ApiError(408, HAS_LEFT))
@@ -135,7 +135,7 @@ class Relay:
             limit = f"The server holds {self._max_unread} bytes of replies that their clients have yet to read."
             self._drop(slowest, ApiError(429, f"{limit} Read faster."))
 
-    async def _deliver(self, backlog: _Backlog, send: Send) -> None:
+    async def _deliver(self, backlog: _Backlog, send: Send, path: str) -> None:
         fetcher = self._fetchers[backlog]
         start = last = None
         while backlog.messages or not (backlog.error or fetcher.done()):
@@ -155,7 +155,7 @@ class Relay:
         if _is_stream(start) and (last is start or last.get("more_body")):
             # The blank line ends an event that was cut between two pieces.
             cut = b"" if last.get("body", b"\n\n").endswith(b"\n\n") else b"\n\n"
-            await send({"type": "http.response.body", "body": cut + error_events(backlog.error).encode()})
+            await send({"type": "http.response.body", "body": cut + backlog.error.events(path).encode()})
 
     async def _drop_on_disconnect(self, backlog: _Backlog, receive: Receive) -> None:
         await disconnect(receive)

@@ -3,9 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,25 +14,28 @@ from starlette.responses import Response
 
 from soar.runtime.async_llm import AsyncLLM
 from soar.runtime.engine.request import Request
+from soar.runtime.engine.sequence import ReplyPlan
 from soar.runtime.errors import TooManyTokensError
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.server import protocol
 from soar.runtime.server.admission import Admission
 from soar.runtime.server.bodies import BodyReceiver
+from soar.runtime.server.choices import ChatReply, CompletionReply
+from soar.runtime.server.delivery import GenerationResponse
 from soar.runtime.server.errors import ApiError, json_response
 from soar.runtime.server.lanes import Lanes
+from soar.runtime.server.messages.request import CountTokensRequest, MessagesRequest
 from soar.runtime.server.metrics import CONTENT_TYPE, Metrics
 from soar.runtime.server.options import MIN_TOKENIZED, ServerOptions
-from soar.runtime.server.replies import ChatReply, CompletionReply, Reply, ToolReply
-from soar.runtime.server.responses import GenerationResponse
-from soar.runtime.server.tools import ToolSupport
-from soar.runtime.text.chat_template import RENDER_SECONDS, RenderedChat, SlowTemplateError, time_for_templates
+from soar.runtime.server.reply import Reply
+from soar.runtime.server.responses.request import ResponsesRequest
+from soar.runtime.server.translation import MakeReply, TranslatedRequest
+from soar.runtime.text.chat_template import RENDER_SECONDS, SlowTemplateError, time_for_templates
 
 QUICK_RENDER_SECONDS = 0.25  # a chat that needs longer starts again in the slow lane
 TENANT = "soar.tenant"  # in a request's scope: the number of its API key, if the server has any
 
 Asked = TypeVar("Asked", bound=protocol.ApiRequest)
-Generated = TypeVar("Generated", bound=protocol.GenerationRequest)
 T = TypeVar("T")
 
 
@@ -44,6 +46,7 @@ class _PreparedRequest(NamedTuple):
     params: SamplingParams
     nbytes: int  # what it holds from the start
     make_reply: Callable[[list[Request]], Reply[Any]]
+    plan: ReplyPlan | None = None
 
 
 class Routes:
@@ -54,7 +57,6 @@ class Routes:
         self._name = options.served_model_name
         self._created = int(time.time())
         self._tokenizer, self._context = self._llm.engine.tokenizer, self._llm.engine.max_length
-        self._tools = ToolSupport(self._tokenizer, options.tool_call_parser)
         self._admission = Admission(options, self._llm.engine.backend.layout.max_seqs, self._context)
         self.bodies, self.lanes = BodyReceiver(options), Lanes()
 
@@ -83,6 +85,19 @@ class Routes:
     async def completions(self, request: HttpRequest) -> Response:
         """Continues one prompt or several, each a text or a list of token ids."""
         return await self._generate(request, protocol.CompletionRequest, self._prepare_completion)
+
+    async def responses(self, request: HttpRequest) -> Response:
+        """Replies to a conversation in OpenAI's Responses API. Nothing is stored."""
+        return await self._generate(request, ResponsesRequest, self._prepare_translated)
+
+    async def messages(self, request: HttpRequest) -> Response:
+        """Replies to a conversation in Anthropic's Messages API."""
+        return await self._generate(request, MessagesRequest, self._prepare_translated)
+
+    async def count_tokens(self, request: HttpRequest) -> Response:
+        """Counts the prompt of a conversation in Anthropic's Messages API."""
+        async with self._receive(request) as raw:
+            return await self._read(request, raw, CountTokensRequest, self._count_tokens)
 
     async def tokenize(self, request: HttpRequest) -> Response:
         """Gives the token ids of a prompt or a conversation."""
@@ -118,9 +133,9 @@ class Routes:
         return await self.lanes.slow.run(len(raw), partial(work, RENDER_SECONDS))
 
     async def _generate(
-        self, request: HttpRequest, kind: type[Generated], prepare: Callable[[Generated, str | None], _PreparedRequest]
+        self, request: HttpRequest, kind: type[Asked], prepare: Callable[[Asked, str | None], _PreparedRequest]
     ) -> Response:
-        def finish_unless_constrained(body: Generated, salt: str | None) -> tuple[_PreparedRequest, Reply[Any] | None]:
+        def finish_unless_constrained(body: Asked, salt: str | None) -> tuple[_PreparedRequest, Reply[Any] | None]:
             prepared = prepare(body, salt)
             return prepared, None if prepared.params.structured_outputs else self._make_reply(prepared)
 
@@ -139,20 +154,22 @@ class Routes:
         return self._make_reply(prepared) if self._llm.engine.grammars().is_quick(constraint) else None
 
     def _make_reply(self, prepared: _PreparedRequest) -> Reply[Any]:
-        return prepared.make_reply([self._llm.make_request(each, prepared.params) for each in prepared.prompts])
+        requests = [self._llm.make_request(each, prepared.params, prepared.plan) for each in prepared.prompts]
+        return prepared.make_reply(requests)
 
-    def _prepare_chat(self, body: protocol.ChatRequest, salt: str | None) -> _PreparedRequest:
+    def _prepare_chat(
+        self, body: protocol.ChatRequest, salt: str | None, make_reply: MakeReply = ChatReply
+    ) -> _PreparedRequest:
         params = body.sampling_params(self._llm.generation_defaults)
         self._admission.check_choices(params.n)
-        chat = self._render(body, body.messages)
+        chat = self._llm.render_chat(body.messages, **body.template_options())
         prompts = [self._llm.encode_chat(chat, self._context, salt)]
-        params = replace(params, structured_outputs=self._tools.constraint(body, params.structured_outputs))
-        about = body.settings(), self._name, self._tokenizer
-        make_reply: Callable[[list[Request]], ChatReply] = partial(ChatReply, *about)
-        if body.callable_tools:
-            parser = self._tools.parser(body, chat, is_constrained=params.structured_outputs is not None)
-            make_reply = partial(ToolReply, *about, parser=parser)
-        return _PreparedRequest(prompts, *self._admission.fit(body, prompts, params), make_reply)
+        params, plan = self._llm.plan_reply(chat, params)
+        reply = partial(make_reply, body.settings(), self._name, self._tokenizer)
+        return _PreparedRequest(prompts, *self._admission.fit(body, prompts, params), reply, plan)
+
+    def _prepare_translated(self, body: TranslatedRequest, salt: str | None) -> _PreparedRequest:
+        return self._prepare_chat(body.as_chat(), salt, body.reply_maker())
 
     def _prepare_completion(self, body: protocol.CompletionRequest, salt: str | None) -> _PreparedRequest:
         params = body.sampling_params(self._llm.generation_defaults)
@@ -162,28 +179,38 @@ class Routes:
         make_reply = partial(CompletionReply, body.settings(), self._name, self._tokenizer)
         return _PreparedRequest(prompts, *self._admission.fit(body, prompts, params), make_reply)
 
-    def _render(self, body: protocol.TemplatedRequest, messages: list[dict[str, Any]]) -> RenderedChat:
-        messages = self._tools.with_calls_shown(messages)
-        tools = self._tools.for_template(body, messages)
-        return self._llm.render_chat(messages, tools=tools, **body.template_options())
-
     def _encode(self, prompt: str | list[int], add_special_tokens: bool, limit: int) -> dict[str, Any]:
         ids = self._llm.get_tokenizer().encode(prompt, add_special_tokens, limit) if isinstance(prompt, str) else prompt
         if len(ids) > limit:
             raise TooManyTokensError(len(ids), limit)
         return {"prompt": prompt if isinstance(prompt, str) else None, "prompt_token_ids": ids}
 
-    def _tokenize(self, body: protocol.TokenizeRequest, salt: str | None) -> Response:
+    def _chat_ids(self, body: protocol.TemplatedRequest, messages: list[dict[str, Any]], salt: str | None) -> list[int]:
+        chat = self._llm.render_chat(messages, **body.template_options())
+        with self._counting() as limit:
+            return self._llm.encode_chat(chat, limit, salt)["prompt_token_ids"]
+
+    @contextmanager
+    def _counting(self) -> Iterator[int]:
+        """Yields the limit on a text that is only tokenised."""
         limit = max(2 * self._context, MIN_TOKENIZED)
         try:
-            if body.prompt is not None and body.messages is None and not body.tools:
-                ids = self._encode(body.prompt, body.add_special_tokens, limit)["prompt_token_ids"]
-            elif body.messages is not None and body.prompt is None:
-                ids = self._llm.encode_chat(self._render(body, body.messages), limit, salt)["prompt_token_ids"]
-            else:
-                raise ApiError(400, "Give either a prompt, or messages and any tools.")
+            yield limit
         except TooManyTokensError:
-            raise ApiError(400, f"/tokenize takes at most {limit} tokens. Send the text in pieces.") from None
+            raise ApiError(400, f"This route takes at most {limit} tokens. Send the text in pieces.") from None
+
+    def _count_tokens(self, body: CountTokensRequest, salt: str | None) -> Response:
+        chat = body.as_chat()
+        return json_response({"input_tokens": len(self._chat_ids(chat, chat.messages, salt))})
+
+    def _tokenize(self, body: protocol.TokenizeRequest, salt: str | None) -> Response:
+        if body.prompt is not None and body.messages is None and not body.tools:
+            with self._counting() as limit:
+                ids = self._encode(body.prompt, body.add_special_tokens, limit)["prompt_token_ids"]
+        elif body.messages is not None and body.prompt is None:
+            ids = self._chat_ids(body, body.messages, salt)
+        else:
+            raise ApiError(400, "Give either a prompt, or messages and any tools.")
         names = list(map(self._llm.get_tokenizer().backend.id_to_token, ids)) if body.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": self._context, "tokens": ids, "token_strs": names})
 

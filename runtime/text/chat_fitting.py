@@ -4,6 +4,7 @@ Templates silently skip roles and forms that their authors did not expect. So a 
 each of its texts. If a tag is missing, or the template fails, the chat is recast in forms that say the same.
 """
 
+import hashlib
 import json
 import re
 import secrets
@@ -188,5 +189,20 @@ def _content_as_parts(chat: Messages) -> Messages:
     return [message | {"content": [{"type": "text", "text": text_of(message["content"])}]} for message in chat]
 
 
-RECASTS = _join_parts, _merge_system_messages, _one_call_a_message, _text_apart_from_calls
+def _short_call_ids(chat: Messages) -> Messages:
+    """Gives each id nine letters and digits, on which Mistral's templates insist."""
+
+    def short(owner: dict[str, Any], key: str) -> dict[str, Any]:
+        digest = hashlib.sha256(ascii(owner.get(key)).encode()).hexdigest()
+        return owner | {key: digest[:9]} if key in owner and len(str(owner[key])) != 9 else owner
+
+    return [
+        each | {"tool_calls": [short(call, "id") for call in each["tool_calls"]]}
+        if "tool_calls" in each
+        else short(each, "tool_call_id")
+        for each in chat
+    ]
+
+
+RECASTS = _join_parts, _merge_system_messages, _one_call_a_message, _text_apart_from_calls, _short_call_ids
 LAST_RESORTS = _arguments_as_json, _content_as_parts  # most templates fail on these, so another error proves nothing

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from typing import Any
 
 from soar.runtime.errors import SoarError
@@ -18,6 +19,13 @@ MEDIA_TYPE = re.compile(r"(input_)?(image|audio|video)(_url|_embeds|_pil)?")  # 
 MEDIA_FIELDS = ("audio", "images")  # of a message, in OpenAI's and Ollama's APIs
 ONLY_TEXT = "SOAR takes only text, even for a multimodal model."
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
+CUSTOM_ARGUMENT = "input"  # a template sees a custom tool as a function with this one argument
+THOUGHT_KEYS = {
+    "thinking": "thinking",
+    "reasoning": "text",
+    "reasoning_text": "text",
+    "redacted_thinking": "",
+}  # by type
 
 
 def read_messages(messages: Any) -> Messages:
@@ -27,6 +35,11 @@ def read_messages(messages: Any) -> Messages:
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
+def check_tools(tools: Any) -> None:
+    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(each, dict) for each in tools)):
+        raise SoarError("tools must be a list of JSON schemas, one object a tool.")
+
+
 def _read_message(message: Any, where: str) -> dict[str, Any]:
     """Returns a checked copy, without null fields, and with the reasoning under the names that templates use."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -34,7 +47,8 @@ def _read_message(message: Any, where: str) -> dict[str, Any]:
     fields = {key: value for key, value in message.items() if value is not None}
     if fields["role"] == "function":  # OpenAI's older word
         fields["role"] = "tool"
-    if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields]:
+    thoughts = _take_thoughts(fields)
+    if reasoning := [fields[key] for key in REASONING_FIELDS if key in fields] + thoughts:
         fields["reasoning_content"] = next(filter(None, reasoning), "")
         fields["thinking"] = fields.get("thinking") or fields["reasoning_content"]
     if media := [key for key in MEDIA_FIELDS if fields.get(key, []) != []]:
@@ -54,6 +68,27 @@ def _read_message(message: Any, where: str) -> dict[str, Any]:
     if isinstance(refusal, str) and refusal:
         content = f"{text_of(content)}\n{refusal}" if content else refusal
     return fields | {"content": content}
+
+
+def _take_thoughts(fields: dict[str, Any]) -> list[str]:
+    """Takes the reasoning out of an assistant's parts. Returns it as one text, or as none if there was no such part."""
+    parts = fields.get("content")
+    if fields["role"] != "assistant" or not isinstance(parts, list | tuple):
+        return []
+    thoughts, fields["content"] = list(filter(_is_thought, parts)), list(filterfalse(_is_thought, parts))
+    texts = (_thought_text(part.get(THOUGHT_KEYS[part["type"]])) for part in thoughts)
+    return ["\n\n".join(filter(None, texts))] if thoughts else []
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, Mapping) and str(part.get("type")) in THOUGHT_KEYS
+
+
+def _thought_text(given: Any) -> str:
+    """Returns the text of a thinking part, which in Mistral's API holds parts of its own."""
+    if isinstance(given, list | tuple):
+        return "".join(_read_part(part, "A thinking part")["text"] for part in given)
+    return _read_part({"text": given}, "A thinking part")["text"]
 
 
 def _read_content(content: Any, role: str, where: str) -> str | list[dict[str, Any]]:
@@ -95,6 +130,10 @@ def text_of(content: str | list[dict[str, Any]]) -> str:
 
 def _read_call(call: Any, where: str) -> dict[str, Any]:
     """Returns a checked tool call. The API gives its arguments as a string of JSON, and templates expect the object."""
+    match call:
+        case {"custom": {"name": name, **custom}}:
+            arguments = {CUSTOM_ARGUMENT: custom.get("input") or ""}
+            call = {"id": call.get("id"), "function": {"name": name, "arguments": arguments}}
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise SoarError(f'{where} must be like {{"function": {{"name": "...", "arguments": "{{}}"}}}}.')

@@ -17,7 +17,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.text.chat_messages import SYSTEM_ROLES, Messages
 
 # What models write within a reply. It comes back in the assistant's messages, and system prompts teach it.
-REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>")
+REPLY_MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<|tool_call|>")
 TRUSTED_ROLES = ("assistant", *SYSTEM_ROLES)
 MAX_QUOTES = 100_000  # in one chat, since each takes 25 characters
 

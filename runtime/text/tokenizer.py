@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from soar.runtime.errors import SoarError, TooManyTokensError
-from soar.runtime.text.chat_messages import read_messages
+from soar.runtime.text.chat_messages import check_tools, read_messages
 from soar.runtime.text.control_tokens import SECRET, ControlTokens, unquote
 
 if TYPE_CHECKING:
@@ -131,13 +131,21 @@ class Tokenizer:
                 "This model has no chat template. Send a plain prompt, use the model's instruct version, "
                 "or put a chat_template.jinja in its folder and compile again."
             )
-        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)):
-            raise SoarError("tools must be a list of JSON schemas, one object a tool.")
+        check_tools(tools)
         if name is None:
             name = "tool_use" if tools is not None and "tool_use" in self._templates else "default"
         if not isinstance(name, str) or name not in self._templates:
             raise SoarError(f"chat_template must name one of this model's templates: {', '.join(self._templates)}.")
         return self._templates[name]
+
+    @property
+    def template_sources(self) -> str:
+        return "".join(self._settings.get("chat_templates", {}).values())
+
+    @property
+    def response_template(self) -> Mapping[str, Any] | None:
+        """The checkpoint's own statement of how its replies are written."""
+        return self._settings.get("response_template")
 
     @property
     def template_variables(self) -> dict[str, Any]:

@@ -73,7 +73,8 @@ def _only_decodes(sequence: Sequence, cache: CacheManager) -> bool:
     last = sequence.device_length - 1
     # The device takes a new page for a token that begins one, so it must not have that page already.
     has_spare_page = last % PAGE_TOKENS == 0 and cache.has_any_room(sequence.allocation, last)
-    return sequence.prompt_length <= last == sequence.computed and not (sequence.matcher or has_spare_page)
+    needs_masks = sequence.matcher or sequence.first_forced < sequence.max_length
+    return sequence.prompt_length <= last == sequence.computed and not (needs_masks or has_spare_page)
 
 
 class LoopRun:

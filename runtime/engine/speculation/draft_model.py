@@ -92,7 +92,8 @@ class DraftModel:
 
 
 def _imitate(target: Sequence) -> Sequence:
-    params = replace(target.params, logprobs=None, prompt_logprobs=None, structured_outputs=None)
+    unmasked = replace(target.params, structured_outputs=None, thinking_token_budget=None)
+    params = replace(unmasked, logprobs=None, prompt_logprobs=None)
     prompt = target.tokens[: target.prompt_length]
     same = target.max_length, target.stop_tokens, target.seed, target.choice
     return Sequence(prompt, params, *same, salt=target.allocation.salt, state_index=target.state_index)

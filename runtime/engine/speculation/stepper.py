@@ -65,7 +65,8 @@ class SpeculativeStepper(Stepper):
         chunks = []
         for sequence, guess in guesses.items():
             first = sequence.computed
-            stop = scheduler.cache.reserve(sequence.allocation, min(first + len(guess), sequence.max_length - 1))
+            last = max(sequence.first_forced - 1, first)  # whether a token is forced depends on all those before it
+            stop = scheduler.cache.reserve(sequence.allocation, min(first + len(guess), last))
             if draft := guess[: stop - first]:
                 self._drafts[sequence] = draft
                 queue.builder.write_tokens(sequence, first, draft)

@@ -22,7 +22,7 @@ from soar.runtime.options import LLMOptions
 from soar.runtime.server import process
 from soar.runtime.server.app import build_app
 from soar.runtime.server.options import ServerOptions
-from soar.runtime.server.replies import CompletionReply
+from soar.runtime.server.choices import CompletionReply
 from soar.runtime.server.routes import Routes
 from soar.tools.bench.load import LoadResult, benchmark, draw_lengths
 from soar.tools.bench.options import LoadOptions

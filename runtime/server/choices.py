@@ -1,36 +1,32 @@
-"""Writes what the engine generates as the API's JSON: whole, or as server-sent events."""
+"""The replies of OpenAI's two completions APIs, which are lists of choices."""
 
 import time
 import uuid
-from copy import deepcopy
+from collections import defaultdict
+from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 from soar.runtime.async_llm import Choice, Updates
 from soar.runtime.engine.request import Request
-from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
-from soar.runtime.server.errors import ApiError, to_json
+from soar.runtime.reading.events import Arguments, Call, CallEnd, CallStart, Content, Reasoning
+from soar.runtime.server.errors import CHAT_PATH, ApiError, to_json
 from soar.runtime.server.logprobs import LogprobWriter
-from soar.runtime.server.protocol import ChatRequest, CompletionRequest, GenerationRequest
-from soar.runtime.server.tool_parser import ToolCall, ToolParser
+from soar.runtime.server.protocol import ChatRequest, CompletionRequest
+from soar.runtime.server.reply import Asked, Reply
 from soar.runtime.text.tokenizer import Tokenizer
 
-Asked = TypeVar("Asked", bound=GenerationRequest)
 
-
-class Reply(Generic[Asked]):
-    """Writes the response to one API request. A subclass gives the shape of a choice on its route."""
+class ChoicesReply(Reply[Asked]):
+    """A reply with choices. A subclass gives the shape of a choice on its route."""
 
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
-    PLAIN_CHOICE: ClassVar[str]  # what `_choice` gives in the middle of a stream, for an index and a text
 
     def __init__(self, body: Asked, model: str, tokenizer: Tokenizer | None, requests: list[Request]) -> None:
-        self.body, self.requests, self._tokenizer = body, requests, tokenizer
-        params = requests[0].sequences[0].params
-        self.has_logprobs = params.logprobs is not None or params.prompt_logprobs is not None
+        super().__init__(body, model, tokenizer, requests)
         self._logprobs = LogprobWriter(tokenizer, body.return_tokens_as_token_ids, body.skip_special_tokens)
         self._head = {
             "id": f"{self.ID_PREFIX}-{body.request_id or uuid.uuid4().hex}",
@@ -41,12 +37,6 @@ class Reply(Generic[Asked]):
         self._opening = f'data: {to_json(self._head)[:-1]},"choices":['
         self._is_plain = not self.has_logprobs and not body.return_token_ids
         self._counts_always = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
-        self._prompt_tokens = sum(request.sequences[0].prompt_length for request in requests)
-        self._generated = 0
-        self._begun: set[int] = set()
-
-    def has_begun(self, choice: Choice) -> bool:
-        return choice.index in self._begun
 
     def whole(self, updates: Updates) -> list[bytes]:
         """Returns the JSON in pieces: one dump would hold the GIL throughout, and joining would double the memory."""
@@ -59,10 +49,10 @@ class Reply(Generic[Asked]):
         """Returns an event for each choice that has grown. It runs for every token, so the usual one is one format."""
         events = ""
         for choice, delta in updates:
-            rest = {} if self._begun else self._beside_choices()
-            if self._is_plain and not delta.finish_reason and choice.index in self._begun:
-                self._generated += len(delta.token_ids)
-                written = self.PLAIN_CHOICE % (choice.index, encode_basestring_ascii(delta.text))
+            rest = {} if self._reasoning else self._beside_choices()
+            is_midway = self._is_plain and not delta.finish_reason and self.has_begun(choice)
+            if is_midway and (written := self._plain_choice(choice.index, delta)):
+                self._count(choice, delta)
             else:
                 written = to_json(self._checked_choice(choice, delta))
             if self._counts_always:
@@ -75,14 +65,13 @@ class Reply(Generic[Asked]):
         usage = f'{self._opening}],"usage":{to_json(self._usage())}}}\n\n'
         return f"{usage if self.body.stream_options.include_usage else ''}data: [DONE]\n\n"
 
+    def error_events(self, error: ApiError) -> str:
+        return error.events(CHAT_PATH)
+
     def _checked_choice(self, choice: Choice, delta: CompletionOutput) -> dict[str, Any]:
-        if delta.finish_reason == "error":
-            failure = choice.sequence.failure
-            raise ApiError(400 if isinstance(failure, SoarError) else 500, str(failure))
-        is_first = choice.index not in self._begun
-        self._begun.add(choice.index)
+        is_first = not self.has_begun(choice)
+        self._count(choice, delta)
         written = {"index": choice.index, **self._choice(choice, delta, is_first), "finish_reason": delta.finish_reason}
-        self._generated += len(delta.token_ids)
         if delta.finish_reason:
             written["stop_reason"] = delta.stop_reason
         if self.body.return_token_ids:
@@ -90,12 +79,12 @@ class Reply(Generic[Asked]):
         return written
 
     def _usage(self) -> dict[str, Any]:
-        cached = sum(request.sequences[0].cached_tokens or 0 for request in self.requests)
+        usage = self.usage
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": cached},
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.generated,
+            "total_tokens": usage.prompt + usage.generated,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
         }
 
     def _about_prompt(self, request: Request) -> dict[str, Any]:
@@ -111,12 +100,15 @@ class Reply(Generic[Asked]):
     def _choice(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> dict[str, Any]:
         raise NotImplementedError
 
+    def _plain_choice(self, index: int, delta: CompletionOutput) -> str | None:
+        """Returns the JSON of `_choice` for the middle of a stream, where it is only text."""
+        raise NotImplementedError
 
-class CompletionReply(Reply[CompletionRequest]):
+
+class CompletionReply(ChoicesReply[CompletionRequest]):
     """The response of /v1/completions."""
 
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
-    PLAIN_CHOICE = '{"index":%d,"text":%s,"logprobs":null,"finish_reason":null}'
 
     def __init__(
         self, body: CompletionRequest, model: str, tokenizer: Tokenizer | None, requests: list[Request]
@@ -124,6 +116,14 @@ class CompletionReply(Reply[CompletionRequest]):
         super().__init__(body, model, tokenizer, requests)
         self._echoes = {request.id: self._prompt_text(request) if body.echo else "" for request in requests}
         self._offsets: dict[int, int] = {}  # of each choice's next token in its text
+
+    def _count(self, choice: Choice, delta: CompletionOutput) -> None:
+        if self.body.only_echoes and delta.finish_reason != "error":
+            delta.text, delta.token_ids, delta.finish_reason, delta.stop_reason = "", [], "length", None
+        super()._count(choice, delta)
+
+    def _plain_choice(self, index: int, delta: CompletionOutput) -> str:
+        return f'{{"index":{index},"text":{encode_basestring_ascii(delta.text)},"logprobs":null,"finish_reason":null}}'
 
     def _prompt_text(self, request: Request) -> str:
         if request.prompt is None and self._tokenizer:
@@ -134,8 +134,6 @@ class CompletionReply(Reply[CompletionRequest]):
         request = choice.request
         logprobs = None
         echo = self._echoes[request.id] if is_first else ""
-        if self.body.only_echoes:
-            delta.text, delta.token_ids, delta.finish_reason, delta.stop_reason = "", [], "length", None
         if delta.logprobs is not None:
             offset, positions = self._offsets.get(choice.index, len(echo)), delta.logprobs[: len(delta.token_ids)]
             logprobs, self._offsets[choice.index] = self._logprobs.for_completion(delta.token_ids, positions, offset)
@@ -146,57 +144,85 @@ class CompletionReply(Reply[CompletionRequest]):
         return {"text": echo + delta.text, "logprobs": logprobs} | (self._about_prompt(request) if is_first else {})
 
 
-class ChatReply(Reply[ChatRequest]):
+@dataclass
+class _StreamedCalls:
+    """The calls that one choice has sent."""
+
+    started: int = 0
+    is_custom: bool = False  # the latest
+    has_whole: bool = False
+
+
+class ChatReply(ChoicesReply[ChatRequest]):
     """The response of /v1/chat/completions."""
 
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    PLAIN_CHOICE = '{"index":%d,"delta":{"content":%s},"logprobs":null,"finish_reason":null}'
+
+    def __init__(self, body: ChatRequest, model: str, tokenizer: Tokenizer | None, requests: list[Request]) -> None:
+        super().__init__(body, model, tokenizer, requests)
+        self._calls: defaultdict[int, _StreamedCalls] = defaultdict(_StreamedCalls)
+        # A reply of nothing but calls has null content, and so must what a client adds up from its stream.
+        reader = requests[0].sequences[0].reader
+        self._no_content = None if reader and reader.setting.template.calls else ""
+
+    def _usage(self) -> dict[str, Any]:
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self.usage.reasoning}}
 
     def _beside_choices(self) -> dict[str, Any]:
         text = {"prompt_text": self.requests[0].prompt} if self.body.return_prompt_text else {}
         return self._about_prompt(self.requests[0]) | text
 
+    def _plain_choice(self, index: int, delta: CompletionOutput) -> str | None:
+        match delta.events:
+            case [Content(text)]:
+                fields = f'"content":{encode_basestring_ascii(text)}'
+            case [Reasoning(text)] if self.body.include_reasoning:
+                content = "null" if self._no_content is None else '""'
+                fields = f'"content":{content},"reasoning":{encode_basestring_ascii(text)}'
+            case _:
+                return None
+        return f'{{"index":{index},"delta":{{{fields}}},"logprobs":null,"finish_reason":null}}'
+
     def _choice(self, choice: Choice, delta: CompletionOutput, is_first: bool) -> dict[str, Any]:
         """Sends the role with the first token, since benchmarks take the first event for that token."""
-        message = ({"role": "assistant"} if is_first else {}) | self._message(choice, delta)
+        message = {"role": "assistant"} if is_first else {}
+        message |= self._delta(self._calls[choice.index], delta) if self.body.stream else self._message(delta)
         logprobs = None
         if delta.logprobs is not None:
             logprobs = self._logprobs.for_chat(delta.token_ids, delta.logprobs, self.body.top_logprobs)
         return {"delta" if self.body.stream else "message": message, "logprobs": logprobs}
 
-    def _message(self, choice: Choice, delta: CompletionOutput) -> dict[str, Any]:
-        return {"content": delta.text}
+    def _message(self, output: CompletionOutput) -> dict[str, Any]:
+        calls = output.tool_calls
+        if calls and output.finish_reason == "stop":
+            output.finish_reason = "tool_calls"
+        reasoning = output.reasoning if self.body.include_reasoning else None
+        message = {"content": output.content or (None if calls else ""), "reasoning": reasoning}
+        return message | ({"tool_calls": calls} if calls else {})
 
-
-class ToolReply(ChatReply):
-    """A chat's reply in which the model may call tools."""
-
-    def __init__(
-        self, body: ChatRequest, model: str, tokenizer: Tokenizer | None, requests: list[Request], parser: ToolParser
-    ) -> None:
-        super().__init__(body, model, tokenizer, requests)
-        assert tokenizer
-        self._is_plain = False
-        self._parsers = [deepcopy(parser) for _ in requests[0].sequences]
-        markers = {tokenizer.special_ids[marker] for marker in parser.markers if marker in tokenizer.special_ids}
-        for sequence in requests[0].sequences:
-            assert sequence.detokenizer
-            sequence.detokenizer.keep(markers)
-        self._sent = [0] * len(self._parsers)  # each choice's calls
-
-    def _message(self, choice: Choice, delta: CompletionOutput) -> dict[str, Any]:
-        content, calls = self._parsers[choice.index].feed(delta.text, is_last=bool(delta.finish_reason))
-        before = self._sent[choice.index]
-        calls = calls if self.body.parallel_tool_calls else calls[: 1 - before]
-        sent = self._sent[choice.index] = before + len(calls)
-        if sent and delta.finish_reason == "stop":
+    def _delta(self, calls: _StreamedCalls, delta: CompletionOutput) -> dict[str, Any]:
+        content = "".join(each.text for each in delta.events if isinstance(each, Content))
+        entries = _call_entries(calls, delta)
+        is_empty_reply = delta.finish_reason and not calls.started
+        message: dict[str, Any] = {"content": content or ("" if is_empty_reply else self._no_content)}
+        if self.body.include_reasoning and (reasoning := delta.reasoning):
+            message["reasoning"] = reasoning
+        if calls.has_whole and delta.finish_reason == "stop":
             delta.finish_reason = "tool_calls"
-        # A reply of nothing but calls has null content, and so must what a client adds up from its stream.
-        message: dict[str, Any] = {"content": content if content or (delta.finish_reason and not sent) else None}
-        if calls:
-            message["tool_calls"] = [self._call(call, index) for index, call in enumerate(calls, before)]
-        return message
+        return message | ({"tool_calls": entries} if entries else {})
 
-    def _call(self, call: ToolCall, index: int) -> dict[str, Any]:
-        written = {"id": f"call_{uuid.uuid4().hex}", "type": "function", "function": call._asdict()}
-        return {"index": index, **written} if self.body.stream else written
+
+def _call_entries(calls: _StreamedCalls, delta: CompletionOutput) -> list[dict[str, Any]]:
+    """Returns an entry for each call that has grown. Only its first has its id and its name."""
+    entries: dict[int, dict[str, Any]] = {}
+    for event in delta.events:
+        match event:
+            case CallStart(name, is_custom, call_id):
+                entries[calls.started] = Call(name, "", is_custom, call_id).as_openai()
+                calls.started, calls.is_custom = calls.started + 1, is_custom
+            case Arguments(text):
+                kind, key = ("custom", "input") if calls.is_custom else ("function", "arguments")
+                entries.setdefault(calls.started - 1, {kind: {key: ""}})[kind][key] += text
+            case CallEnd(None):
+                calls.has_whole = True
+    return [{"index": index, **entry} for index, entry in entries.items()]

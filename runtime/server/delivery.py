@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 from soar.runtime.async_llm import EngineThread, Stream, Updates
 from soar.runtime.server.admission import Admission
 from soar.runtime.server.bodies import disconnect
-from soar.runtime.server.errors import error_events
-from soar.runtime.server.replies import Reply
+from soar.runtime.server.errors import ApiError
+from soar.runtime.server.reply import Reply
 
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -85,7 +85,7 @@ class GenerationResponse(Response):
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
             events += reply.last_events()
         except Exception as error:
-            events = error_events(error)
+            events = reply.error_events(ApiError.of(error))
         finally:
             commenter.cancel()
         await send({"type": "http.response.body", "body": events.encode()})
