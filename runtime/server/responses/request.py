@@ -1,7 +1,150 @@
-"""The body of /v1/responses."""
+"""The body of /v1/responses, and the chat that it stands for."""
 
-from soar.runtime.server.translation import TranslatedRequest
+from functools import cached_property, partial
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, Field
+
+from soar.runtime.sampling.structured_outputs import KINDS
+from soar.runtime.server.errors import ApiError
+from soar.runtime.server.options import MAX_MESSAGES
+from soar.runtime.server.protocol import UNSUPPORTED, ChatRequest, GenerationRequest, Texts
+from soar.runtime.server.responses.history import ends_midway, read_items
+from soar.runtime.server.responses.reply import ResponsesReply
+from soar.runtime.server.responses.tools import ChatTools
+from soar.runtime.server.translation import MakeReply, TranslatedRequest
+
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+
+STORED = ("previous_response_id", "conversation", "prompt")  # each names what a server has kept
+LOGPROBS = "message.output_text.logprobs"
+# Like `UNSUPPORTED`, for the fields of an object.
+UNSUPPORTED_WITHIN: dict[tuple[str, str], tuple[Any, ...]] = {
+    ("text", "verbosity"): ("medium",),
+    ("reasoning", "context"): ("auto",),
+    ("reasoning", "mode"): ("standard",),
+    ("reasoning", "experimental"): ({},),
+    ("prompt_cache_options", "prewarm"): (False,),
+}
 
 
-class ResponsesRequest(TranslatedRequest):
-    """The body of /v1/responses."""
+class ReasoningOptions(BaseModel):
+    effort: str | None = Field(default=None, description="none turns reasoning off.", examples=["low"])
+
+
+class TextOptions(BaseModel):
+    format: dict[str, Any] | None = Field(default=None, examples=[{"type": "text"}])
+
+
+class ResponsesRequest(TranslatedRequest, GenerationRequest):
+    """The body of /v1/responses. The fields that it inherits mean what they do in a chat."""
+
+    unsupported: ClassVar = UNSUPPORTED | {
+        "background": (False,),
+        "context_management": ([],),
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+        "previous_input_messages": ([],),
+        "enable_response_messages": (False,),
+        # A response has no place for what these add to a chat's.
+        "n": (1,),
+        "logprobs": (False,),
+        "prompt_logprobs": (),
+        "return_token_ids": (False,),
+    }
+
+    input: str | Objects = Field(examples=["What is a compiler?", [{"role": "user", "content": "What is a compiler?"}]])
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1, examples=[16])
+    tools: Objects = Field([], examples=[[{"type": "function", "name": "get_time"}]])
+    tool_choice: str | dict[str, Any] = Field(
+        "auto", description="auto, none, required, one tool or allowed_tools.", examples=["auto"]
+    )
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: Texts = Field([], examples=[["reasoning.encrypted_content"]])
+    metadata: Metadata = Field({}, description="The response repeats it.")
+    include_reasoning: bool = True
+    chat_template_kwargs: dict[str, Any] = Field({}, examples=[{"enable_thinking": False}])
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Self:
+        for name in STORED:
+            if fields.get(name) is not None:
+                raise _refusal(name, "It stores nothing, so send the whole conversation as input.")
+        for (outer, inner), harmless in UNSUPPORTED_WITHIN.items():
+            if isinstance(options := fields.get(outer), dict) and options.get(inner) not in (None, *harmless):
+                raise _refusal(f"{outer}.{inner}", "Leave it out.")
+        return super().from_fields(fields)
+
+    def model_post_init(self, context: Any) -> None:
+        if LOGPROBS in self.include:
+            message = f"SOAR does not support {LOGPROBS} in include. /v1/chat/completions gives logprobs."
+            raise ApiError(400, message, "include", "unsupported_parameter")
+
+    def as_chat(self) -> ChatRequest:
+        shared = {name: getattr(self, name) for name in self.model_fields_set & ChatRequest.model_fields.keys()}
+        translated = {
+            "messages": self._messages(),
+            "continue_final_message": ends_midway(self._items),
+            "tools": list(self._tools.definitions.values()),
+            "tool_choice": self._tools.choice(self.tool_choice),
+            "response_format": self._response_format(),
+            "reasoning_effort": self.reasoning.effort,
+            "max_completion_tokens": self.max_output_tokens,
+        }
+        return ChatRequest.from_fields(shared | {key: value for key, value in translated.items() if value is not None})
+
+    def reply_maker(self) -> MakeReply:
+        echoed = {
+            "instructions": self.instructions,
+            "max_output_tokens": self.max_output_tokens,
+            "metadata": self.metadata,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "text": {"format": self.text.format or {"type": "text"}},
+            "tool_choice": self.tool_choice,
+            "tools": self.tools,
+        }
+        return partial(ResponsesReply, echoed, self._tools.names)
+
+    @property
+    def _items(self) -> list[dict[str, Any]]:
+        return [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+
+    @cached_property
+    def _tools(self) -> ChatTools:
+        tools = ChatTools()
+        tools.add(self.tools, "tools", "tools")
+        for index, item in enumerate(self._items):
+            if item.get("type") == "additional_tools":
+                tools.add(item.get("tools"), f"input[{index}].tools", "input")
+        return tools
+
+    def _messages(self) -> list[dict[str, Any]]:
+        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages += read_items(self._items)
+        if not 0 < len(messages) <= MAX_MESSAGES:
+            raise ApiError(400, f"input must make from 1 to {MAX_MESSAGES} messages, not {len(messages)}.", "input")
+        return messages
+
+    def _response_format(self) -> dict[str, Any] | None:
+        match given := self.text.format:
+            case None | {"type": "text"}:
+                return None
+            case _ if any(self.structured_outputs.get(kind) not in (None, False) for kind in KINDS):
+                raise ApiError(400, "text.format and structured_outputs both constrain the reply.", "text.format")
+            case {"type": "json_object"}:
+                return {"type": "json_object"}
+            case {"type": "json_schema", "schema": dict()}:
+                return {"type": "json_schema", "json_schema": given}
+        example = '{"type": "json_schema", "name": "...", "schema": {...}}'
+        raise ApiError(400, f"text.format must have the type text or json_object, or be {example}.", "text.format")
+
+
+def _refusal(name: str, remedy: str) -> ApiError:
+    return ApiError(400, f"SOAR does not support {name}. {remedy}", name, "unsupported_parameter")
