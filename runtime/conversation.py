@@ -9,18 +9,21 @@ from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Many
 from copy import copy, deepcopy
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from soar.runtime.cache.allocation import common_length
 from soar.runtime.cache.prefixes import PrefixKey
 from soar.runtime.checks import check_number
 from soar.runtime.engine.core import Engine
 from soar.runtime.engine.request import Prompt, Request
-from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.sequence import ReplyPlan, Sequence
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput
 from soar.runtime.sampling.params import MAX_CHOICES, SamplingParams
 from soar.runtime.text.transcript import Message, Transcript
+
+if TYPE_CHECKING:
+    from soar.runtime.chat.rendering import Chat
 
 
 class RequestRunner(Protocol):
@@ -30,7 +33,9 @@ class RequestRunner(Protocol):
 
     def params_for(self, prompts: int, sampling_params: Any) -> Many[SamplingParams]: ...
 
-    def make_request(self, prompt: Prompt, params: SamplingParams) -> Request: ...
+    def plan_reply(self, chat: "Chat", params: SamplingParams) -> tuple[SamplingParams, ReplyPlan]: ...
+
+    def make_request(self, prompt: Prompt, params: SamplingParams, plan: ReplyPlan | None = None) -> Request: ...
 
     def run(self, requests: list[Request]) -> None: ...
 
@@ -38,8 +43,9 @@ class RequestRunner(Protocol):
 class Conversation:
     """A text or a chat that grows, made by `LLM.conversation`. A call that fails leaves it as it was."""
 
-    def __init__(self, llm: RequestRunner, render: Callable[[list[Message]], str]) -> None:
-        self._llm, self._transcript = llm, Transcript(llm.engine.tokenizer, render)
+    def __init__(self, llm: RequestRunner, render: Callable[[list[Message]], "Chat"]) -> None:
+        self._llm, self._render = llm, render
+        self._transcript = Transcript(llm.engine.tokenizer, lambda messages: render(messages).quoted)
         self._bookmark: PrefixKey | None = None  # where the latest turn ended in the cache
         self.num_cached_tokens = 0  # that the latest call did not have to compute
 
@@ -90,8 +96,16 @@ class Conversation:
         """Returns copies that go their own ways, and share the pages that they have in common."""
         return Branches(copy(self) for _ in range(check_number("count", count, 1, MAX_CHOICES, whole=True)))
 
-    def _request(self, ids: list[int], params: SamplingParams, first_scored: int = 1) -> Request:
-        request = self._llm.make_request({"prompt_token_ids": ids}, params)
+    def _generating(self, params: SamplingParams) -> Request:
+        if not self._transcript.chat:
+            return self._request(self.token_ids, params)
+        chat = self._render(list(self._transcript.chat)).continued(self._transcript.marked_reply)
+        return self._request(self.token_ids, *self._llm.plan_reply(chat, params))
+
+    def _request(
+        self, ids: list[int], params: SamplingParams, plan: ReplyPlan | None = None, first_scored: int = 1
+    ) -> Request:
+        request = self._llm.make_request({"prompt_token_ids": ids}, params, plan)
         (sequence,) = request.sequences
         sequence.first_scored = first_scored
         sequence.allocation.is_kept = True
@@ -125,7 +139,7 @@ class Branches(tuple[Conversation, ...]):
             each = [replace(params, seed=(seed + index) % 2**64) for index, params in enumerate(each)]
         if any(params.n != 1 or params.prompt_logprobs is not None or not params.detokenize for params in each):
             raise SoarError("A conversation does not take n, prompt_logprobs or detokenize. Use fork or score.")
-        requests = [branch._request(branch.token_ids, params) for branch, params in zip(self, each, strict=True)]
+        requests = [branch._generating(params) for branch, params in zip(self, each, strict=True)]
         llm.run(requests)
         replies = [request.output().outputs[0] for request in requests]
         for branch, request, reply, params in zip(self, requests, replies, each, strict=True):

@@ -150,7 +150,7 @@ class LLM:
     ) -> Conversation:
         """Returns an empty conversation, which keeps its KV between turns."""
         render = partial(self.render_chat, tools=tools, chat_template_kwargs=chat_template_kwargs)
-        return Conversation(self, lambda messages: render(messages).rendered.quoted)
+        return Conversation(self, render)
 
     def chat_prompt(
         self, messages: Many[Message], *, cache_salt: str | None = None, **template_options: Any
@@ -160,9 +160,9 @@ class LLM:
 
     def encode_chat(self, chat: "Chat", limit: int, cache_salt: str | None = None) -> dict[str, Any]:
         """Returns the prompt for a rendered chat, and refuses one of more than `limit` tokens."""
-        ids = self._chat_encoder.encode(chat.rendered.quoted, limit, check_salt(cache_salt))
+        ids = self._chat_encoder.encode(chat.quoted, limit, check_salt(cache_salt))
         salted = {} if cache_salt is None else {"cache_salt": cache_salt}
-        return {"prompt": unquote(chat.rendered.quoted), "prompt_token_ids": ids} | salted
+        return {"prompt": unquote(chat.quoted), "prompt_token_ids": ids} | salted
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:

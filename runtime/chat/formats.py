@@ -99,7 +99,7 @@ _JSON_CALL = '{"name": "NAME", "arguments": ARGUMENTS}'
 _GLM = _calls(
     "xml-inline",
     "{name}",
-    open_pattern=r"<tool_call>\s*(?P<name>[^\s<]+)\s*(?=<arg_key>|</tool_call>|\Z)",
+    open_pattern=r"<tool_call>\s*(?P<name>[^\s<]+)\s*(?=<arg_key>|</tool_call>)",
     close="</tool_call>",
     content_args={
         "tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)"
@@ -181,7 +181,7 @@ CALL_FORMATS = (
             "json",
             "{name}",
             # The recipient comes before the channel or after it.
-            open_pattern=r"to=(?:functions\.)?(?P<name>[^\s<]+).{0,64}?<\|message\|>",
+            open_pattern=r"to=(?:functions\.)?(?P<name>[^\s<]{1,256}+).{0,64}?<\|message\|>",
             close=["<|call|>", "<|end|>"],
         ),
         CallSyntax("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS<|call|>", None),
@@ -189,7 +189,12 @@ CALL_FORMATS = (
     CallFormat(
         ("mistral",),
         r"\[TOOL_CALLS\]\w",
-        _calls("json", "{name}", open_pattern=r"\[TOOL_CALLS\](?P<name>[^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?"),
+        _calls(
+            "json",
+            "{name}",
+            open_pattern=r"\[TOOL_CALLS\](?P<name>[^\s\[{]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?",
+            close_pattern=r"(?=\[TOOL_CALLS\])",
+        ),
         CallSyntax("[TOOL_CALLS]NAME[ARGS]ARGUMENTS", triggers=("[TOOL_CALLS]",)),
     ),
     CallFormat(
@@ -252,7 +257,7 @@ CALL_FORMATS = (
             "json",
             "{content.name}",
             "{content.parameters}",
-            open_pattern=r"<\|python_tag\|>|(?:^|(?<=</think>\s*))(?=\s*\{)",
+            open_pattern=r"<\|python_tag\|>|(?:^|(?<=</think>\s{0,4}))(?=\s*\{)",
         ),
         CallSyntax('{"name": "NAME", "parameters": ARGUMENTS}', "\n", triggers=("<|python_tag|>",)),
     ),

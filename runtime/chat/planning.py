@@ -38,14 +38,16 @@ def plan_reply(reply_format: ReplyFormat, chat: Chat, params: SamplingParams) ->
         is_constrained,
     )
     start = ReplyReader(setting)
-    if is_constrained and start.has_answered:  # a constraint starts afresh, whatever the client has begun
-        setting = setting._replace(prefix=templated)
-        start = ReplyReader(setting)
     turn = _left_to_write(reply_format.turn_syntax, start)
+    starts_afresh = is_constrained and start.has_answered  # whatever the client has begun
+    if starts_afresh:
+        prefix = templated if template.content.open and not toolbox.must_call else ""
+        setting = setting._replace(template=setting.template._replace(reasoning=None), prefix=prefix)
+    resumes_call = start.is_in_call and not starts_afresh  # no grammar starts in the middle of one
     budget = 0 if chat.forbids_thought else params.thinking_token_budget
     params = replace(
         params,
-        structured_outputs=None if start.is_in_call else _constraint(reply_format, turn, answer, toolbox),
+        structured_outputs=None if resumes_call else _constraint(reply_format, turn, answer, toolbox),
         thinking_token_budget=budget if turn.thought_closing else None,
     )
     markers = reply_format.markers_with_calls if toolbox.callable else reply_format.markers

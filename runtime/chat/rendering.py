@@ -24,6 +24,15 @@ class Chat(NamedTuple):
     toolbox: Toolbox
     forbids_thought: bool = False
 
+    @property
+    def quoted(self) -> str:
+        return self.rendered.quoted
+
+    def continued(self, text: str) -> "Chat":
+        """Returns the chat after its reply has begun with some text."""
+        quoted, opening, prefill = self.rendered
+        return self._replace(rendered=RenderedChat(quoted + text, opening + text, prefill + text))
+
 
 class ChatRenderer:
     """A model's chat template, with the variables that it gets by default. Any thread may use it."""

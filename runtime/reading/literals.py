@@ -13,6 +13,7 @@ from soar.runtime.reading.scanner import Pattern, Reading, Scanner, Sink
 ESCAPE = Pattern(r"\\(?:u[dD][89abAB]\p{AHex}{2}\\u\p{AHex}{4}|u\p{AHex}{4}|.)")
 WORD = Pattern(r"\s*([\[\]{},:]|-?\d[\d.eE+-]*|true|false|null|True|False|None)")
 BARE_KEY = Pattern(r"\s*([^\s,:\[\]{}][^,:\[\]{}]*?)\s*(?=:)")
+PUNCTUATION = frozenset("[]{},:")
 AS_JSON = {",": ", ", ":": ": ", "True": "true", "False": "false", "None": "null"}
 DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 
@@ -82,7 +83,7 @@ class LiteralReader:
 
     def value(self, sink: Sink) -> Reading[None]:
         """Gives the JSON of one value to `sink`."""
-        depth = 0
+        depth, last = 0, ","
         while True:
             if quotes := (yield from self.open_string()):
                 sink('"')
@@ -91,7 +92,9 @@ class LiteralReader:
             elif depth and self._dialect.has_bare_keys and (bare := (yield from self._scanner.take(BARE_KEY))):
                 sink(to_json(bare[1]))
             elif (word := (yield from self._scanner.take(WORD))) and (depth or word[1] not in ",:]}"):
-                depth += DEPTHS.get(word[1], 0)
+                if last not in PUNCTUATION and word[1] not in PUNCTUATION:  # they would run into one
+                    raise MalformedCallError
+                depth, last = depth + DEPTHS.get(word[1], 0), word[1]
                 sink(AS_JSON.get(word[1], word[1]))
             else:
                 raise MalformedCallError

@@ -68,16 +68,16 @@ class ReplyReader:
         position = self._scanner.position
         self._unsure_tokens += self.is_reasoning
         self._step(text)
-        if self.is_reasoning and (self._scanner.position > position or not self._scanner.held):
+        if self.is_reasoning and (self._scanner.position > position or not self.held):
             self.reasoning_tokens, self._unsure_tokens = self.reasoning_tokens + self._unsure_tokens, 0
-        unread = self._scanner.held - max(self._prompt_length - self._scanner.position, 0)
-        return self._scanner.take_back(max(unread, 0)) if self.has_answered else ""
+        own = min(self.held, self._scanner.position + self.held - self._prompt_length)
+        return self._scanner.take_back(own) if self.has_answered else ""
 
     def feed(self, text: str) -> None:
-        if not self.has_answered:
-            text = self.lead(text)
-        if self.has_answered:
-            self._step(text)
+        had_answered = self.has_answered
+        self._step(text)
+        if self.has_answered and not had_answered:
+            self._step("")
 
     def finish(self, ending: str | None = "") -> None:
         """Reads what is held. `ending` is empty for an end token, a stop string, or None if the reply was cut short."""
@@ -217,4 +217,3 @@ class ReplyReader:
         del self.events[: starts[-1] if starts and self.is_in_call else None]
         if not self.setting.allows_parallel_calls:
             self._calls.calls_left = 1 - self.is_in_call
-        self.reasoning_tokens = self._unsure_tokens = 0

@@ -30,6 +30,7 @@ class Transcript:
     loose_text: str = ""  # after them, with the quotes of `ControlTokens`
     chat: tuple[Message, ...] = ()
     reply_start: int | None = None  # in the text, once something has followed the last message of the chat
+    marked_reply: str = ""  # what has followed it, with any special tokens
 
     @property
     def text(self) -> str:
@@ -51,7 +52,7 @@ class Transcript:
         if self.tokenizer is None:
             raise SoarError("No tokenizer is loaded, so a conversation takes only token ids.")
         check_text(text)
-        return replace(self._replying(), loose_text=self.loose_text + text) if text else self
+        return replace(self._replying(text), loose_text=self.loose_text + text) if text else self
 
     def with_ids(self, ids: list[int]) -> Self:
         return self._extended(self.ids() if self.text or self.fixed_ids else [], ids, skip_special_tokens=False)
@@ -61,7 +62,7 @@ class Transcript:
             raise SoarError("This conversation began as plain text, so it cannot take messages. Start a new one.")
         chat = [*self.messages(), *deepcopy(messages)]
         text = self.render(chat)
-        changed = replace(self, chat=tuple(chat), reply_start=None)
+        changed = replace(self, chat=tuple(chat), reply_start=None, marked_reply="")
         if unquote(text).startswith(self.fixed_text):
             return replace(changed, loose_text=skip(text, len(self.fixed_text)))
         return replace(changed, fixed_ids=(), fixed_text="", loose_text=text)  # the template rewrote an earlier turn
@@ -85,7 +86,8 @@ class Transcript:
         # A character that is unfinished so far shows as U+FFFD, and comes whole at the start of the new text.
         unfinished, new = (self._text_after(before, each, skip_special_tokens) for each in ([], ids))
         text = self.text.removesuffix(unfinished) + new
-        return replace(self._replying(), fixed_ids=(*before, *ids), fixed_text=text, loose_text="")
+        replying = self._replying(self.tokenizer.decode(ids, skip_special_tokens=False) if self.tokenizer else "")
+        return replace(replying, fixed_ids=(*before, *ids), fixed_text=text, loose_text="")
 
     def _text_after(self, before: list[int], ids: list[int], skip_special_tokens: bool) -> str:
         if self.tokenizer is None:
@@ -96,5 +98,6 @@ class Transcript:
         detokenizer.finish()
         return detokenizer.text
 
-    def _replying(self) -> Self:
-        return replace(self, reply_start=len(self.text)) if self.reply_start is None else self
+    def _replying(self, marked: str) -> Self:
+        start = len(self.text) if self.reply_start is None else self.reply_start
+        return replace(self, reply_start=start, marked_reply=self.marked_reply + marked)

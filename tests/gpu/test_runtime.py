@@ -15,12 +15,13 @@ from soar import LLM, SamplingParams, pipeline
 from soar.runtime.backends import choose_backend
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.targets import TARGETS
-from tests.support.constraints import byte_model, check_a_mixed_batch
+from tests.support.constraints import byte_model, check_a_mixed_batch, check_thinking_budgets
 from tests.support.families import greedy, random_model, random_prompts, tiny_config
 from tests.support.gate import GATE, Sweep, failing
 from tests.support.random_graphs import RandomChains
 from tests.support.sampling_kernels import compare_with_reference
 from tests.support.small_graphs import as_model, assert_close, evaluate, interpret
+from tests.support.tool_calls import SPECIAL, THINKER
 from tests.support.variants import LIMITS, compile_variants
 
 pytestmark = pytest.mark.gpu
@@ -143,6 +144,16 @@ def test_constraints_give_transformers_tokens(config, always, tmp_path):
     llm = LLM(artifact, kv_cache_tokens=2048, speculative_config=config)
     check_a_mixed_batch(llm, model, [290, 3, 50, 52, 54, 55, 53, 1, 9])
     assert not config or llm.get_draft_counts().accepted_tokens
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"resident": True}, {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}],
+    ids=["plain", "resident", "speculating"],
+)
+def test_thinking_budgets_give_transformers_tokens(options, always, tmp_path):
+    model, artifact = byte_model(tmp_path, THINKER, SPECIAL)
+    check_thinking_budgets(LLM(artifact, kv_cache_tokens=2048, **options), model)
 
 
 @pytest.mark.parametrize(("tool", "head_size"), [(None, 32), ("memcheck", 32), ("memcheck", 64), ("racecheck", 32)])

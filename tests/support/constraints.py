@@ -6,6 +6,7 @@ import soar
 from soar import SamplingParams, StructuredOutputsParams
 from tests.support.families import greedy, logits, random_model, random_prompts, tiny_config
 from tests.support.servers import byte_folder
+from tests.support.tool_calls import SPECIAL
 
 
 def record(**properties):
@@ -50,3 +51,40 @@ def check_a_mixed_batch(llm, model, lengths):
     ]
     expected = [greedy(model, each, 9) if index % 2 else greedy_word(model, each) for index, each in enumerate(prompts)]
     assert [result.outputs[0].token_ids for result in llm.generate(prompts, params)] == expected
+
+
+THINK, END_THINK = (256 + SPECIAL.index(each) for each in ("<think>", "</think>"))
+# Every token but ASCII is banned, so that a thought goes on, and never ends inside a character.
+ONLY_ASCII = dict.fromkeys(range(128, 300), -100)
+
+
+def greedy_ascii(model, prompt, count):
+    reply = []
+    for _ in range(count):
+        reply.append(int(torch.as_tensor(logits(model, prompt + reply)[-1])[:128].argmax()))
+    return reply
+
+
+def check_thinking_budgets(llm, model):
+    """For a model with THINKER. A thought ends at its budget, and a free or a constrained answer follows."""
+    chats = [[{"role": "user", "content": "abababab" * count}] for count in (1, 2, 3, 4)]
+    budgets, options = [0, 1, 9, 14], {"chat_template_kwargs": {"thinks": True}}
+    params = [
+        SamplingParams(
+            temperature=0,
+            max_tokens=budget + (30 if index % 2 else 9),
+            thinking_token_budget=budget,
+            logit_bias=ONLY_ASCII,
+            structured_outputs=StructuredOutputsParams(regex="ab{6}") if index % 2 else None,
+        )
+        for index, budget in enumerate(budgets)
+    ]
+    for result, each in zip(llm.chat(chats, params, **options), params, strict=True):
+        output, thought = result.outputs[0], greedy_ascii(model, result.prompt_token_ids, each.thinking_token_budget)
+        assert output.token_ids[: len(thought) + 1] == [*thought, END_THINK]
+        assert (output.reasoning or "", output.reasoning_tokens) == (bytes(thought).decode().strip(), len(thought))
+        if each.structured_outputs:
+            assert (output.text, output.content, output.finish_reason) == ("abbbbbb", "abbbbbb", "stop")
+        else:
+            before = [*result.prompt_token_ids, *thought, END_THINK]
+            assert output.token_ids[len(thought) + 1 :] == greedy_ascii(model, before, 8)

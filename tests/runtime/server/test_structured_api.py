@@ -23,8 +23,8 @@ class Pet(pydantic.BaseModel):
     legs: Annotated[int, pydantic.Field(ge=0, le=4)]
 
 
-def formatted(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}}
+def formatted(schema, **fields):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **fields}}}
 
 
 @pytest.fixture(scope="module")
@@ -86,11 +86,6 @@ def test_required_tools(client):
     assert {len(names_called(*each)) for each in single} == {1}
 
 
-def test_a_forced_call_counts_though_the_prompt_opened_a_thought(client):
-    thinks = {"chat_template_kwargs": {"thinks": True}}
-    assert names_called(*ask(client, 1, tools=TOOLS, tool_choice=TOOLS[0], extra_body=thinks)[0]) == ["greet"]
-
-
 def test_a_schema_beside_json_object_is_enforced(client):
     asked = {"response_format": {"type": "json_object", "schema": {"const": {"a": 1}}}}
     assert json.loads(ask(client, 1, extra_body=asked)[0][0]) == {"a": 1}
@@ -99,6 +94,19 @@ def test_a_schema_beside_json_object_is_enforced(client):
 def test_a_tool_that_is_not_strict_may_use_any_keyword(client):
     tools = [{"type": "function", "function": SET_TOOL}]
     assert ask(client, 1, tools=tools, tool_choice=tools[0]) == [(None, [("f", {"a": []})], "tool_calls")]
+
+
+def test_a_schema_that_is_not_strict_may_use_any_keyword(client):
+    assert json.loads(ask(client, 1, **formatted(SET_TOOL["parameters"]))[0][0]) == {"a": []}
+
+
+def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls_it(client):
+    tools = [{"type": "function", "function": {"name": "switch", "parameters": SCHEMAS[3], "strict": True}}]
+    calling = {256 + SPECIAL.index("<tool_call>"): 100}
+    replies = ask(client, tools=tools, logit_bias=calling, parallel_tool_calls=False)
+    assert [names_called(*each) for each in replies] == [["switch"]] * 6
+    free = client.chat.completions.create(model=NAME, messages=HELLO, tools=tools, logit_bias={97: 100}, max_tokens=3)
+    assert summary(free.choices[0]) == ("aaa", [], "length")
 
 
 def test_a_named_tool(client):
@@ -134,7 +142,7 @@ def test_required_tools_in_llamas_style(artifact):
         (formatted({}) | {"ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"cls": 1}}, "does not take cls"),
         ({"structured_outputs": {"regex": "("}}, "unclosed"),
-        ({"structured_outputs": {"regex": "a"}, "tools": TOOLS}, "only a JSON schema"),
+        (formatted(SET_TOOL["parameters"], strict=True), "uniqueItems"),
         ({"structured_outputs": {"json": "["}, "tools": TOOLS}, "not JSON"),
         ({"structured_outputs": {"json": "[" * 50_000}, "tools": TOOLS}, "not JSON"),
         ({"structured_outputs": {"regex": "a"}, "tools": TOOLS, "tool_choice": "required"}, "both"),

@@ -1,4 +1,4 @@
-"""Tool calls through the openai client, against a server whose replies the prompt dictates."""
+"""Reasoning and tool calls through the openai client, against a server whose replies the prompt dictates."""
 
 import json
 import runpy
@@ -6,24 +6,10 @@ import runpy
 import openai
 import pydantic
 import pytest
-import tokenizers
 from transformers import AutoTokenizer
 
-import soar
-from soar.runtime.server.errors import ApiError
-from soar.runtime.server.protocol import TokenizeRequest
-from soar.runtime.server.tool_parser import STYLES
-from soar.runtime.server.tools import ToolSupport
-from soar.runtime.text.chat_messages import read_messages
-from soar.runtime.text.tokenizer import Tokenizer
-from tests.support.folders import TEMPLATE
-from tests.support.servers import NAME, ROOT, byte_folder, serving
-from tests.support.tool_calls import HERMES, SPECIAL, summary
-
-LLAMA = """{% if tools is not none %}Functions: {{ tools | tojson(indent=4) }}{% endif %}
-{% for m in messages %}{% if 'tool_calls' in m %}{% set call = m.tool_calls[0].function %}
-{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}
-{% else %}{{ m.role + ': ' + m.content }}{% endif %}{% endfor %}"""
+from tests.support.servers import NAME, ROOT, serving
+from tests.support.tool_calls import dictation, summary, tagged, thinker_artifact, written
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [
@@ -33,16 +19,8 @@ TOOLS = [
 WEATHER, TIME = ("get_weather", {"city": "Zürich 😀"}), ("get_time", {})
 
 
-def written(call, key="arguments"):
-    return json.dumps({"name": call[0], key: call[1]}, ensure_ascii=False)
-
-
-def tagged(call):
-    return f"<tool_call>\n{written(call)}\n</tool_call>"
-
-
 def saying(*replies):
-    return [{"role": "user", "content": f"<say>{'<say>'.join(replies)}<say>"}]
+    return [{"role": "user", "content": dictation(*replies)}]
 
 
 def history(arguments, content):
@@ -55,13 +33,8 @@ def history(arguments, content):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return byte_folder(tmp_path_factory.mktemp("tools") / "model", HERMES, SPECIAL)
-
-
-@pytest.fixture(scope="module")
-def artifact(folder):
-    return soar.compile(folder, folder.parent / "artifact", target="cpu", random_weights=True)
+def artifact(tmp_path_factory):
+    return thinker_artifact(tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +58,8 @@ def ask(client, *replies, **fields):
     with client.chat.completions.stream(**asked) as stream:
         streamed = stream.until_done().current_completion_snapshot
     assert list(map(summary, streamed.choices)) == list(map(summary, plain.choices))
+    thoughts = [[getattr(each.message, "reasoning", None) for each in one.choices] for one in (plain, streamed)]
+    assert thoughts[0] == thoughts[1]
     calls = [call for choice in plain.choices + streamed.choices for call in choice.message.tool_calls or []]
     assert len({call.id for call in calls if call.type == "function"}) == len(calls)
     return list(map(summary, plain.choices))
@@ -100,6 +75,7 @@ def ask(client, *replies, **fields):
         (tagged(WEATHER) + tagged(TIME), {"stop": "</tool_call>"}, (None, [WEATHER], "tool_calls")),
         (tagged(TIME).replace("_call", "<pad>_call"), {}, (None, [TIME], "tool_calls")),
         (tagged(("get_time", {"a": "</tool_call>"})), {}, (None, [("get_time", {"a": "</tool_call>"})], "tool_calls")),
+        (tagged(("unknown", {"a": 1})), {}, (None, [("unknown", {"a": 1})], "tool_calls")),
         (tagged(TIME) * 2, {"max_tokens": 48}, ('<tool_call>\n{"nam', [TIME], "length")),
         ("<tool_call>{oops}</tool_call>", {}, ("<tool_call>{oops}</tool_call>", [], "stop")),
         ("No <pad>need. ", {}, ("No need. ", [], "stop")),
@@ -113,13 +89,60 @@ def test_replies(client, reply, fields, expected):
     assert ask(client, reply, **fields) == [expected]
 
 
-def test_a_call_in_a_thought_that_the_prompt_opened_is_none(client):
-    rejected, thinks = f"I could {tagged(TIME)} but no.</think>No.", {"chat_template_kwargs": {"thinks": True}}
-    assert ask(client, rejected, f"</think>{tagged(TIME)}", extra_body=thinks) == [
-        (rejected, [], "stop"),
-        ("</think>", [TIME], "tool_calls"),
+THINKS = {"chat_template_kwargs": {"thinks": True}}
+
+
+def test_a_call_in_a_thought_is_none(client):
+    rejected = f"I could {tagged(TIME)} but no.</think>No."
+    assert ask(client, rejected, f"</think>{tagged(TIME)}", extra_body=THINKS) == [
+        ("No.", [], "stop"),
+        (None, [TIME], "tool_calls"),
     ]
-    assert ask(client, f"<think>{rejected}") == [(f"<think>{rejected}", [], "stop")]
+    assert ask(client, f"<think>{rejected}") == [("No.", [], "stop")]
+
+
+@pytest.mark.parametrize(
+    ("reply", "fields", "reasoning", "content", "tokens"),
+    [
+        ("Two and two.</think>Four.", THINKS, "Two and two.", "Four.", 12),
+        ("<think>\nA. B\n</think>\n\nC. D\nE", {"stop": ["\n", "<"]}, "A. B", "C. D", 6),
+        ("<think>A. B</think>C. D", {"stop": ".", "include_reasoning": False}, None, "C", 4),
+        ("<think>A long thought", {"max_tokens": 7}, "A long", "", 6),
+        ("Four.", THINKS | {"reasoning_effort": "none"}, None, "Four.", 0),
+    ],
+)
+def test_reasoning(client, reply, fields, reasoning, content, tokens):
+    asked = {"model": NAME, "messages": saying(reply), "extra_body": fields}
+    whole = client.chat.completions.create(**asked)
+    assert (whole.choices[0].message.reasoning, whole.choices[0].message.content) == (reasoning, content)
+    *chunks, last = client.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True})
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert "".join(getattr(each, "reasoning", "") for each in deltas) == (reasoning or "")
+    assert "".join(each.content for each in deltas) == content
+    assert [each.usage.completion_tokens_details.reasoning_tokens for each in (whole, last)] == [tokens] * 2
+
+
+def test_a_call_that_is_cut_short_is_content_or_is_streamed_as_far_as_it_came(client):
+    asked = {"model": NAME, "messages": saying(tagged(WEATHER)), "tools": TOOLS, "max_tokens": 50}
+    (whole,) = client.chat.completions.create(**asked).choices
+    assert summary(whole) == (tagged(WEATHER)[:60], [], "length")
+    choices = [chunk.choices[0] for chunk in client.chat.completions.create(**asked, stream=True)]
+    pieces = [call.function.arguments for choice in choices for call in choice.delta.tool_calls or []]
+    assert ("".join(pieces), choices[-1].finish_reason) == ('{"city": "Z', "length")
+
+
+def test_a_custom_tool_and_its_past_call(server, client):
+    tools, text = [{"type": "custom", "custom": {"name": "patch", "format": {"type": "text"}}}], 'a\n"b"'
+    asked = {"model": NAME, "messages": saying(tagged(("patch", {"input": text})), "Done."), "tools": tools}
+    message = client.chat.completions.create(**asked).choices[0].message
+    assert (message.tool_calls[0].custom.name, message.tool_calls[0].custom.input) == ("patch", text)
+    chunks = client.chat.completions.create(**asked, stream=True)
+    entries = [call.model_dump() for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
+    assert "".join(entry["custom"]["input"] for entry in entries) == text
+    asked["messages"] += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}]
+    second = client.chat.completions.create(**asked, extra_body={"return_prompt_text": True})
+    assert second.choices[0].message.content == "Done." and written(("patch", {"input": text})) in second.prompt_text
+    assert second.usage.prompt_tokens_details.cached_tokens >= 256
 
 
 def test_each_choice_has_its_own_calls(client):
@@ -130,10 +153,14 @@ def test_each_choice_has_its_own_calls(client):
     ]
 
 
-def test_vllms_flags_choose_the_style(artifact):
+def test_vllms_flags_choose_the_format_and_the_templates_variables(artifact):
     weather, time = written(WEATHER, "parameters"), written(TIME, "parameters")
     flags = "--enable-auto-tool-choice", "--tool-call-parser", "llama3_json", "--allow-control-tokens"
+    flags += "--reasoning-parser=qwen3", '--default-chat-template-kwargs={"enable_thinking": false}'
     with serving(artifact, *flags, parrot_step=0) as server, server.openai() as client:
+        for fields, ending in ({}, "<think></think>"), ({"reasoning_effort": "low"}, "assistant: "):
+            body = {"messages": saying("a"), "return_prompt_text": True} | fields
+            assert server.http.post("/v1/chat/completions", json=body).json()["prompt_text"].endswith(ending)
         assert ask(client, weather, f"<|python_tag|>{weather}; {time}", '{"name": "Ada"}') == [
             (None, [WEATHER], "tool_calls"),
             (None, [WEATHER, TIME], "tool_calls"),
@@ -160,81 +187,14 @@ def test_the_example(server, capsys):
 
 
 @pytest.mark.parametrize(("choice", "shown"), [("auto", TOOLS), ("none", None)])
-def test_the_prompt_equals_transformers(server, folder, choice, shown):
-    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(history(WEATHER[1], ""), tools=shown)
+def test_the_prompt_equals_transformers(server, artifact, choice, shown):
+    tokenizer = AutoTokenizer.from_pretrained(artifact.parent / "thinker")
+    expected = tokenizer.apply_chat_template(history(WEATHER[1], ""), tools=shown, add_generation_prompt=True)
     body = {"messages": history(json.dumps(WEATHER[1]), None), "tools": TOOLS, "tool_choice": choice}
     chat = server.http.post("/v1/chat/completions", json=body | {"max_tokens": 1, "return_token_ids": True}).json()
     assert (
         chat["prompt_token_ids"] == server.http.post("/tokenize", json=body).json()["tokens"] == expected["input_ids"]
     )
-
-
-def with_templates(default, **named):
-    return Tokenizer(tokenizers.Tokenizer(tokenizers.models.BPE()), {"chat_templates": {"default": default, **named}})
-
-
-@pytest.mark.parametrize("template", [HERMES, LLAMA], ids=STYLES)
-@pytest.mark.parametrize(("given", "meant"), [('{"b": 1, "a": "é"}', {"b": 1, "a": "é"}), ("", {}), ({"a": 1},) * 2])
-def test_a_history_renders_as_templates_expect(folder, template, given, meant):
-    last = {"role": "assistant", "content": "Sunny."}
-    ours = with_templates(template).apply_chat_template(
-        [*history(given, None), last | {"tool_calls": []}], tools=TOOLS, tokenize=False, eos_token="<end>"
-    )
-    assert ours == AutoTokenizer.from_pretrained(folder).apply_chat_template(
-        [*history(meant, ""), last], tools=TOOLS, tokenize=False, chat_template=template
-    )
-
-
-@pytest.mark.parametrize(
-    ("tokenizer", "style"),
-    [
-        (with_templates(HERMES), "hermes"),
-        (with_templates(LLAMA), "llama3_json"),
-        (with_templates(TEMPLATE, tool_use=HERMES), "hermes"),
-        (with_templates('{{ tools }} Reply <tool_call>{"name": NAME, "arguments": OBJECT}</tool_call>'), "hermes"),
-    ],
-)
-def test_the_style_comes_from_the_template(tokenizer, style):
-    assert ToolSupport(tokenizer, None).style() == STYLES[style]
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        HERMES.replace("<tool_call>", "<tool_call><function>"),
-        HERMES.replace("<tool_call>", "[CALLS]"),
-        '{% for t in tools %}{"name": "{{ t.function.name }}", "parameters": {{ t.function.parameters | tojson }}}'
-        "{% endfor %}",
-    ],
-    ids=["xml", "other markers", "only a list of tools"],
-)
-def test_an_unknown_style_is_refused(template):
-    with pytest.raises(ApiError, match="--tool-call-parser"):
-        ToolSupport(with_templates(template), None).style()
-
-
-@pytest.mark.parametrize("tokenizer", [None, with_templates(TEMPLATE), with_templates("{% if %}")])
-def test_no_flag_makes_up_for_a_template_that_ignores_tools(tokenizer):
-    support = ToolSupport(tokenizer, "hermes")
-    assert support.for_template(TokenizeRequest(tools=TOOLS, tool_choice="none"), saying()) is None
-    with pytest.raises(ApiError, match="no chat template that shows tools"):
-        support.for_template(TokenizeRequest(tools=TOOLS), saying())
-
-
-def test_earlier_calls_are_not_lost_to_a_second_template():
-    support, messages = ToolSupport(with_templates(TEMPLATE, tool_use=HERMES), None), history("{}", None)
-    assert support.for_template(TokenizeRequest(tools=TOOLS, tool_choice="none"), messages) == TOOLS
-    with pytest.raises(ApiError, match="only beside tools"):
-        support.for_template(TokenizeRequest(), messages)
-
-
-@pytest.mark.parametrize(("content", "before"), [(None, ""), ("So:", "So:\n")])
-def test_earlier_calls_become_content_for_a_template_that_ignores_them(content, before):
-    template = '{{ tools }} <tool_call>{"name": ...}</tool_call> {% for m in messages %}[{{ m.content }}]{% endfor %}'
-    tokenizer, messages = with_templates(template), history(json.dumps(WEATHER[1]), content)
-    shown = ToolSupport(tokenizer, None).with_calls_shown(messages)
-    assert tokenizer.apply_chat_template(shown, tokenize=False).endswith(f"[Hello][{before}{tagged(WEATHER)}][Sunny]")
-    assert ToolSupport(with_templates(HERMES), None).with_calls_shown(messages) == read_messages(messages)
 
 
 @pytest.mark.parametrize(
@@ -248,6 +208,9 @@ def test_earlier_calls_become_content_for_a_template_that_ignores_them(content, 
         ({"tools": [{"function": {"name": ""}}]}, "needs a name"),
         ({"tools": [{"function": {"name": "f", "parameters": "{}"}}]}, "parameters must"),
         ({"tools": [{"function": {"name": "f", "description": 1}}]}, "description must"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "x"}}}]}, "format of a custom"),
+        ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{}]}}}, "tool_choice"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "must be a list"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": None}]}]}, "must be like"),
