@@ -58,7 +58,7 @@ class ResponsesReply(TranslatedReply):
         self._sent = 0  # events
 
     def error_events(self, error: ApiError) -> str:
-        """Says it twice: OpenAI's SDK raises only for an `error` event, and Codex reads only `response.failed`."""
+        """Ends the response as failed, and adds an `error` event, since OpenAI's SDK raises only for that."""
         events = "" if self._sent else self._first_events()
         if self._open:
             self._open.status = "incomplete"
@@ -101,7 +101,7 @@ class ResponsesReply(TranslatedReply):
         return events + self._response_event(response["status"], response)
 
     def _lacks_answer(self, last: CompletionOutput) -> bool:
-        """Whether the reply needs an empty message. Agents ask again for as long as they get no message or call."""
+        """Whether the reply needs an empty message. Clients expect a completed one to have a message or a call."""
         return last.finish_reason == "stop" and all(isinstance(item, ReasoningItem) for item in self._items)
 
     def _new_item(self, first: Part | CallStart) -> OutputItem:

@@ -95,7 +95,8 @@ def _read_tool(
     kind = tool.get("type", "function")
     if kind not in ("function", "custom"):
         message = f"{where} has the type {kind}. SOAR runs no tools, and takes only function and custom ones."
-        raise ApiError(400, message, param, "unsupported_parameter")
+        remedy = ' Codex leaves it out with web_search = "disabled".' if kind == "web_search" else ""
+        raise ApiError(400, message + remedy, param, "unsupported_parameter")
     if not isinstance(tool.get("parameters"), dict | None):
         raise ApiError(400, f"{where}.parameters must be a JSON schema, as an object.", param)
     name = ToolName(ToolName.read(tool, where, param).name, namespace)
