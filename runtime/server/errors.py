@@ -33,10 +33,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail)
-        if isinstance(error, TooManyTokensError):  # clients shorten a chat when they see OpenAI's code or words
-            limit = f"This model's maximum context length is {error.context} tokens, the reply included"
-            message = f"{limit}, and the prompt has {error.tokens} tokens. Shorten it."
-            return cls(400, message, None, "context_length_exceeded")
+        if isinstance(error, TooManyTokensError):
+            return _PromptTooLongError(error)
         if isinstance(error, SoarError | EngineDeadError):
             return cls(400 if isinstance(error, SoarError) else 503, str(error))
         logger.error("A request has failed.", exc_info=error)
@@ -47,10 +45,15 @@ class ApiError(Exception):
         message = str(self)
         return message if len(message) <= MAX_MESSAGE else f"{message[:MAX_MESSAGE]}..."
 
+    @property
+    def anthropic_message(self) -> str:
+        return self.message
+
     def body(self, path: str) -> dict[str, Any]:
         if path.startswith(MESSAGES_PATH):
             kind = ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
-            return {"type": "error", "error": {"type": kind, "message": self.message}}
+            details = {"details": {"error_code": self.code}} if self.code else {}
+            return {"type": "error", "error": {"type": kind, "message": self.anthropic_message, **details}}
         kind = TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
@@ -60,6 +63,20 @@ class ApiError(Exception):
         if path == RESPONSES_PATH:  # OpenAI's SDK raises only for an event that has the key `error` too
             return named_event(body["error"] | body | {"type": "error", "sequence_number": sequence_number})
         return named_event(body) if path == MESSAGES_PATH else f"data: {to_json(body)}\n\ndata: [DONE]\n\n"
+
+
+class _PromptTooLongError(ApiError):
+    """A prompt does not fit. Clients shorten a chat when they see the code or the words of their own API."""
+
+    def __init__(self, error: TooManyTokensError) -> None:
+        limit = f"This model's maximum context length is {error.context} tokens, the reply included"
+        message = f"{limit}, and the prompt has {error.tokens} tokens. Shorten it."
+        super().__init__(400, message, None, "context_length_exceeded")
+        self._tokens, self._maximum = error.tokens, error.context - 1  # the reply needs a token
+
+    @property
+    def anthropic_message(self) -> str:
+        return f"prompt is too long: {self._tokens} tokens > {self._maximum} maximum"
 
 
 def route_path(scope: Scope) -> str:
