@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from soar.runtime.chat.formats import CALL_FORMATS, THOUGHT_FORMATS, CallFormat, ThoughtFormat
+from soar.runtime.chat.formats import CALL_FORMATS, THINK_FORMAT, THOUGHT_FORMATS, CallFormat, ThoughtFormat
 from soar.runtime.chat.own_syntax import PROBE, PROBE_KEY, PROBE_WORD, call_syntax_of, turn_syntax_of
 from soar.runtime.errors import SoarError
 from soar.runtime.reading.template import ResponseTemplate, load_template
@@ -38,9 +38,10 @@ class ReplyFormat:
 
     @cached_property
     def template(self) -> ResponseTemplate:
-        thought, calls = self._thought_format, self._call_format
-        fields = (thought.fields if thought else {}) | ({"tool_calls": calls.field} if calls else {})
-        built_in = load_template({"fields": fields, "start_anchor": thought and thought.start_anchor})
+        """Any model may open its reply with <think>, as a fine-tune may with its base's chat template."""
+        thought, calls = self._thought_format or THINK_FORMAT, self._call_format
+        fields = thought.fields | ({"tool_calls": calls.field} if calls else {})
+        built_in = load_template({"fields": fields, "start_anchor": thought.start_anchor})
         if (own := self._own) is None:
             return built_in
         if self._thoughts:
@@ -57,8 +58,10 @@ class ReplyFormat:
     def turn_syntax(self) -> TurnSyntax:
         if thought := self._thought_format:
             return thought.syntax
+        if self._own is None:
+            return TurnSyntax()
         turn = self._render([QUESTION, {"role": "assistant", "content": PROBE_WORD, "reasoning": PROBE}], None)
-        return turn_syntax_of(self.template, turn)
+        return turn_syntax_of(self._own, turn)
 
     @cached_property
     def call_syntax(self) -> CallSyntax | None:

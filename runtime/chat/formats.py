@@ -31,6 +31,12 @@ class CallFormat(NamedTuple):
 _THINK = {"open": "<think>", "close": "</think>"}
 _JOINED = {"repeats": True, "join": "\n\n"}
 
+THINK_FORMAT = ThoughtFormat(
+    ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "nemotron_v3", "granite_thinking_parser", "olmo3"),
+    r"</?think>",
+    {"reasoning": _THINK},
+    TurnSyntax("<think>", "</think>"),
+)
 THOUGHT_FORMATS = (
     ThoughtFormat(
         ("openai_gptoss",),
@@ -80,12 +86,7 @@ THOUGHT_FORMATS = (
         },
         TurnSyntax("<|START_THINKING|>", "<|END_THINKING|>"),
     ),
-    ThoughtFormat(
-        ("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "glm47", "nemotron_v3", "granite_thinking_parser", "olmo3"),
-        r"</?think>",
-        {"reasoning": _THINK},
-        TurnSyntax("<think>", "</think>"),
-    ),
+    THINK_FORMAT,
 )
 
 

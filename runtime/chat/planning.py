@@ -11,6 +11,7 @@ from soar.runtime.errors import SoarError
 from soar.runtime.reading.calls import ToolSchema
 from soar.runtime.reading.reader import ReplyReader, ReplySetting
 from soar.runtime.reading.template import ResponseTemplate
+from soar.runtime.reading.values import ArgumentTypes
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.reply_constraint import Constraint, ReplyConstraint, ToolConstraint, TurnSyntax
 from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
@@ -33,13 +34,13 @@ def plan_reply(reply_format: ReplyFormat, chat: Chat, params: SamplingParams) ->
     setting = ReplySetting(
         template if toolbox.callable else template._replace(calls=None),
         templated + prefill,
-        {tool.name: ToolSchema(tool.schema, tool.is_custom) for tool in toolbox.offered},
+        {tool.name: ToolSchema(ArgumentTypes.of(tool.schema), tool.is_custom) for tool in toolbox.callable},
         toolbox.allows_parallel_calls,
         is_constrained,
     )
     start = ReplyReader(setting)
     turn = _left_to_write(reply_format.turn_syntax, start)
-    starts_afresh = is_constrained and start.has_answered  # whatever the client has begun
+    starts_afresh = is_constrained and not turn.thought_closing  # whatever the client has begun
     if starts_afresh:
         prefix = templated if template.content.open and not toolbox.must_call else ""
         setting = setting._replace(template=setting.template._replace(reasoning=None), prefix=prefix)

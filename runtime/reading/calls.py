@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from soar.runtime.reading.events import Arguments, CallEnd, CallStart, Event
-from soar.runtime.reading.values import argument_types, typed
+from soar.runtime.reading.values import ArgumentTypes, typed
 
 
 class MalformedCallError(Exception):
@@ -16,8 +16,11 @@ class MalformedCallError(Exception):
 class ToolSchema(NamedTuple):
     """What a reader needs to know of a tool."""
 
-    schema: Mapping[str, Any]  # of its arguments
+    types: ArgumentTypes
     is_custom: bool = False  # it takes free text, which the model writes as its one argument
+
+
+UNKNOWN_TOOL = ToolSchema(ArgumentTypes())
 
 
 class CallWriter:
@@ -27,14 +30,14 @@ class CallWriter:
         self._emit, self.tools = emit, tools
         self.calls_left = math.inf  # any more are read and dropped
         self.is_open = False
-        self._tool = ToolSchema({})
+        self._tool = UNKNOWN_TOOL
         self._json: list[str] = []  # of the open call's arguments
         self._keys = 0
 
     def start(self, name: str) -> None:
         if not name:
             raise MalformedCallError
-        self._tool, self._json, self._keys = self.tools.get(name, ToolSchema({})), [], 0
+        self._tool, self._json, self._keys = self.tools.get(name, UNKNOWN_TOOL), [], 0
         self.is_open = True
         self.calls_left -= 1
         self._send(CallStart(name, self._tool.is_custom))
@@ -44,7 +47,7 @@ class CallWriter:
         """Starts an argument, and returns the types that it may have."""
         self._syntax(f"{', ' if self._keys else ''}{to_json(key)}: ")
         self._keys += 1
-        return argument_types(self._tool.schema, key)
+        return self._tool.types.at(key)
 
     def quote(self) -> None:
         """Opens or closes a value that is a string."""

@@ -4,8 +4,10 @@ import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple, Self
 
+MAX_ALTERNATIVES = 64  # of one schema, which also ends a loop of references
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 # What a bare text may mean where its schema allows anything. A number is as likely a string, and is left one.
 ANY = frozenset({"string", "object", "array"})
@@ -13,29 +15,37 @@ WORDS = {"true": True, "false": False, "null": None, "none": None}
 INITIALS = {"object": "{", "array": "[", "integer": "-0123456789", "number": "-0123456789"}
 
 
-def argument_types(schema: Mapping[str, Any], key: str) -> frozenset[str]:
-    """Returns the JSON types that a tool allows for an argument; none if it does not know the argument."""
-    declared = [
-        each["properties"][key]
-        for each in _alternatives(schema, schema)
-        if isinstance(each.get("properties"), Mapping) and key in each["properties"]
-    ]
-    if not declared and isinstance(others := schema.get("additionalProperties"), Mapping):
-        declared = [others]
-    types = {name for one in declared for each in _alternatives(one, schema) for name in _own_types(each)}
-    return frozenset(types) if types or not declared else ANY
+class ArgumentTypes(NamedTuple):
+    """The JSON types that a tool allows for each of its arguments. They are empty where nothing is known."""
+
+    by_key: Mapping[str, frozenset[str]] = {}
+    of_others: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, schema: Mapping[str, Any]) -> Self:
+        by_key: dict[str, frozenset[str]] = {}
+        for each in _alternatives(schema, schema):
+            if isinstance(properties := each.get("properties"), Mapping):
+                by_key |= {key: by_key.get(key, frozenset()) | _types(one, schema) for key, one in properties.items()}
+        others = schema.get("additionalProperties")
+        return cls(by_key, _types(others, schema) if isinstance(others, Mapping) else frozenset())
+
+    def at(self, key: str) -> frozenset[str]:
+        return self.by_key.get(key, self.of_others)
+
+
+def _types(schema: Any, root: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(name for each in _alternatives(schema, root) for name in _own_types(each)) or ANY
 
 
 def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """Returns a schema, and those that it refers to or combines."""
-    found: dict[int, Mapping[str, Any]] = {}
-    waiting = [schema]
-    while waiting:
-        if isinstance(each := waiting.pop(), Mapping) and id(each) not in found:
-            found[id(each)] = each
-            waiting.append(_resolve(each.get("$ref"), root))
-            waiting += (one for key in ("anyOf", "oneOf", "allOf") for one in _as_list(each.get(key)))
-    return list(found.values())
+    found = [schema] if isinstance(schema, Mapping) else []
+    for each in found:
+        combined = (one for key in ("anyOf", "oneOf", "allOf") for one in _as_list(each.get(key)))
+        related = islice(chain([_resolve(each.get("$ref"), root)], combined), MAX_ALTERNATIVES - len(found))
+        found += (one for one in related if isinstance(one, Mapping))
+    return found
 
 
 def _resolve(reference: Any, root: Any) -> Any:
@@ -53,7 +63,7 @@ def _own_types(schema: Mapping[str, Any]) -> list[str]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    return value[:MAX_ALTERNATIVES] if isinstance(value, list) else [] if value is None else [value]
 
 
 def is_surely_a_string(start: str, types: frozenset[str]) -> bool:

@@ -20,7 +20,8 @@ def _template(calls, thought="'<think>\n' + m.thinking + '\n</think>\n\n'", answ
     """`calls` is Jinja for one call `c` of a loop, and the others are expressions."""
     return (
         GEMMA_VALUE * ("gemma(" in calls)
-        + "{{ tools | tojson if tools }}{% for m in messages %}{% if m.role != 'assistant' %}<{{ m.role }}>{{ m.content }}"
+        + "{{ tools | tojson if tools }}{% for m in messages %}"
+        + "{% if m.role != 'assistant' %}<{{ m.role }}>{{ m.content }}"
         + f"{{% else %}}{start}{{{{ {thought} if m.thinking }}}}{{{{ {answer} if m.content }}}}"
         + f"{{% for c in (m.tool_calls or []) | map(attribute='function') %}}{calls}{{% endfor %}}{{% endif %}}{END}"
         + f"{{% endfor %}}{{{{ '{start}' if add_generation_prompt }}}}"
@@ -70,7 +71,8 @@ TEMPLATES = {
     ),
     "openai": _template(
         f"{{{{ '{HARMONY_NEXT}' if m.content or not loop.first }}}}"
-        "<|channel|>commentary to=functions.{{ c.name }} <|constrain|>json<|message|>{{ c.arguments | tojson }}<|call|>",
+        "<|channel|>commentary to=functions.{{ c.name }} <|constrain|>json<|message|>"
+        "{{ c.arguments | tojson }}<|call|>",
         f"'<|channel|>analysis<|message|>' + m.thinking + '<|end|>{HARMONY_NEXT}'",
         "'<|channel|>final<|message|>' + m.content + '<|end|>'",
         HARMONY_NEXT,

@@ -152,14 +152,15 @@ def test_harmonys_headers(text, turn):
     assert read(Model(TEMPLATES["openai"]).reader(), text) == turn
 
 
-def test_a_model_that_does_not_think_keeps_the_tag_and_is_constrained_from_the_start():
-    model, params = Model("{{ messages[0].content }}"), SamplingParams(thinking_token_budget=1)
-    assert read(model.reader(tools=None), "<think>a</think>b") == ("", "<think>a</think>b", [])
-    params.structured_outputs = StructuredOutputsParams(regex="a")
-    planned, _ = model.plan(params=params, tools=None)
+def test_a_model_that_is_not_known_to_think_is_constrained_from_the_start():
+    plain, params = "{{ messages[0].content }}", SamplingParams(thinking_token_budget=1)
+    assert read(Model(plain).reader(tools=None), "<think>a</think>b") == ("a", "b", [])
+    params.structured_outputs = StructuredOutputsParams(regex="<think>.*")
+    planned, plan = Model(plain).plan(params=params, tools=None)
     assert (planned.structured_outputs, planned.thinking_token_budget) == (params.structured_outputs, None)
-    flagged = Model("{{ messages[0].content }}", reasoning_parser="deepseek_r1")
-    assert read(flagged.reader(tools=None), "<think>a</think>b") == ("a", "b", [])
+    assert read(plan.make_reader, "<think>a</think>b") == ("", "<think>a</think>b", [])
+    planned, _ = Model(plain, reasoning_parser="deepseek_r1").plan(params=params, tools=None)
+    assert (planned.structured_outputs.turn.thought_closing, planned.thinking_token_budget) == ("</think>", 1)
 
 
 @pytest.mark.parametrize("flag", ["reasoning_parser", "tool_call_parser"])

@@ -79,7 +79,8 @@ def test_earlier_calls_become_content_for_a_template_that_ignores_them(sign, cal
 
 
 def test_ids_are_shortened_for_a_template_that_insists():
-    ids = "{% for m in messages %}{% for id in (m.tool_calls or []) | map(attribute='id') | list + [m.tool_call_id] if id %}"
+    ids = "{% for m in messages %}"
+    ids += "{% for id in (m.tool_calls or []) | map(attribute='id') | list + [m.tool_call_id] if id %}"
     ids += "{{ raise_exception('Nine!') if id | length != 9 }}~{{ id }}{% endfor %}{% endfor %}"
     _, first, second = prompt(Model(TEMPLATES["mistral"] + ids), history("{}", None), tools=TOOLS).split("~")
     assert first == second and first.isalnum()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from soar.runtime.reading.events import Arguments, CallEnd, CallStart, Content, Reasoning
-from soar.runtime.reading.values import argument_types, typed
+from soar.runtime.reading.values import ArgumentTypes, typed
 from tests.support.reply_formats import QUESTION, TEMPLATES, Model, events_of, read, turn_of
 
 F = '{"name": "edit", "arguments": {"x": 1}}'
@@ -55,14 +55,14 @@ def reader(name, opening="", prefill=None, **options):
         ("llama3_json", json.dumps({"type": "function", "name": "f", "parameters": AWKWARD}), "", [("f", AWKWARD)]),
         ("llama3_json", ' {"name": "Ada"} ', ' {"name": "Ada"} ', []),
         ("llama3_json", '{"name": "get-time"}', "", [("get-time", {})]),
-        ("qwen3_xml", xml("<parameter=text>a</parameter><parameter=force>True</parameter></function>"), "", [("edit", {"text": "a", "force": True})]),
+        ("qwen3_xml", xml("<parameter=force>True</parameter></function>"), "", [("edit", {"force": True})]),
         ("qwen3_xml", xml("<parameter=text>", "a", "</function>", "</tool_call>"), "", [("edit", {"text": "a"})]),
         ("qwen3_xml", xml("<parameter=count>", "many", "</parameter>"), "", [("edit", {"count": "many"})]),
-        ("lfm2", "<|tool_call_start|>[edit(text='it's', items=['a', None])]", "", [("edit", {"text": "it's", "items": ["a", None]})]),
+        ("lfm2", "<|tool_call_start|>[f(a='it's', b=['a', None])]", "", [("f", {"a": "it's", "b": ["a", None]})]),
         ("mistral", '[TOOL_CALLS]edit[CALL_ID]a1b2c3d4e[ARGS]{"x": 1}', "", [CALL_F]),
         ("granite", f"<tool_call> [{F}]", "", [CALL_F]),
     ],
-)  # fmt: skip
+)
 def test_calls(name, text, content, calls):
     assert read(reader(name), text) == ("", content, calls)
 
@@ -187,7 +187,7 @@ def test_no_text_is_held_without_end(name, start, unit):
     ],
 )
 def test_a_bare_value_takes_its_schemas_type(schema, text, value):
-    result = typed(text, argument_types({"properties": {"a": schema}}, "a"))
+    result = typed(text, ArgumentTypes.of({"properties": {"a": schema}}).at("a"))
     assert (result, type(result)) == (value, type(value))
 
 
