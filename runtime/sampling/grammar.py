@@ -18,9 +18,9 @@ from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmas
 
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.grammar_trials import MEMORY_BYTES, TrialProcess, Tried
-from soar.runtime.sampling.lark import to_json, unusable
+from soar.runtime.sampling.lark import unusable
 from soar.runtime.sampling.matchers import MatcherCompiler, Vocabulary
-from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
+from soar.runtime.sampling.reply_constraint import Constraint, to_json
 from soar.runtime.text.tokenizer import Tokenizer
 
 QUICK_SECONDS, COMPILE_SECONDS = 0.25, 4.0  # of processor time, for a constraint's first trial and for its second
@@ -77,11 +77,11 @@ class Grammars:
         for each in self._trials:
             each.close()
 
-    def is_quick(self, constraint: StructuredOutputsParams) -> bool:
+    def is_quick(self, constraint: Constraint) -> bool:
         """Returns whether a constraint compiles as usual ones do. It never waits for one that does not."""
         return self._quick_trial(to_json(constraint)) is not None
 
-    def matchers(self, constraint: StructuredOutputsParams, count: int) -> list[Matcher]:
+    def matchers(self, constraint: Constraint, count: int) -> list[Matcher]:
         """Returns a matcher for each choice of a prompt.
 
         A parser's copies share one lexer, with its lock and its limit on states.
@@ -98,7 +98,7 @@ class Grammars:
         assert parser is not None
         return [Matcher(parser.deep_copy(), grammar, nbytes) for _ in range(count)]
 
-    def _tried(self, constraint: StructuredOutputsParams) -> Tried:
+    def _tried(self, constraint: Constraint) -> Tried:
         text = to_json(constraint)
         if tried := self._quick_trial(text) or self._slow_trial(text):
             return tried

@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 
 from soar.runtime.errors import SoarError
 from soar.runtime.processes import start_module
-from soar.runtime.sampling.lark import to_lark
+from soar.runtime.sampling.lark import SpecialTokens
 from soar.runtime.sampling.matchers import STACK_BYTES, MatcherCompiler, Vocabulary
-from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
+from soar.runtime.sampling.reply_constraint import from_json
+from soar.runtime.sampling.reply_grammar import write_grammar
 
 MEMORY_BYTES = 1 << 30
 
@@ -28,7 +29,7 @@ MEMORY_BYTES = 1 << 30
 class Tried(NamedTuple):
     """A grammar that has compiled, and the memory that it took."""
 
-    grammar: str  # in Lark
+    grammar: str  # as llguidance reads it
     nbytes: int  # by which compiling it grew the process
 
 
@@ -82,10 +83,11 @@ def _serve_trials() -> None:
         compiler = MatcherCompiler(Vocabulary(*vocabulary))
     except SoarError:  # the other end meets the same error, and reports it
         return
+    tokens = compiler.special_tokens()
     for line in sys.stdin:
         if not (child := os.fork()):
             try:
-                print(json.dumps(_try(compiler, line, seconds)), flush=True)
+                print(json.dumps(_try(compiler, tokens, line, seconds)), flush=True)
                 os._exit(0)
             finally:
                 os._exit(1)
@@ -93,7 +95,7 @@ def _serve_trials() -> None:
             print("{}", flush=True)
 
 
-def _try(compiler: MatcherCompiler, constraint_json: str, seconds: float) -> dict[str, Any]:
+def _try(compiler: MatcherCompiler, tokens: SpecialTokens, constraint_json: str, seconds: float) -> dict[str, Any]:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # Rust reports a failed allocation there
     mapped, held = _memory()
     for kind, most in (resource.RLIMIT_AS, mapped + STACK_BYTES + MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
@@ -101,7 +103,7 @@ def _try(compiler: MatcherCompiler, constraint_json: str, seconds: float) -> dic
             resource.setrlimit(kind, (most, most))
     signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
     try:
-        grammar = to_lark(StructuredOutputsParams(**json.loads(constraint_json)))
+        grammar = compiler.on_deep_stack(lambda: write_grammar(from_json(constraint_json), tokens))
         _matcher = compiler.compile(grammar)  # kept until it has been measured
         return Tried(grammar, max(_memory()[1] - held, 0))._asdict()
     except SoarError as error:

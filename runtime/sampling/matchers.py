@@ -1,18 +1,20 @@
 """Compiles a Lark grammar to a matcher of llguidance's, for a model's vocabulary."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
-from soar.runtime.sampling.lark import unusable
+from soar.runtime.sampling.lark import SpecialTokens, parser_limits, unusable
 
 # Sets of tokens that are allowed at one stroke. The short ones halve the time of a mask in a string with a maxLength.
 SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
-ROW_ITEMS = 10_000  # an object takes four for each optional property
 STACK_BYTES = 512 << 20  # llguidance recurses along a chain of references, and an overflow would end the process
+
+Result = TypeVar("Result")
 
 
 class Vocabulary(NamedTuple):
@@ -34,19 +36,30 @@ class MatcherCompiler:
             raise unusable(f"llguidance cannot read this model's tokenizer ({error})") from None
         self._setting_stack = threading.Lock()
 
+    def special_tokens(self) -> SpecialTokens:
+        """Returns the added tokens that llguidance sets apart: those marked special, and those in angle brackets."""
+        tokenizer = self._tokenizer
+        special = filter(tokenizer.is_special_token, range(tokenizer.vocab_size))
+        texts = {token: tokenizer.decode_str([token]) for token in special}
+        # The rows of a head that is wider than its tokenizer go by their numbers.
+        ids = {text: token for token, text in texts.items() if text not in ("", f"<[{token}]>")}
+        return SpecialTokens(ids, frozenset(tokenizer.eos_tokens))
+
     def compile(self, grammar: str) -> LLMatcher:
+        return self.on_deep_stack(lambda: self._compile(grammar))
+
+    def on_deep_stack(self, work: Callable[[], Result]) -> Result:
         with ThreadPoolExecutor(1, "soar-compile") as thread:
             with self._setting_stack:
                 usual = threading.stack_size(STACK_BYTES)
                 try:
-                    compiling = thread.submit(self._compile, grammar)
+                    working = thread.submit(work)
                 finally:
                     threading.stack_size(usual)
-            return compiling.result()
+            return working.result()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(max_items_in_row=ROW_ITEMS, verbose_errors=False)
-        parser = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        parser = LLMatcher(self._tokenizer, grammar, log_level=0, limits=parser_limits())
         if parser.is_error():
             raise unusable(parser.get_error())
         allowed = np.unpackbits(np.frombuffer(parser.compute_bitmask(), np.uint8), bitorder="little")

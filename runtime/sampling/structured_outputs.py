@@ -18,6 +18,7 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool | None = None
     disable_any_whitespace: bool = False
+    strict: bool = True  # a keyword of the schema that cannot be enforced is refused, and otherwise passed over
 
     def __new__(cls, /, **given: Any) -> Self:
         if unknown := sorted(given.keys() - cls.__dataclass_fields__.keys()):
@@ -34,6 +35,7 @@ class StructuredOutputsParams:
             ("grammar", isinstance(self.grammar, str), "a string"),
             ("json_object", isinstance(self.json_object, bool), "True or False"),
             ("disable_any_whitespace", isinstance(self.disable_any_whitespace, bool), "True or False"),
+            ("strict", isinstance(self.strict, bool), "True or False"),
         ):
             if getattr(self, name) is not None and not is_valid:
                 raise SoarError(f"In structured_outputs, {name} must be {words}.")

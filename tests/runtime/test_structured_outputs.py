@@ -73,6 +73,11 @@ def test_bounds_that_a_double_cannot_hold_are_kept(llm, least, most):
     assert all(least <= int(text) <= most for text in replies)
 
 
+def test_a_schema_that_is_not_strict_is_enforced_as_far_as_it_can_be(llm):
+    schema = {"description": "x" * 200_000, "type": "string", "format": "path", "pattern": "(?=a)", "maxLength": 3}
+    assert all(len(json.loads(text)) <= 3 for text in texts(llm, held_to(json=schema, strict=False, n=4)))
+
+
 def test_a_matcher_knows_its_memory(llm):
     wide = {"type": "object", "properties": {f"key{each}": {"type": "string"} for each in range(1000)}}
     small, large = (llm.make_request("a", held_to(json=each)).sequences[0].matcher for each in (SCHEMAS[0], wide))
@@ -190,7 +195,9 @@ def test_a_dead_end_fails_its_own_request(llm, caplog):
         ({"json": {"type": "string", "minLength": 3, "maxLength": 2}}, "Unsatisfiable"),
         ({"json": {"$ref": "#"}}, "no text satisfies it"),
         ({"json": {"$ref": "other.json"}}, "other.json"),
-        ({"json": {"description": "x" * 100_000}}, "limit is 100,000"),
+        ({"json": {"const": "x" * 100_000}}, "limit is 100,000"),
+        ({"json": {"description": "x" * 1_000_000}}, "limit is 1,000,000"),
+        ({"json": {}, "strict": "no"}, "strict must be"),
         ({"json": {"enum": [1, [2**53 + 1]]}}, "a double cannot hold"),
         ({"json": {"const": {"maximum": 2**53 + 1}}}, "a double cannot hold"),
         ({"json": {"minimum": 2**63}}, "no integer of 64 bits"),
