@@ -115,7 +115,7 @@ class CountTokensRequest(TranslatedRequest):
 class MessagesRequest(CountTokensRequest):
     """The body of /v1/messages. A sampling setting that is left out comes from the model's generation config."""
 
-    max_tokens: int | None = Field(None, ge=1, description="By default, the rest of the context.", examples=[16])
+    max_tokens: int = Field(ge=1, description="A reply also stops at the end of the context.", examples=[16])
     min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None

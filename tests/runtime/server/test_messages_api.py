@@ -15,9 +15,11 @@ from tests.support.tool_calls import dictation, tagged, thinker_artifact
 KEY, CONTEXT, MAX_BODY = "secret", 16384, 100_000
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "Looks outside.", "input_schema": CITY}
+FORMAT = {"format": {"type": "json_schema", "schema": CITY}}
 CLOCK = {"name": "clock", "input_schema": {"type": "object"}}
 PARIS, OSLO = ("weather", {"city": "Paris"}), ("weather", {"city": 'Øslo "N"'})
 MALFORMED = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris" oops}}\n</tool_call>'
+VALID = {"messages": [{"role": "user", "content": dictation("Yes.")}], "max_tokens": 500}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 # As Qwen3.5's does, it allows a system message only first, and drops the thoughts before the user's last message.
 PARTICULAR = """{% set last = namespace(user=0) %}
@@ -103,7 +105,7 @@ def prompt_tokens(message):
 
 
 def chat_of(*messages, **fields):
-    return MessagesRequest.from_fields({"messages": list(messages or [user("Hi")]), **fields}).as_chat()
+    return MessagesRequest.from_fields(VALID | {"messages": list(messages or [user("Hi")]), **fields}).as_chat()
 
 
 def turns(*messages, **fields):
@@ -111,7 +113,7 @@ def turns(*messages, **fields):
 
 
 def raw_events(server, reply, **fields):
-    body = {"messages": saying(reply), "tools": [WEATHER], "stream": True} | fields
+    body = VALID | {"messages": saying(reply), "tools": [WEATHER], "stream": True} | fields
     events = []
     for event in server.http.post(MESSAGES_PATH, json=body).text.split("\n\n")[:-1]:
         if not event.startswith(":"):
@@ -222,6 +224,35 @@ def test_messages_change_the_tools_that_are_shown():
 def test_a_tool_keeps_its_examples_and_its_strictness():
     (tool,) = chat_of(tools=[WEATHER | {"input_examples": [{"city": "Rome"}], "strict": True}]).tools
     assert "Rome" in tool["function"]["description"] and tool["function"]["strict"]
+
+
+# Constraints. The parrot ignores masks, so a reply that breaks a grammar fails, which shows that there is one.
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [WEATHER | {"strict": True}, CLOCK]},
+        {"tools": [WEATHER, CLOCK], "tool_choice": {"type": "any"}},
+        {"tools": [WEATHER, CLOCK], "tool_choice": {"type": "tool", "name": "weather"}},
+    ],
+    ids=["strict", "any", "tool"],
+)
+def test_a_strict_or_forced_call_is_held_to_its_schema(ask, fields):
+    message = ask(f"<think>Hm.</think>{tagged(PARIS)}", **fields)
+    assert summary(message) == [("thinking", "Hm."), PARIS, "tool_use"]
+    with pytest.raises(anthropic.APIStatusError, match="constraint"):
+        ask(tagged(("weather", {"city": 7})), **fields)
+
+
+def test_a_format_holds_the_answer_and_not_the_thought(ask):
+    message = ask('<think>Hm.</think>{"city": "Paris"}', output_config=FORMAT)
+    assert summary(message) == [("thinking", "Hm."), ("text", '{"city": "Paris"}'), "end_turn"]
+
+
+def test_a_failure_in_a_stream_is_its_last_event(server):
+    events = raw_events(server, '{"city": 7}', output_config=FORMAT, tools=[])
+    assert outline(events)[-1] == "error" and "message_delta" not in outline(events)
 
 
 # Thinking
@@ -364,14 +395,21 @@ def test_count_tokens_counts_the_prompt(client, fields):
         ({"thread": {"type": "create"}}, "thread"),
         ({"stop_sequences": ["x"] * 33}, "stop_sequences"),
         ({"stop_sequences": ["x" * 257]}, "stop_sequences"),
+        ({"max_tokens": None}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
     ],
 )
 def test_a_refusal_names_its_field(server, fields, named):
-    response = server.http.post(MESSAGES_PATH, json={"messages": saying("Yes.")} | fields)
+    response = server.http.post(MESSAGES_PATH, json=VALID | fields)
     assert (response.status_code, response.json()["type"]) == (400, "error")
     assert response.json()["error"]["type"] == "invalid_request_error" and named in response.json()["error"]["message"]
+
+
+def test_the_examples_of_the_schema_make_a_request(server):
+    fields = server.http.get("/openapi.json").json()["components"]["schemas"]["MessagesRequest"]["properties"]
+    body = {name: field["examples"][0] for name, field in fields.items() if "examples" in field}
+    assert server.http.post(MESSAGES_PATH, json=body).status_code == 200
 
 
 def test_a_long_prompt_gets_the_words_on_which_clients_compact(ask, client):
@@ -392,7 +430,7 @@ def test_a_long_prompt_gets_the_words_on_which_clients_compact(ask, client):
     ids=["key", "model", "size"],
 )
 def test_the_guards_answer_in_anthropics_shape(server, path, key, fields, status, kind):
-    response = server.http.post(path, json={"messages": saying("Yes.")} | fields, headers={"x-api-key": key})
+    response = server.http.post(path, json=VALID | fields, headers={"x-api-key": key})
     assert (response.status_code, response.json()["type"], response.json()["error"]["type"]) == (status, "error", kind)
 
 
