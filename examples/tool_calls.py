@@ -37,7 +37,9 @@ def main(question: str = "What is the weather in Paris?", url: str = "http://127
             return
         messages.append(message)
         for call in message.tool_calls:
-            result = get_weather(**json.loads(call.function.arguments))
+            result = "There is no such tool."
+            if call.function.name == "get_weather":
+                result = get_weather(**json.loads(call.function.arguments))
             print(f"{call.function.name}({call.function.arguments}) -> {result}")
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 

@@ -128,20 +128,13 @@ class LLM:
         messages: Many[Message] | Many[Many[Message]],
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        *,
-        cache_salt: str | None = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Replies to a conversation, or to each of a list of them. `template_options` are those of `chat_prompt`."""
         many = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Many[Any] = messages if many else [messages]
-        chats = [self.render_chat(conversation, **template_options) for conversation in conversations]
-        requests = [
-            self.make_request(
-                self.encode_chat(chat, self.engine.max_length, cache_salt), *self.plan_reply(chat, params)
-            )
-            for chat, params in zip(chats, self.params_for(len(chats), sampling_params), strict=True)
-        ]
+        pairs = zip(conversations, self.params_for(len(conversations), sampling_params), strict=True)
+        requests = [self.chat_request(messages, params, **template_options) for messages, params in pairs]
         self.run(requests, bool(use_tqdm))
         return [request.output() for request in requests]
 
@@ -157,6 +150,14 @@ class LLM:
     ) -> dict[str, Any]:
         """Returns the prompt that the model's chat template makes of some messages."""
         return self.encode_chat(self.render_chat(messages, **template_options), self.engine.max_length, cache_salt)
+
+    def chat_request(
+        self, messages: Many[Message], params: SamplingParams, *, cache_salt: str | None = None, **template_options: Any
+    ) -> Request:
+        """Renders and checks a chat, without starting it."""
+        chat = self.render_chat(messages, **template_options)
+        prompt = self.encode_chat(chat, self.engine.max_length, cache_salt)
+        return self.make_request(prompt, *self.plan_reply(chat, params))
 
     def encode_chat(self, chat: "Chat", limit: int, cache_salt: str | None = None) -> dict[str, Any]:
         """Returns the prompt for a rendered chat, and refuses one of more than `limit` tokens."""
@@ -194,9 +195,9 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Generator[RequestOutput, None, None]:
         """Yields the whole result so far after each token. Closing the iterator cancels the request."""
-        return self._snapshots(*self._requests([prompt], sampling_params))
+        return self.stream_request(*self._requests([prompt], sampling_params))
 
-    def _snapshots(self, request: Request) -> Generator[RequestOutput, None, None]:
+    def stream_request(self, request: Request) -> Generator[RequestOutput, None, None]:
         cursors = [Cursor(sequence) for sequence in request.sequences]
         with closing(self._calls.run(request.sequences)) as steps:
             for _ in steps:

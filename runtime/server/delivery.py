@@ -81,8 +81,9 @@ class GenerationResponse(Response):
                 events = written or ""
                 if not stream.unfinished:
                     break
-                self._has_spoken = True
-                await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                if events:  # a token may add none, as in a thought that is not shown
+                    self._has_spoken = True
+                    await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
             events += reply.last_events()
         except Exception as error:
             events = reply.error_events(ApiError.of(error))

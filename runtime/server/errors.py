@@ -81,7 +81,7 @@ class _PromptTooLongError(ApiError):
 
 def route_path(scope: Scope) -> str:
     """Returns a request's path, without the prefix that the application is mounted at."""
-    return scope["path"].removeprefix(scope.get("root_path", ""))
+    return scope.get("path", "").removeprefix(scope.get("root_path", ""))
 
 
 def to_json(value: Any) -> str:

@@ -92,7 +92,7 @@ class ApiRequest(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise _first_fault(error) from None
+            raise _first_fault(cls, error) from None
 
 
 class StreamOptions(BaseModel):
@@ -333,9 +333,12 @@ def _checked_name(tool: dict[str, Any], where: str) -> str:
     return function["name"]
 
 
-def _first_fault(error: ValidationError) -> ApiError:
+def _first_fault(body: type[BaseModel], error: ValidationError) -> ApiError:
     """Returns the error of the first bad field, with a reason for each type that the field may have."""
     faults = error.errors(include_url=False, include_input=False)
     name = str(next(iter(faults[0]["loc"]), "The body"))
     reasons = dict.fromkeys(fault["msg"] for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1])
+    if name in body.model_fields and isinstance(body.model_fields[name].default, BaseModel):
+        name = ".".join(map(str, faults[0]["loc"][:2]))
+        reasons = reasons if "." in name else {"Input should be an object": None}
     return ApiError(400, f"{name}: {'; or '.join(reasons)}.", name)

@@ -73,7 +73,7 @@ class Relay:
         backlog = self._start(await self._read(scope, receive))
         watcher = asyncio.create_task(self._drop_on_disconnect(backlog, receive))
         try:
-            await self._deliver(backlog, send, route_path(scope))
+            await self._deliver(backlog, scope, send)
         finally:
             watcher.cancel()
             self._drop(backlog, ApiError(408, HAS_LEFT))
@@ -135,7 +135,7 @@ class Relay:
             limit = f"The server holds {self._max_unread} bytes of replies that their clients have yet to read."
             self._drop(slowest, ApiError(429, f"{limit} Read faster."))
 
-    async def _deliver(self, backlog: _Backlog, send: Send, path: str) -> None:
+    async def _deliver(self, backlog: _Backlog, scope: Scope, send: Send) -> None:
         fetcher = self._fetchers[backlog]
         start = last = None
         while backlog.messages or not (backlog.error or fetcher.done()):
@@ -155,7 +155,7 @@ class Relay:
         if _is_stream(start) and (last is start or last.get("more_body")):
             # The blank line ends an event that was cut between two pieces.
             cut = b"" if last.get("body", b"\n\n").endswith(b"\n\n") else b"\n\n"
-            await send({"type": "http.response.body", "body": cut + backlog.error.events(path).encode()})
+            await send({"type": "http.response.body", "body": cut + backlog.error.events(route_path(scope)).encode()})
 
     async def _drop_on_disconnect(self, backlog: _Backlog, receive: Receive) -> None:
         await disconnect(receive)

@@ -146,7 +146,8 @@ class Routes:
             reply = reply or await self.lanes.slow.run(len(raw), partial(self._make_reply, prepared))
         matchers = (each.sequences[0].matcher for each in reply.requests)
         nbytes = prepared.nbytes + sum(matcher.nbytes for matcher in matchers if matcher)
-        nbytes += len(raw) if prepared.params.structured_outputs else 0  # it keeps its schemas
+        if prepared.params.structured_outputs or kind is ResponsesRequest:  # these keep their schemas
+            nbytes += len(raw)
         return GenerationResponse(self._engine.thread, self._admission, reply, nbytes, arrived)
 
     def _make_reply_if_quick(self, prepared: _PreparedRequest) -> Reply[Any] | None:

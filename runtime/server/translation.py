@@ -59,3 +59,8 @@ class TranslatedReply(Reply[ChatRequest]):
 
     def _last_events(self, last: CompletionOutput) -> str:
         raise NotImplementedError
+
+
+def as_reminder(instructions: str) -> str:
+    """Returns a system message from the middle of a chat as a user's text, since many templates allow none there."""
+    return instructions and f"<system-reminder>\n{instructions}\n</system-reminder>"

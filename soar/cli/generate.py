@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -12,7 +12,9 @@ from soar.runtime.errors import SoarError
 from soar.runtime.options import Options, option
 
 if TYPE_CHECKING:
-    from soar.runtime.llm import LLM, Prompt
+    from soar.runtime.engine.request import Request
+    from soar.runtime.llm import LLM
+    from soar.runtime.outputs import CompletionOutput
     from soar.runtime.sampling.params import SamplingParams
 
 
@@ -41,7 +43,8 @@ def generate(
 ) -> None:
     """Print the reply to one prompt as it is generated."""
     llm, params = _start(model, engine, sampling)
-    _print_reply(llm, llm.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt, params)
+    messages = [{"role": "user", "content": prompt}]
+    _print_reply(llm, llm.chat_request(messages, params) if chat else llm.make_request(prompt, params))
 
 
 def chat(
@@ -53,7 +56,7 @@ def chat(
 ) -> None:
     """Talk to a model. /clear forgets the conversation; /exit or Ctrl-D ends it."""
     llm, params = _start(model, engine, sampling)
-    opening = [{"role": "system", "content": system}] if system else []
+    opening: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # refuses a model with no template at once
     messages = opening
     while (line := _read_line()) not in (None, "/exit"):
@@ -62,8 +65,8 @@ def chat(
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                reply = _print_reply(llm, llm.chat_prompt(asked), params)
-                messages = [*asked, {"role": "assistant", "content": reply}]
+                reply = _print_reply(llm, llm.chat_request(asked, params))
+                messages = [*asked, {"role": "assistant", "content": reply.content, "reasoning": reply.reasoning}]
             except SoarError as error:
                 print(f"error: {error} Type /clear to start again.", file=sys.stderr)
 
@@ -84,13 +87,13 @@ def _read_line() -> str | None:
         return None
 
 
-def _print_reply(llm: "LLM", prompt: "Prompt", params: "SamplingParams") -> str:
+def _print_reply(llm: "LLM", request: "Request") -> "CompletionOutput":
     shown = ""
-    for result in llm.stream(prompt, params):
+    for result in llm.stream_request(request):
         reply = result.outputs[0]
         print(reply.text[len(shown) :], end="", flush=True)
         shown = reply.text
     print()
     if reply.finish_reason == "error":
         raise SoarError("The model's logits are not finite. Check its weights, or try --dtype bfloat16.")
-    return shown
+    return reply

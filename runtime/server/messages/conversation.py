@@ -14,6 +14,7 @@ from soar.runtime.server.messages.blocks import (
 )
 from soar.runtime.server.messages.signatures import thought_in
 from soar.runtime.server.messages.tools import ToolList
+from soar.runtime.server.translation import as_reminder
 from soar.runtime.text.chat_messages import Messages
 
 ROLES = "user", "assistant", "system"
@@ -76,11 +77,11 @@ class Conversation:
         self.chat.append({"role": "assistant", "content": "".join(texts), **present})
 
     def _add_user_turn(self, turn: list[_Message]) -> None:
-        """Adds a turn's results, and then its text. Many templates allow no system message here, so one is text too."""
+        """Adds a turn's results, and then its text. A system message here is text too."""
         results, texts, user_speaks = [], [], False
         for message in turn:
             if message.role == "system":
-                texts.append(_as_reminder(self._instructions(message)))
+                texts.append(as_reminder(self._instructions(message)))
                 continue
             for block, where in message.blocks:
                 if isinstance(block, dict) and block.get("type") == "tool_result":
@@ -136,7 +137,3 @@ def _read_messages(messages: list[dict[str, Any]]) -> list[_Message]:
         blocks = [] if only_configures else list(blocks_of(content, f"messages[{index}].content"))
         read.append(_Message(role, blocks, message.get("clear_at") == "next_user_message" and index < last_of_user))
     return read
-
-
-def _as_reminder(instructions: str) -> str:
-    return instructions and f"<system-reminder>\n{instructions}\n</system-reminder>"

@@ -6,7 +6,8 @@ from typing import Any
 from soar.runtime.reading.events import Call
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.responses.tools import ToolName
-from soar.runtime.text.chat_messages import ONLY_TEXT, PART_KEYS, text_of
+from soar.runtime.server.translation import as_reminder
+from soar.runtime.text.chat_messages import ONLY_TEXT, PART_KEYS, SYSTEM_ROLES, text_of
 
 ROLES = ("user", "assistant", "system", "developer")
 THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}  # by a part's type
@@ -38,6 +39,8 @@ def read_items(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
         match kind := _type_of(item):
             case "message" if item.get("role") == "assistant":
                 _turn_for_text(chat).texts.append(text_of(_read_message(item, where)["content"]))
+            case "message" if item.get("role") in SYSTEM_ROLES and chat and not _is_instruction(chat[-1]):
+                chat.append({"role": "user", "content": as_reminder(text_of(_read_message(item, where)["content"]))})
             case "message":
                 chat.append(_read_message(item, where))
             case "reasoning":
@@ -64,6 +67,10 @@ def ends_midway(items: list[dict[str, Any]]) -> bool:
     if _type_of(items[-1]) == "reasoning":
         raise _refusal(f"input[{len(items) - 1}] is unfinished reasoning, which SOAR cannot continue. Leave it out.")
     return items[-1].get("role") == "assistant"
+
+
+def _is_instruction(message: dict[str, Any] | _Turn) -> bool:
+    return isinstance(message, dict) and message["role"] in SYSTEM_ROLES
 
 
 def _type_of(item: dict[str, Any]) -> Any:

@@ -1,13 +1,16 @@
 """Each format of reply: it is found from a chat template, and what that template writes is read back."""
 
+import json
 import logging
 import random
 
 import pytest
 
 from soar import SamplingParams, SoarError, StructuredOutputsParams
+from soar.models.text import export_tokenizer
 from soar.runtime.chat.formats import CALL_FORMATS, THOUGHT_FORMATS
 from soar.runtime.reading.events import Arguments, CallEnd, CallStart
+from soar.runtime.text.tokenizer import Tokenizer
 from tests.support.reply_formats import (
     QUESTION,
     TEMPLATES,
@@ -19,6 +22,7 @@ from tests.support.reply_formats import (
     read,
     turn_of,
 )
+from tests.support.servers import byte_folder
 
 TEXTS = ["", "007", "true", "null", "  indented\n\n", "a \"b\" 'c' \\n \\", "é 😀 < > { } [ ] , ; : =", '{"a": 1}']
 CLOSERS = ["</tool_call>", "</function>\n</tool_call>", "</parameter> or </arg_value> b", "<tool_call|>", "<|call|>"]
@@ -245,6 +249,13 @@ def test_a_checkpoints_own_template_is_read_as_transformers_reads_it(spec, text)
     text = f"<muse>\nHm.\n</muse>\n\nSo.\n{text}"
     turn = read(Model(TEMPLATES["hermes"], spec).reader(), text)
     assert turn == parsed_by_transformers(spec, text) and turn[:2] == ("Hm.", "So.") and turn[2]
+
+
+def test_compiling_keeps_a_checkpoints_own_template(tmp_path):
+    config = byte_folder(tmp_path / "model", OWN_TEMPLATE) / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"response_template": own_tags(ARGUMENT)}))
+    export_tokenizer(config.parent, 256, tmp_path)
+    assert Tokenizer.load(tmp_path).response_template == own_tags(ARGUMENT)
 
 
 def test_a_flag_overrides_only_its_part_of_an_own_template():

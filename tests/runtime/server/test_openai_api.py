@@ -302,10 +302,9 @@ def test_every_field_of_openais_is_honoured_or_refused_or_changes_no_reply():
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"thinking_token_budget": 100}, "does not support thinking_token_budget"),
+        ({"stream_options": {"include_usage": []}}, "stream_options.include_usage: "),
         ({"logprob_token_ids": [7]}, "does not support logprob_token_ids"),
         ({"priority": -1}, "does not support priority"),
-        ({"include_reasoning": False}, "does not support include_reasoning"),
         ({"repetition_detection": {"max_pattern_size": 3}}, "does not support repetition_detection"),
         ({"verbosity": "low"}, "does not support verbosity"),
         ({"max_tokens": 1.5}, "max_tokens"),
@@ -407,7 +406,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path, examples):
     done = subprocess.run(
         [*command, "--suppress-health-check=all"], capture_output=True, text=True, cwd=tmp_path, timeout=900
     )
-    assert done.returncode == 0 and re.search(r"Tested: 8\b", done.stdout), done.stdout + done.stderr
+    assert done.returncode == 0 and re.search(r"Tested: 11\b", done.stdout), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("requests", [300, pytest.param(5000, marks=pytest.mark.slow)])

@@ -390,3 +390,10 @@ def test_an_agent_completes_a_tool_loop(server, is_streamed, answer, output_type
 def test_an_agent_recovers_from_a_broken_call_without_running_it(server):
     replies = '<tool_call>{"name": "weather", "arguments": {"city": "Os"', IN_OSLO, "Cold."
     assert run_agent(server, True, replies, is_strict=False) == ("Cold.", ["Oslo"])
+
+
+def test_a_later_instruction_becomes_text_of_the_users():
+    roles = "system", "developer", "user", "developer"
+    chat = ResponsesRequest(input=[{"role": role, "content": "a"} for role in roles]).as_chat()
+    assert [message["role"] for message in chat.messages] == [*roles[:3], "user"]
+    assert chat.messages[-1]["content"] == "<system-reminder>\na\n</system-reminder>"

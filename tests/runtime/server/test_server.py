@@ -16,13 +16,13 @@ import httpx
 import openai
 import pytest
 
-from soar import AsyncLLM, SoarError
+from soar import LLM, AsyncLLM, SoarError
 from soar.runtime.engine import start as engine_start
 from soar.runtime.options import LLMOptions
 from soar.runtime.server import process
 from soar.runtime.server.app import build_app
-from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.choices import CompletionReply
+from soar.runtime.server.options import ServerOptions
 from soar.runtime.server.routes import Routes
 from soar.tools.bench.load import LoadResult, benchmark, draw_lengths
 from soar.tools.bench.options import LoadOptions
@@ -246,9 +246,9 @@ def test_a_key_that_nobody_could_send_is_refused(key):
         replace(OPTIONS, api_key=key)
 
 
-def test_an_unknown_tool_call_parser_is_refused():
-    with pytest.raises(SoarError, match="--tool-call-parser must be one of hermes, llama3_json"):
-        replace(OPTIONS, tool_call_parser="mistral")
+def test_an_unknown_tool_call_parser_is_refused(artifact):
+    with pytest.raises(SoarError, match=r"--tool-call-parser must be one of .*hermes"):
+        LLM(artifact, tool_call_parser="other")
 
 
 def test_sigterm_drains_and_then_exits(artifact):
