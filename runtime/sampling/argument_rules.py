@@ -5,14 +5,16 @@ import re
 from typing import Any, NamedTuple
 
 from soar.runtime.sampling.lark import NOTHING, Rules, Terminal, json_term, objection_to, quoted
-from soar.runtime.sampling.raw_strings import raw_string
+from soar.runtime.sampling.raw_strings import STRING_KEYWORDS, raw_strings
 from soar.runtime.sampling.reply_constraint import KEY, VALUE, CallSyntax, ToolConstraint
 from soar.runtime.sampling.schema_branches import branches, property_of
 from soar.runtime.sampling.schemas import EnforcedSchema, Schema
 
-# What a key may be, where it has no quotes: inside a tag, or bare
-TAGGED_KEY, BARE_KEY = r"[^<>\n]+", r"""[^\s<>{}\[\]()"',:=]+"""
+# What a key may be where it has no quotes, by the character that ends it. Any other ends a tag.
+KEYS = {"=": r"[\w.-]+", ":": r"""[^\s<>{}\[\]"',:]+( +[^\s<>{}\[\]"',:]+)*"""}
+TAGGED_KEY = r"[^<>\n]+"
 PARAMETER_BITS = 64  # a parametric rule has one for each property that it has seen
+NO_TEXT = r"/[^\s\S]/"
 CONSTANTS = {"null": [None], "boolean": [True, False]}
 
 
@@ -38,7 +40,7 @@ class _Arguments:
         argument = syntax.argument or f"{KEY}:{VALUE}"
         self._before_key, self._after_key, self._after_value = re.split(f"{KEY}|{VALUE}", argument)
         self._separator = rules.sequence(syntax.argument_separator if syntax.argument else ",")
-        self._key_pattern = TAGGED_KEY if self._before_key else BARE_KEY
+        self._key_pattern = KEYS.get(self._after_key, TAGGED_KEY)
         self._values: dict[str, str | None] = {}  # by their schemas
 
     def term(self) -> str:
@@ -103,8 +105,9 @@ class _Arguments:
         if text not in self._values:
             name = self._values[text] = self._rules.new_name()
             write = self._delimited if self._syntax.string_delimiter else self._plain
-            terms = [term for branch in branches(self._schema, node, path) if (term := write(branch, path))]
-            self._rules.define(name, terms or [r"/[^\s\S]/"])
+            possible = (branch for branch in branches(self._schema, node, path) if not _contradicts_itself(branch))
+            terms = [term for branch in possible if (term := write(branch, path))]
+            self._rules.define(name, terms or [NO_TEXT])
             self._values[text] = name if terms else None
         return self._values[text]
 
@@ -112,23 +115,25 @@ class _Arguments:
         """Returns a term for a value that is JSON, or a raw string."""
         ending = self._after_value
         if branch["type"] == "string" and self._syntax.has_raw_strings:
-            return self._rules.sequence(Terminal(raw_string(self._schema, branch, path, ending.strip())), ending)
+            return self._raw_string(branch, path, "", ending)
         if branch["type"] in CONSTANTS:  # one lexeme with its ending, or a raw string beside it would outlast it
             return self._rules.sequence(_constants(branch), ending)
         term = self._json(branch, path)
         return term and f"{term} {self._rules.sequence(ending)}"
 
+    def _raw_string(self, branch: Schema, path: str, opening: str, ending: str) -> str:
+        texts = raw_strings(self._schema, branch, path, ending.strip())
+        return self._rules.rule(*(self._rules.sequence(opening, text, ending) for text in texts))
+
     def _json(self, branch: Schema, path: str) -> str | None:
         term = json_term(self._schema.standalone(branch, path))
-        is_simple = len(branch) == 1
-        return self._rules.rule(term) if is_simple or not objection_to(term) else None
+        return None if objection_to(term) else self._rules.rule(term)
 
     def _delimited(self, branch: Schema, path: str) -> str | None:
         """Returns a term for a value in the dialect that has bare keys, and strings between delimiters."""
         kind, delimiter = branch["type"], self._syntax.string_delimiter
         if kind == "string":
-            text = Terminal(raw_string(self._schema, branch, path, delimiter))
-            return self._rules.sequence(delimiter, text, delimiter)
+            return self._raw_string(branch, path, delimiter, delimiter)
         if kind not in ("array", "object"):
             return self._json(branch, path)
         if "enum" in branch:
@@ -152,6 +157,13 @@ class _Arguments:
             longer = item and rest and f"{quoted(',') if index else ''} {item} {rest}"
             rest = self._any_of([longer, NOTHING if index >= least else None])
         return rest
+
+
+def _contradicts_itself(branch: Schema) -> bool:
+    """Returns whether the keywords of a string exclude each other, which would lead a reply to a dead end."""
+    keywords = {key: branch[key] for key in sorted(branch.keys() & STRING_KEYWORDS)}
+    is_compound = branch["type"] == "string" and len(keywords) > 1
+    return is_compound and bool(objection_to(json_term({"type": "string"} | keywords)))
 
 
 def _constants(branch: Schema) -> Terminal:

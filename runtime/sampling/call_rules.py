@@ -9,7 +9,7 @@ from soar.runtime.sampling.argument_rules import arguments_term
 from soar.runtime.sampling.lark import Rules, Terminal, quoted, unusable
 from soar.runtime.sampling.reply_constraint import ARGUMENTS, NAME, ReplyConstraint
 
-BARE_NAME = r"""[^\s<>{}\[\]()"',=]+"""
+BARE_NAME, FUNCTION_NAME = r"""[^\s<>{}\[\]"']+""", r"[\w.-]+"  # the second comes before a parenthesis
 JSON_LEXEME = r'"(?:\\.|[^"\\])*"|[:,] |\S'
 LIST_PADDING = Terminal(r"/[ \n]?/")
 
@@ -24,7 +24,7 @@ class CallRules:
         before_name, self._after_name, self._ending = re.split(f"{NAME}|{ARGUMENTS}", syntax.call)
         self._lead = syntax.opening + before_name  # all that comes before the first name
         self._tools = [
-            (_written(tool.name, before_name), arguments_term(rules, syntax, tool)) for tool in constraint.tools
+            (_written(tool.name, syntax.call), arguments_term(rules, syntax, tool)) for tool in constraint.tools
         ]
         # Each tool's name, the rest of its call, and then the rest of the run
         named = rules.rule(
@@ -82,10 +82,10 @@ class CallRules:
         return f"{self._rules.rule(*calls)} {self._after_arguments}"
 
 
-def _written(name: str, before_name: str) -> str:
+def _written(name: str, call: str) -> str:
     """Returns a tool's name as a call holds it."""
-    if before_name.endswith('"'):
+    if f'"{NAME}"' in call:
         return json.dumps(name, ensure_ascii=False)[1:-1].replace("<", r"\u003c")  # so that it spells no marker
-    if not re.fullmatch(BARE_NAME, name):
-        raise unusable(f"this model's calls cannot carry the name {name!r}. Leave out spaces, quotes and brackets")
+    if not re.fullmatch(FUNCTION_NAME if f"{NAME}(" in call else BARE_NAME, name):
+        raise unusable(f"this model's calls cannot carry the name {name!r}. Use letters, digits, _ and -")
     return name

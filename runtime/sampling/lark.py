@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from soar.runtime.errors import SoarError
 MAX_CHARACTERS = 100_000  # of a grammar, or of a schema without its annotations
 REASON_CHARACTERS = 300  # llguidance quotes the whole of a faulty line
 ROW_ITEMS = 10_000  # an object takes four for each optional property
+REMEMBERED_TERMS = 256  # the tools of one request repeat the same few schemas of values
 # With no bound on white space, a model that wants to say something else fills its reply with it.
 FLEXIBLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}"}
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -126,6 +128,7 @@ def parser_limits() -> LLParserLimits:
     return LLParserLimits(max_items_in_row=ROW_ITEMS, verbose_errors=False)
 
 
+@lru_cache(REMEMBERED_TERMS)
 def objection_to(term: str) -> str:
     """Returns why llguidance cannot compile a term, without the lines that it quotes. It is empty if it can."""
     is_error, messages = LLMatcher.validate_grammar_with_warnings(f"start: {term}", limits=parser_limits())

@@ -11,7 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from soar.runtime.sampling.lark import SpecialTokens, parser_limits, unusable
 
 # Sets of tokens that are allowed at one stroke. The short ones halve the time of a mask in a string with a maxLength.
-SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
+# None holds a "<", with which a raw string may end.
+SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^<"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 4, 6, 8, 10, 14, 30, ""))]
 STACK_BYTES = 512 << 20  # llguidance recurses along a chain of references, and an overflow would end the process
 
 Result = TypeVar("Result")

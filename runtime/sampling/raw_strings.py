@@ -4,8 +4,11 @@ import re
 
 from llguidance import regex_to_lark
 
-from soar.runtime.sampling.lark import ANY_TEXT, objection_to, quoted, text_without
+from soar.runtime.sampling.lark import ANY_TEXT, Terminal, objection_to, quoted, text_without
 from soar.runtime.sampling.schemas import EnforcedSchema, Schema
+
+LENGTHS = frozenset({"minLength", "maxLength"})
+STRING_KEYWORDS = LENGTHS | {"enum", "format", "pattern"}
 
 _LEAP_YEAR = "[0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -41,14 +44,17 @@ FORMATS = {
 }
 
 
-def raw_string(schema: EnforcedSchema, branch: Schema, path: str, terminator: str) -> str:
-    """Returns an expression for the strings that satisfy a branch and do not hold their terminator."""
-    conditions = [text_without([terminator])]
+def raw_strings(schema: EnforcedSchema, branch: Schema, path: str, terminator: str) -> list[Terminal]:
+    """Returns the lexemes of the strings that satisfy a branch and do not hold their terminator."""
+    conditions, shortcuts = [text_without([terminator])], []
     if "enum" in branch:
         conditions.append(" | ".join(map(quoted, branch["enum"])))
-    if branch.keys() & {"minLength", "maxLength"}:
-        most = int(branch["maxLength"]) if "maxLength" in branch else ""
-        conditions.append(f"/(?s:.{{{int(branch.get('minLength', 0))},{most}}})/")
+    if branch.keys() & LENGTHS:
+        least, most = int(branch.get("minLength", 0)), int(branch["maxLength"]) if "maxLength" in branch else ""
+        conditions.append(f"/(?s:.{{{least},{most}}})/")
+        if most and branch.keys() & STRING_KEYWORDS <= LENGTHS and terminator.startswith("<"):
+            # It adds no string. But only in so plain a form does llguidance allow whole slices of tokens at a stroke.
+            shortcuts.append(f"/[^<]{{{least},{most}}}/")
     if branch.get("format") in FORMATS:
         conditions.append(_regex(FORMATS[branch["format"]]))
     elif "format" in branch:
@@ -59,7 +65,7 @@ def raw_string(schema: EnforcedSchema, branch: Schema, path: str, terminator: st
             schema.pass_over("pattern", path, "in this model's calls, ^ and $ cannot stand inside a group")
         else:
             conditions.append(search)
-    return " & ".join(f"({each})" for each in conditions)
+    return [Terminal(each) for each in (" & ".join(f"({each})" for each in conditions), *shortcuts)]
 
 
 def _alternatives(pattern: str) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from soar.runtime.sampling.schemas import EnforcedSchema, Schema
+from soar.runtime.sampling.schemas import NO_POINTER, EnforcedSchema, Schema
 
 TYPES = {
     str: "string",
@@ -43,7 +43,8 @@ def _unfolded(schema: EnforcedSchema, node: Schema | bool, path: str, followed: 
     if reference := node.get("$ref"):
         target = schema.target(reference)
         if target is None:
-            raise schema.refusal("$ref", path, "it must be a pointer that starts with #/")
+            schema.pass_over("$ref", path, NO_POINTER)
+            target = True
         factors.append([] if reference in followed else _unfolded(schema, target, path, (*followed, reference)))
     product = [{key: value for key, value in node.items() if key not in UNFOLDED}]
     for factor in factors:

@@ -21,6 +21,7 @@ PLAIN_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 )
 OUTLINE = frozenset({"type", "properties", "required", "items", "anyOf", "$ref", "$defs", "definitions"})
+NO_POINTER = "it must point to a part of this schema, as #/$defs/name does"
 EXACT_INTEGERS, LARGEST_INTEGER = 2**53, 2**63 - 1024  # the second is the last double that fits 64 bits
 INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
@@ -34,21 +35,22 @@ class EnforcedSchema:
         self.root = _rewritten(given, _without_annotations)
         bounded(json.dumps(self.root, ensure_ascii=False))
         self.root = _rewritten(self.root, self._with_exact_integers)
-        if not is_strict:
+        objection = objection_to(json_term(self.root))
+        if objection and not is_strict:
             self._relax()
-        elif objection := objection_to(json_term(self.root)):
+        elif objection:
             _rewritten(self.root, self._with_usable_keywords)  # it raises if one keyword alone is at fault
             if "oneOf" in objection:
-                raise self.refusal("oneOf", " or ".join(self._one_ofs), "its branches may overlap. Use anyOf")
+                raise self._refusal("oneOf", " or ".join(self._one_ofs), "its branches may overlap. Use anyOf")
             raise unusable(f"{owner} cannot be enforced: {objection}")
 
-    def refusal(self, keyword: str, path: str, reason: str) -> SoarError:
+    def _refusal(self, keyword: str, path: str, reason: str) -> SoarError:
         return unusable(f"{keyword} at {path} of {self._owner} cannot be enforced: {reason}")
 
     def pass_over(self, keyword: str, path: str, reason: str) -> None:
         """Accepts that a keyword is not enforced, unless the schema is strict."""
         if self.is_strict:
-            raise self.refusal(keyword, path, reason)
+            raise self._refusal(keyword, path, reason)
 
     def target(self, reference: object) -> Schema | bool | None:
         """Returns what a `$ref` points to, if it is a pointer into this schema."""
@@ -71,7 +73,8 @@ class EnforcedSchema:
             if "$ref" not in node:
                 return node
             if self.target(node["$ref"]) is None:
-                raise self.refusal("$ref", path, "it must be a pointer that starts with #/")
+                self.pass_over("$ref", path, NO_POINTER)
+                return {key: value for key, value in node.items() if key != "$ref"}
             if node["$ref"] not in references:
                 references.append(node["$ref"])
             return node | {"$ref": f"#/$defs/{references.index(node['$ref'])}"}
@@ -105,7 +108,7 @@ class EnforcedSchema:
     def _objection_to_keywords(self, node: Schema) -> str:
         """Judges a node's own keywords, apart from the schemas that it holds."""
         if "$ref" in node and self.target(node["$ref"]) is None:
-            return f"{node['$ref']} is not a pointer into this schema"
+            return f"{NO_POINTER}, and is {node['$ref']}"
         own = {key: _map_schemas(key, value, lambda *_: {}) for key, value in node.items() if key != "$ref"}
         return objection_to(json_term(own, ONE_LINE | {"coerce_one_of": True}))
 

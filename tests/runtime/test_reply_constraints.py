@@ -129,8 +129,8 @@ def model(request):
 def calls_in(text, family, tools):
     template = {"start_anchor": "<start>", "fields": {"content": {}, "tool_calls": FAMILIES[family].field}}
     offered = [{"name": tool.name, "parameters": tool.schema} for tool in tools]
-    # transformers reads only one call of a family that has no closing marker.
-    parts = {"llama": text.splitlines(), "mistral": re.split(r"(?=\[TOOL_CALLS\])", text)[1:]}.get(family, [text])
+    # transformers reads only one bare call at a time.
+    parts = text.splitlines() if family == "llama" else [text]
     found = [call for part in parts for call in parse_response(part, template, prefix="", tools=offered)["tool_calls"]]
     return [call["function"] for each in found for call in (each if isinstance(each, list) else [each])]
 
@@ -258,7 +258,7 @@ def test_raw_strings(model, family):
     terminator = {"qwen": "</parameter>", "glm47": "</arg_value>", "gemma": '<|"|>'}[family]
     for schema, right, wrong in [
         ({}, ["", '\n"a" < b\\\n</p>\n', terminator[:-1]], [f"a{terminator}b"]),
-        ({"minLength": 2, "maxLength": 3}, ["éé", "a\nb"], ["é", "abcd"]),
+        ({"minLength": 2, "maxLength": 3}, ["éé", "a\nb", "<a<"], ["é", "abcd", "<<<<"]),
         ({"pattern": r"^a/|\d$|[|$]"}, ["a/x", "x1", "x|x"], ["xa/", "1x"]),
         ({"format": "date"}, ["2024-02-29"], ["2023-02-29"]),
         ({"enum": ["a", "ab", "abc"], "maxLength": 2}, ["a", "ab"], ["abc", "b"]),
@@ -273,12 +273,18 @@ def test_null_stands_beside_a_string_that_could_go_on(model):
     assert model.accepts(parser, tagged("qwen", a="null")) and not model.accepts(parser, tagged("qwen", a="nil"))
 
 
+def test_a_property_that_nothing_satisfies_is_never_opened(model):
+    never = {"a": {"type": "string", "minLength": 3, "maxLength": 2}, "b": {"enum": ["x"], "pattern": "y"}}
+    parser, rng = one_tool(model, "gemma", record([], **never, c=DIGIT | {"minimum": 10})), np.random.default_rng(0)
+    assert all(call["arguments"] == {} for _ in range(8) for call in calls_in(model.walk(parser, rng), "gemma", []))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_raw_string_of_a_format_is_one_that_json_may_hold(name):
     model, rng, schema = model_with(True), np.random.default_rng(0), record(a={"type": "string", "format": name})
     bounded = record(a=schema["properties"]["a"] | ({"maxLength": 40} if name in ("email", "hostname", "uri") else {}))
     raw, as_json = one_tool(model, "glm47", bounded), one_tool(model, "mistral", schema)
-    for _ in range(3):
+    for _ in range(8):
         value = re.search("<arg_value>(.*?)</arg_value>", model.walk(raw, rng))[1]
         assert model.accepts(as_json, "[TOOL_CALLS]get[ARGS]", json.dumps({"a": value})), value
 
@@ -302,6 +308,7 @@ def test_any_value_at_any_depth_in_the_delimited_dialect(model):
     call = '<|tool_call>call:get{a:[1.5,{b:null,c:[]},<|"|>x"y<|"|>],d:{},e:true}<tool_call|>'
     parser = one_tool(model, "gemma", {"type": "object"})
     assert model.accepts(parser, call) and not model.accepts(parser, call.replace("null", '"b"'))
+    assert model.accepts(parser, call.replace("d:", "Due-by date:"))
 
 
 UNENFORCEABLE = [
