@@ -100,7 +100,10 @@ class ChatRenderer:
         would_lose_calls = any(message.get("tool_calls") for message in chat) and not self._format.shows_calls_alone
         if not toolbox.callable and not would_lose_calls:
             return None if toolbox.definitions else toolbox.definitions
-        if not toolbox.definitions and self._format.shows_tools:
+        if self._tokenizer.template_sources and not self._format.shows_tools:
+            remedy = "Leave out tools and tool_calls, or use a model that was trained for them."
+            raise SoarError(f"This model has no chat template that shows tools. {remedy}")
+        if not toolbox.definitions:
             raise SoarError("This model's chat template shows tool_calls only beside tools. Send both.")
         return toolbox.definitions
 

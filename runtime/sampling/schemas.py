@@ -21,6 +21,7 @@ PLAIN_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 )
 OUTLINE = frozenset({"type", "properties", "required", "items", "anyOf", "$ref", "$defs", "definitions"})
+ANSWER_OWNER = "its schema"
 NO_POINTER = "it must point to a part of this schema, as #/$defs/name does"
 EXACT_INTEGERS, LARGEST_INTEGER = 2**53, 2**63 - 1024  # the second is the last double that fits 64 bits
 INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
@@ -29,7 +30,7 @@ INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum"
 class EnforcedSchema:
     """A schema, of which `root` is the part that llguidance compiles."""
 
-    def __init__(self, given: Schema, is_strict: bool, owner: str = "its schema") -> None:
+    def __init__(self, given: Schema, is_strict: bool, owner: str = ANSWER_OWNER) -> None:
         self.is_strict, self._owner = is_strict, owner
         self._one_ofs: list[str] = []
         self.root = _rewritten(given, _without_annotations)
@@ -48,8 +49,11 @@ class EnforcedSchema:
         return unusable(f"{keyword} at {path} of {self._owner} cannot be enforced: {reason}")
 
     def pass_over(self, keyword: str, path: str, reason: str) -> None:
-        """Accepts that a keyword is not enforced, unless the schema is strict."""
-        if self.is_strict:
+        """Accepts that a keyword is not enforced, unless the schema is strict.
+
+        An answer's unknown type is a mistake. Tools often name Python's types, and their callers check the values.
+        """
+        if self.is_strict or (keyword == "type" and self._owner == ANSWER_OWNER):
             raise self._refusal(keyword, path, reason)
 
     def target(self, reference: object) -> Schema | bool | None:

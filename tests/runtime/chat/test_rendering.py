@@ -52,7 +52,7 @@ def test_a_history_renders_as_templates_expect(theirs, template, given, meant):
 
 @pytest.mark.parametrize("template", [TEMPLATE, "{% if %}"])
 def test_no_flag_makes_up_for_a_template_that_ignores_tools(template):
-    with pytest.raises(SoarError, match=r"would drop the tools|cannot render"):
+    with pytest.raises(SoarError, match="no chat template that shows tools"):
         Model(template, tool_call_parser="hermes").render([QUESTION], tools=TOOLS)
     assert "edit" not in prompt(Model(HERMES), [QUESTION], tools=TOOLS, tool_choice="none")
 
