@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from soar.runtime.options import EngineOptions
 from soar.runtime.outputs import Logprob
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.thinking_budget import ThinkingBudget
+from soar.runtime.text.chat_detokenizer import ChatDetokenizer
 from soar.runtime.text.detokenizer import Detokenizer
 from soar.runtime.text.tokenizer import Tokenizer
 
@@ -97,8 +98,8 @@ class Engine:
         if max(closing_ids, default=self.vocab_size) >= self.vocab_size:
             raise SoarError(f"This model cannot write {closing}, so its thought cannot be given a budget.")
         for sequence in sequences:
-            assert sequence.detokenizer
-            sequence.budget = ThinkingBudget(tokens, closing_ids, sequence.detokenizer)
+            assert sequence.chat_text
+            sequence.budget = ThinkingBudget(tokens, closing_ids, sequence.chat_text)
 
     def grammars(self) -> "Grammars":
         """Returns the compiler of constraints. It is made on first use, since indexing a vocabulary is slow."""
@@ -131,16 +132,15 @@ class Engine:
     def _detokenizer(self, prompt: list[int], params: SamplingParams, plan: ReplyPlan | None) -> Detokenizer | None:
         if self.tokenizer is None or not params.detokenize:
             return None
-        return Detokenizer(
-            self.tokenizer,
-            prompt,
-            stop=params.stop or (),
-            skip_special_tokens=params.skip_special_tokens,
-            include_stop_str_in_output=params.include_stop_str_in_output,
-            keep_first_space=params.structured_outputs is not None,  # the constraint has counted it
-            reader=plan.make_reader() if plan else None,
-            markers=plan.markers if plan else (),
-        )
+        options: dict[str, Any] = {
+            "stop": params.stop or (),
+            "skip_special_tokens": params.skip_special_tokens,
+            "include_stop_str_in_output": params.include_stop_str_in_output,
+            "keep_first_space": params.structured_outputs is not None,  # the constraint has counted it
+        }
+        if plan:
+            return ChatDetokenizer(self.tokenizer, prompt, plan.make_reader, plan.markers, **options)
+        return Detokenizer(self.tokenizer, prompt, **options)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -200,7 +200,7 @@ class Engine:
         self.stepper.cancel(sequence)
         self.scheduler.finish(sequence, reason)
         if sequence.detokenizer:
-            sequence.detokenizer.finish(is_complete=reason == "stop")
+            sequence.detokenizer.finish()
 
     def _logprobs(self, sequence: Sequence, result: np.ndarray, top: int | None) -> dict[int, Logprob]:
         """Returns the logprob of the position's own token, and then those of the likeliest."""

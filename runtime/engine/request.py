@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from soar.runtime.engine.sequence import Sequence
 from soar.runtime.errors import SoarError
 from soar.runtime.outputs import CompletionOutput, ListPrefix, Logprob, RequestOutput
+from soar.runtime.reading.events import Event
 
 Prompt = str | Mapping[str, Any] | Many[int]
 
@@ -21,7 +22,6 @@ class Mark(NamedTuple):
     tokens: int = 0
     pieces: int = 0  # of its text
     finish_reason: str | None = None
-    events: int = 0  # of its reader
     reasoning_tokens: int = 0
 
 
@@ -96,8 +96,8 @@ def check_salt(salt: Any) -> str | None:
 
 def mark(sequence: Sequence) -> Mark:
     pieces = len(sequence.detokenizer.pieces) if sequence.detokenizer else 0
-    read = (len(reader.events), reader.reasoning_tokens) if (reader := sequence.reader) else ()
-    return Mark(len(sequence.tokens) - sequence.prompt_length, pieces, sequence.finish_reason, *read)
+    reasoning_tokens = sequence.chat_text.scout.reasoning_tokens if sequence.chat_text else 0
+    return Mark(len(sequence.tokens) - sequence.prompt_length, pieces, sequence.finish_reason, reasoning_tokens)
 
 
 @dataclass(eq=False, slots=True)
@@ -108,6 +108,7 @@ class Cursor:
     read: Mark = START
     _logprob: float = 0.0  # of all that has been read
     _text: str = ""
+    _events: list[Event] = field(default_factory=list)
 
     def delta(self, until: Mark) -> CompletionOutput:
         """Returns the part of the reply since the last call."""
@@ -118,9 +119,13 @@ class Cursor:
             logprobs = sequence.logprobs[since.tokens : until.tokens]
             own = (entries[token].logprob for entries, token in zip(logprobs, tokens, strict=True))
             total = self._logprob = reduce(operator.add, own, self._logprob)  # the same sum however it is cut
-        text = "".join(sequence.detokenizer.pieces[since.pieces : until.pieces]) if sequence.detokenizer else ""
+        text = sequence.detokenizer.text_between(since.pieces, until.pieces) if sequence.detokenizer else ""
         stop_reason = sequence.stop_reason if until.finish_reason else None
-        events = sequence.reader.events[since.events : until.events] if sequence.reader else []
+        events = []
+        if sequence.chat_text:
+            stop_string = stop_reason if isinstance(stop_reason, str) else ""
+            events = sequence.chat_text.events(until.pieces, until.finish_reason, stop_string)[len(self._events) :]
+            self._events += events
         ending = until.finish_reason, stop_reason
         return CompletionOutput(sequence.choice, text, tokens, total, logprobs, *ending, until.reasoning_tokens, events)
 
@@ -129,7 +134,7 @@ class Cursor:
         sequence, output = self.sequence, self.delta(until)
         output.text = self._text = self._text + output.text
         output.token_ids = sequence.tokens[sequence.prompt_length : sequence.prompt_length + until.tokens]
-        output.events = sequence.reader.events[: until.events] if sequence.reader else []
+        output.events = self._events[:]
         if output.logprobs is not None:
             output.logprobs = (
                 sequence.logprobs[:] if until.finish_reason else ListPrefix(sequence.logprobs, until.tokens)

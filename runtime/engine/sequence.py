@@ -8,6 +8,7 @@ from soar.runtime.cache.allocation import Allocation
 from soar.runtime.outputs import Logprob
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.thinking_budget import ThinkingBudget
+from soar.runtime.text.chat_detokenizer import ChatDetokenizer
 from soar.runtime.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Sequence:
     # Derived
     prompt_length: int = field(init=False)
     allocation: Allocation = field(init=False)
+    chat_text: ChatDetokenizer | None = field(init=False)  # its detokenizer, if it replies to a chat
     stages: frozenset[str] = field(init=False)  # of sampling, that its logits need
 
     # Results
@@ -67,14 +69,11 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         assert 0 < self.prompt_length < self.max_length
         self.allocation = Allocation(self.tokens, salt)
+        self.chat_text = self.detokenizer if isinstance(self.detokenizer, ChatDetokenizer) else None
         params = self.params
         scores = params.logprobs is not None or params.prompt_logprobs is not None
         needs = {"adjust": params.adjusts_logits, "filter": params.filters, "sample": True, "logprobs": scores}
         self.stages = frozenset(stage for stage, needed in needs.items() if needed)
-
-    @property
-    def reader(self) -> "ReplyReader | None":
-        return self.detokenizer.reader if self.detokenizer else None
 
     @property
     def first_forced(self) -> int:

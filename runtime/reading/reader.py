@@ -11,7 +11,7 @@ from soar.runtime.reading.tagged_calls import TaggedCall
 from soar.runtime.reading.template import CallField, Region, ResponseTemplate
 from soar.runtime.reading.trimmer import Trimmer
 
-SLICE = 256  # characters of a prompt that are read at a time, which bounds each search
+SLICE = 256  # characters that are read at a time, which bounds each search
 # What parts a thought from the answer. The first line keeps its indentation, and a constrained answer any space.
 GAP, CONSTRAINED_GAP = Pattern(r"\s*\n|\s*"), Pattern(r"\n{0,2}")
 
@@ -43,14 +43,8 @@ class ReplyReader:
         self._calls = CallWriter(self._emit, setting.tools)
         self._published = 0  # the events that the caller may have seen
         self._steps = self._read()
-        for start in range(0, len(setting.prefix), SLICE):
-            self.feed(setting.prefix[start : start + SLICE])
+        self.feed(setting.prefix)
         self._forget_the_prompt()
-
-    @property
-    def held(self) -> int:
-        """The number of characters that it has been given and has not yet placed."""
-        return self._scanner.held
 
     @property
     def has_opened_content(self) -> bool:
@@ -60,24 +54,29 @@ class ReplyReader:
     def is_in_call(self) -> bool:
         return self._calls.is_open
 
-    def lead(self, text: str) -> str:
-        """Takes one token's text until `has_answered`. Returns whatever starts the answer, which is still to be fed.
+    def lead(self, text: str) -> int:
+        """Takes one token's text, only to find where the answer starts and to count the thought. Its events are void.
 
-        So a caller can look for stop strings in the answer alone.
+        It returns how many of the last characters are not yet placed. Once `has_answered`, they start the answer.
         """
-        position = self._scanner.position
+        scanner = self._scanner
+        if self.is_reasoning and scanner.is_plain(text):
+            self.reasoning_tokens += 1
+            return 0
+        position = scanner.position
         self._unsure_tokens += self.is_reasoning
         self._step(text)
-        if self.is_reasoning and (self._scanner.position > position or not self.held):
+        if self.is_reasoning and (scanner.position > position or not scanner.held):
             self.reasoning_tokens, self._unsure_tokens = self.reasoning_tokens + self._unsure_tokens, 0
-        own = min(self.held, self._scanner.position + self.held - self._prompt_length)
-        return self._scanner.take_back(own) if self.has_answered else ""
+        return scanner.held
 
     def feed(self, text: str) -> None:
-        had_answered = self.has_answered
-        self._step(text)
-        if self.has_answered and not had_answered:
-            self._step("")
+        self._published = len(self.events)
+        for start in range(0, len(text), SLICE):
+            had_answered = self.has_answered
+            self._step(text[start : start + SLICE])
+            if self.has_answered and not had_answered:
+                self._step("")
 
     def finish(self, ending: str | None = "") -> None:
         """Reads what is held. `ending` is empty for an end token, a stop string, or None if the reply was cut short."""
@@ -93,7 +92,6 @@ class ReplyReader:
             self._emit(Content(spaces))
 
     def _step(self, text: str) -> None:
-        self._published = len(self.events)
         self._scanner.add(text)
         next(self._steps)
 
@@ -155,8 +153,7 @@ class ReplyReader:
         self.thoughts += 1
         self.is_reasoning = True
         self._thought.start_another(region.join)
-        is_closed = yield from self._scanner.through(region.closers, self._add_reasoning)
-        self.reasoning_tokens += 0 if is_closed else self._unsure_tokens
+        yield from self._scanner.through(region.closers, self._add_reasoning)
         self.is_reasoning, self._unsure_tokens = False, 0
         yield from self._scanner.take(CONSTRAINED_GAP if self.setting.is_constrained else GAP)
 

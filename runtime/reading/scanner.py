@@ -54,6 +54,7 @@ class Scanner:
         self.position = 0  # the characters that have been read
         self.has_ended = False
         self._tape: list[str] | None = None
+        self._awaited: Sequence[Pattern] = ()
 
     @property
     def held(self) -> int:
@@ -64,11 +65,13 @@ class Scanner:
         forgotten = max(self._at - LOOKBEHIND, 0)
         self._text, self._at = self._text[forgotten:] + text, self._at - forgotten
 
-    def take_back(self, count: int) -> str:
-        """Removes the last characters, which are not yet read."""
-        kept = len(self._text) - count
-        self._text, taken = self._text[:kept], self._text[kept:]
-        return taken
+    def is_plain(self, text: str) -> bool:
+        """Returns whether `before`, which is waiting, would give all of a next text to its sink."""
+        for pattern in self._awaited:
+            match = pattern.whole.search(text, 0, None, False, True)
+            if match and match.start() < len(text):
+                return False
+        return self._at == len(self._text)
 
     def read(self, count: int) -> str:
         text = self._text[self._at : self._at + count]
@@ -89,6 +92,7 @@ class Scanner:
 
     def before(self, patterns: Sequence[Pattern], sink: Sink | None = None) -> Reading[Found | None]:
         """Gives text to `sink` up to the first match, which it leaves unread. Returns None at the end of the text."""
+        self._awaited = patterns
         while True:
             found, stop = self._search(patterns)
             if (text := self.read(stop - self._at)) and sink:

@@ -2,16 +2,15 @@
 
 from collections import deque
 
-from soar.runtime.text.detokenizer import Detokenizer
+from soar.runtime.text.chat_detokenizer import ChatDetokenizer
 
 
 class ThinkingBudget:
     """The budget of one sequence. It lapses when the answer begins."""
 
-    def __init__(self, tokens: int, closing_ids: list[int], detokenizer: Detokenizer) -> None:
-        assert detokenizer.reader
+    def __init__(self, tokens: int, closing_ids: list[int], detokenizer: ChatDetokenizer) -> None:
         self.tokens, self._closing_ids = tokens, closing_ids
-        self._detokenizer, self._reader = detokenizer, detokenizer.reader
+        self._detokenizer, self._reader = detokenizer, detokenizer.scout
         self._forced: deque[int] = deque()
         self._last_closed = 0  # the number of a thought, which a reader may take for open until one more token comes
 

@@ -162,8 +162,8 @@ class ChatReply(ChoicesReply[ChatRequest]):
         super().__init__(body, model, tokenizer, requests)
         self._calls: defaultdict[int, _StreamedCalls] = defaultdict(_StreamedCalls)
         # A reply of nothing but calls has null content, and so must what a client adds up from its stream.
-        reader = requests[0].sequences[0].reader
-        self._no_content = None if reader and reader.setting.template.calls else ""
+        text = requests[0].sequences[0].chat_text
+        self._no_content = None if text and text.scout.setting.template.calls else ""
 
     def _usage(self) -> dict[str, Any]:
         return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": self.usage.reasoning}}

@@ -163,7 +163,7 @@ def test_no_text_is_held_without_end(name, start, unit):
     one = reader(name)()
     for piece in [start, *[unit] * 1000]:
         one.feed(piece)
-        assert one.held <= 1024
+        assert one._scanner.held <= 1024
     one.finish()
     assert turn_of(one.events) == ("", start + unit * 1000, []) or name == "openai"
 
