@@ -143,8 +143,10 @@ class Branches(tuple[Conversation, ...]):
         llm.run(requests)
         replies = [request.output().outputs[0] for request in requests]
         for branch, request, reply, params in zip(self, requests, replies, each, strict=True):
-            branch._resume_from(request.sequences[0])
-            branch._transcript = branch._transcript.with_reply(request.prompt_ids, reply, params.skip_special_tokens)
+            (sequence,) = request.sequences
+            branch._resume_from(sequence)
+            whole = replace(reply, text=sequence.chat_text.text) if sequence.chat_text else reply  # with its thought
+            branch._transcript = branch._transcript.with_reply(request.prompt_ids, whole, params.skip_special_tokens)
         return replies
 
     def select(self, choices: Many[str]) -> list[str]:

@@ -47,7 +47,9 @@ class ReplyFormat:
         if self._thoughts:
             own = built_in._replace(calls=own.calls)
         own = own._replace(reasoning=own.reasoning or built_in.reasoning)
-        return own._replace(calls=built_in.calls) if self._calls or not own.calls else own
+        if self._calls or not own.calls:
+            return own._replace(calls=built_in.calls)
+        return own._replace(calls=own.calls._replace(allows_stray_text=calls is None))
 
     def check_calls_are_read(self) -> None:
         if self.template.calls is None:

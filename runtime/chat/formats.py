@@ -74,7 +74,7 @@ THOUGHT_FORMATS = (
     ThoughtFormat(
         ("granite",),
         r"<response></response>",
-        {"reasoning": _THINK, "content": {"close": ["<response>", "</response>"]}},
+        {"reasoning": _THINK, "content": {"close_pattern": r"^\s*<response>|</response>\s*\Z"}},
         TurnSyntax("<think>", "</think>"),
     ),
     ThoughtFormat(
@@ -120,10 +120,10 @@ CALL_FORMATS = (
             "xml-inline",
             "{name}",
             open_pattern=r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            close_pattern=r"</function>(?:\s*</tool_call>)?",
+            close_pattern=r"</function>(?:\s*</tool_call>)?|</tool_call>",
             content_args={
                 "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)"
-                r"\n?</parameter>(?=\s*(?:<parameter=|</function>|\Z))"
+                r"\n?</parameter>(?=\s*(?:<parameter=|</function>|</tool_call>|\Z))"
             },
         ),
         CallSyntax(
@@ -182,7 +182,7 @@ CALL_FORMATS = (
             "json",
             "{name}",
             # The recipient comes before the channel or after it.
-            open_pattern=r"to=(?:functions\.)?(?P<name>[^\s<]{1,256}+).{0,64}?<\|message\|>",
+            open_pattern=r"to=(?:functions\.)?(?P<name>[^\s<]{1,256}+)(?:<\|constrain\|>)?.{0,64}?<\|message\|>",
             close=["<|call|>", "<|end|>"],
         ),
         CallSyntax("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS<|call|>", None),
@@ -253,12 +253,12 @@ CALL_FORMATS = (
     CallFormat(
         ("llama3_json", "llama4_json"),
         r'\{"name": "\w+", "parameters": \{"(?!type|properties)',
-        # After other text, a bare object is only an example.
+        # After other text, a bare object is only an example. To SOAR's reader, `^` is the start of the answer.
         _calls(
             "json",
             "{content.name}",
             "{content.parameters}",
-            open_pattern=r"<\|python_tag\|>|(?:^|(?<=</think>\s{0,4}))(?=\s*\{)",
+            open_pattern=r"<\|python_tag\|>|^(?=\s*\{)",
         ),
         CallSyntax('{"name": "NAME", "parameters": ARGUMENTS}', "\n", triggers=("<|python_tag|>",)),
     ),

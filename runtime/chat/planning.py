@@ -36,7 +36,8 @@ def plan_reply(reply_format: ReplyFormat, chat: Chat, params: SamplingParams) ->
         templated + prefill,
         {tool.name: ToolSchema(ArgumentTypes.of(tool.schema), tool.is_custom) for tool in toolbox.callable},
         toolbox.allows_parallel_calls,
-        is_constrained,
+        has_grammar=is_constrained or toolbox.needs_constraint,
+        is_constrained=is_constrained,
     )
     start = ReplyReader(setting)
     turn = _left_to_write(reply_format.turn_syntax, start)

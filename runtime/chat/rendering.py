@@ -9,8 +9,8 @@ from soar.runtime.chat.tools import Toolbox
 from soar.runtime.checks import refuse_unknown
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.reply_constraint import ARGUMENTS, NAME, CallSyntax
-from soar.runtime.text.chat_messages import Messages, read_messages, text_of
-from soar.runtime.text.chat_template import RenderedChat
+from soar.runtime.text.chat_messages import Messages, read_messages, text_of, with_results_in_order
+from soar.runtime.text.chat_template import RenderedChat, SlowTemplateError
 from soar.runtime.text.control_tokens import REPLY_MARKER
 from soar.runtime.text.tokenizer import Tokenizer
 
@@ -64,11 +64,16 @@ class ChatRenderer:
             "continue_final_message": continue_final_message,
             **variables,
         }
-        chat, shown = read_messages(messages), toolbox.definitions
+        chat, shown = with_results_in_order(read_messages(messages)), toolbox.definitions
         if options["chat_template"] is None:  # the format was found by trying the usual one
             chat = [self._with_calls_shown(message) for message in chat]
             shown = self._tools_shown(toolbox, chat)
-        rendered = self._tokenizer.render_chat(chat, tools=shown, **options)
+        try:
+            rendered = self._tokenizer.render_chat(chat, tools=shown, **options)
+        except SoarError as error:
+            if isinstance(error, SlowTemplateError) or not shown or (plain := list(map(_plainer, shown))) == shown:
+                raise
+            rendered = self._tokenizer.render_chat(chat, tools=plain, **options)
         return Chat(rendered, toolbox, reasoning_effort == "none" and not variables["enable_thinking"])
 
     def _variables(self, effort: str | None, given: Any) -> dict[str, Any]:
@@ -106,6 +111,22 @@ class ChatRenderer:
         if not toolbox.definitions:
             raise SoarError("This model's chat template shows tool_calls only beside tools. Send both.")
         return toolbox.definitions
+
+
+def _plainer(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool for a template that insists on a description, and that takes a default for a string."""
+    function = tool.get("function")
+    if not isinstance(function, dict):
+        return tool
+    plain = json.loads(json.dumps(function, default=str), object_hook=_with_default_as_text)
+    return tool | {"function": plain | {"description": plain.get("description") or ""}}
+
+
+def _with_default_as_text(schema: dict[str, Any]) -> dict[str, Any]:
+    is_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
+    if is_choice and not isinstance(default := schema.get("default", ""), str):
+        return schema | {"default": json.dumps(default, ensure_ascii=False)}
+    return schema
 
 
 def _written(syntax: CallSyntax, name: str, arguments: Any) -> str:

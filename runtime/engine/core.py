@@ -97,6 +97,8 @@ class Engine:
         closing_ids = self.tokenizer.encode_continuation(closing)
         if max(closing_ids, default=self.vocab_size) >= self.vocab_size:
             raise SoarError(f"This model cannot write {closing}, so its thought cannot be given a budget.")
+        if sequences[0].params.min_tokens and sequences[0].stop_tokens.intersection(closing_ids):
+            raise SoarError(f"min_tokens bans {closing} as a stop token, and thinking_token_budget forces it.")
         for sequence in sequences:
             assert sequence.chat_text
             sequence.budget = ThinkingBudget(tokens, closing_ids, sequence.chat_text)

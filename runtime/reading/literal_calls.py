@@ -25,11 +25,14 @@ ARGUMENT_QUOTES = SINGLE._replace(close=Pattern(r"'(?=\s*(?:,\s*[\w.-]+\s*=|,?\s
 class LiteralCalls:
     """Reads one region. It restarts the scanner's record after each call, so that it holds only what may be none."""
 
-    def __init__(self, field: CallField, scanner: Scanner, writer: CallWriter) -> None:
+    def __init__(
+        self, field: CallField, scanner: Scanner, writer: CallWriter, is_bare: bool, has_grammar: bool
+    ) -> None:
         self._field, self._scanner, self._writer = field, scanner, writer
+        self._is_bare, self._has_grammar = is_bare, has_grammar  # a bare region has no opening marker
         self._literals = LiteralReader(scanner, field.dialect)
 
-    def read(self, name: str, is_marked: bool) -> Reading[None]:
+    def read(self, name: str) -> Reading[None]:
         """Reads the calls and the region's closer. `name` is the one in the opener, where the template has it there."""
         if self._field.dialect is PYTHON:
             yield from self._python_calls()
@@ -37,7 +40,7 @@ class LiteralCalls:
             yield from self._expect(OBJECT)
             yield from self._open_arguments(name)
         else:
-            yield from self._json_calls(is_marked)
+            yield from self._json_calls()
         for closer in self._field.region.closers:
             yield from self._scanner.take(SPARE_BRACKETS)
             yield from self._scanner.take(closer.after_spaces)
@@ -54,18 +57,18 @@ class LiteralCalls:
             if (yield from self._scanner.take(LIST_END)):
                 return
 
-    def _json_calls(self, is_marked: bool) -> Reading[None]:
+    def _json_calls(self) -> Reading[None]:
         """Reads `{"name": "f", "arguments": {"a": 1}}`, or several in a row or in a list.
 
-        Without an opening marker, an object that has a name and nothing else is a call only to a known tool.
+        A bare object that has a name and nothing else is a call only to a known tool.
         """
-        is_list = is_marked and (yield from self._scanner.take(LIST))
-        yield from self._json_call(is_marked)
+        is_list = not self._is_bare and (yield from self._scanner.take(LIST))
+        yield from self._json_call()
         while (yield from self._scanner.take(NEXT_OBJECT)):
-            yield from self._json_call(is_marked)
+            yield from self._json_call()
         yield from self._scanner.take(LIST_END if is_list else SEMICOLON)
 
-    def _json_call(self, is_marked: bool) -> Reading[None]:
+    def _json_call(self) -> Reading[None]:
         field, members = self._field, dict[str, Any]()
         yield from self._expect(OBJECT)
         while not (yield from self._scanner.take(OBJECT_END)):
@@ -74,14 +77,24 @@ class LiteralCalls:
                 raise MalformedCallError
             name = members.get(field.name_key)
             is_arguments = key in (field.arguments_key, *ARGUMENT_KEYS) and isinstance(name, str)
-            if is_arguments and (yield from self._scanner.take(OBJECT)):
+            if is_arguments and self._may_be_call(members) and (yield from self._scanner.take(OBJECT)):
                 yield from self._open_arguments(str(name))
                 yield from self._skip_members()
                 return
             members[key] = yield from self._literals.whole_value()
-        self._write_members(members, is_marked)
+        if not self._may_be_call({}):
+            raise MalformedCallError
+        self._write_members(members)
 
-    def _write_members(self, members: dict[str, Any], is_marked: bool) -> None:
+    def _may_be_call(self, before_arguments: dict[str, Any]) -> bool:
+        """Under a grammar, a bare object is an answer unless it starts as the grammar's calls do."""
+        if not (self._is_bare and self._has_grammar):
+            return True
+        name = self._field.name_key, before_arguments.get(self._field.name_key)
+        starts = [name], [("type", "function"), name]
+        return list(before_arguments.items()) in starts and name[1] in self._writer.tools
+
+    def _write_members(self, members: dict[str, Any]) -> None:
         """Writes a call whose arguments came before its name, as a string of JSON, or not at all."""
         name = members.pop(self._field.name_key, None)
         key = next((key for key in (self._field.arguments_key, *ARGUMENT_KEYS) if key in members), None)
@@ -91,7 +104,7 @@ class LiteralCalls:
                 arguments = json.loads(arguments.strip() or "null", strict=False)
         if not isinstance(name, str) or not isinstance(arguments, dict | None):
             raise MalformedCallError
-        if not key and (members.keys() - HARMLESS_KEYS or not (is_marked or name in self._writer.tools)):
+        if not key and (members.keys() - HARMLESS_KEYS or not (not self._is_bare or name in self._writer.tools)):
             raise MalformedCallError
         self._writer.whole(name, arguments or {})
         self._scanner.record()

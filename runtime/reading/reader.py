@@ -23,7 +23,8 @@ class ReplySetting(NamedTuple):
     prefix: str = ""  # the end of the prompt, from where the reply starts
     tools: Mapping[str, ToolSchema] = {}
     allows_parallel_calls: bool = True
-    is_constrained: bool = False  # its content is held to a grammar, so all of it is content
+    has_grammar: bool = False  # then only what the grammar takes for a thought or a call may be read as one
+    is_constrained: bool = False  # the grammar holds its content too, so all of that is content
 
 
 class ReplyReader:
@@ -88,7 +89,7 @@ class ReplyReader:
             pass
         if self._is_complete and not self.events and not self.thoughts:  # the model has ignored its format
             self._add_content("".join(self._unframed))
-        if spaces := self._content.finish():
+        if spaces := self._content.release():
             self._emit(Content(spaces))
 
     def _step(self, text: str) -> None:
@@ -98,6 +99,7 @@ class ReplyReader:
     def _read(self) -> Reading[None]:
         yield from self._thoughts_before_the_answer()
         self.has_answered = True
+        self._scanner.start_anew()
         yield  # for `lead`
         scanner, content = self._scanner, self._template.content
         outside = self._skip if content.open else self._add_content
@@ -117,7 +119,9 @@ class ReplyReader:
             start = self._scanner.position
             if self._template.content.open:
                 yield from self._scanner.before(self._delimiters(), self._skip)
-            if not (reasoning and reasoning.open and (yield from self._scanner.take(reasoning.open.after_spaces))):
+            if not (reasoning and reasoning.open) or (self.thoughts and self.setting.has_grammar):
+                return
+            if not (yield from self._scanner.take(reasoning.open.after_a_few_spaces)):
                 return
             yield from self._read_thought(reasoning)
 
@@ -145,7 +149,7 @@ class ReplyReader:
                 yield from self._read_thought(reasoning)
             elif found.pattern is content.open:
                 self._has_opened_content = True
-                self._content.start_another(content.join)
+                self._content.start_another(content.join, stripped="" if self.setting.is_constrained else "\n")
                 yield from self._scanner.through(content.closers, self._add_content)
             self._content.pass_markup()
 
@@ -167,11 +171,11 @@ class ReplyReader:
             if field.content in ("xml-inline", "kv-lines"):
                 yield from TaggedCall(field, scanner, writer, lambda: self._is_complete).read(name)
             else:
-                yield from LiteralCalls(field, scanner, writer).read(name, is_marked=bool(opener.strip()))
+                yield from LiteralCalls(field, scanner, writer, not opener.strip(), self.setting.has_grammar).read(name)
         except MalformedCallError:
             written = self._settle(self._content, scanner.stop_recording())
             if writer.is_open:
-                writer.abandon(written)
+                writer.abandon(written + self._content.release())
             elif written:
                 self._emit(Content(written))
             if self._template.content.open:  # or the rest of the region would be in none

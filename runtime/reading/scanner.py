@@ -35,6 +35,10 @@ class Pattern:
         return Pattern(rf"\s*(?:{self.source})")
 
     @cached_property
+    def after_a_few_spaces(self) -> "Pattern":
+        return Pattern(rf"\s{{0,4}}(?:{self.source})")
+
+    @cached_property
     def at_the_end(self) -> "Pattern":
         return Pattern(rf"\n?(?:{self.source})\s*\Z")
 
@@ -64,6 +68,10 @@ class Scanner:
     def add(self, text: str) -> None:
         forgotten = max(self._at - LOOKBEHIND, 0)
         self._text, self._at = self._text[forgotten:] + text, self._at - forgotten
+
+    def start_anew(self) -> None:
+        """Forgets what has been read, so that `^` matches here."""
+        self._text, self._at = self._text[self._at :], 0
 
     def is_plain(self, text: str) -> bool:
         """Returns whether `before`, which is waiting, would give all of a next text to its sink."""

@@ -48,6 +48,7 @@ class CallField(NamedTuple):
     arguments_key: str | None  # with none, the whole content is the arguments
     tags: Tags | None
     dialect: Dialect
+    allows_stray_text: bool = False  # between tags, where a pattern may leave out part of its format
 
 
 class ResponseTemplate(NamedTuple):

@@ -12,6 +12,7 @@ JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", l
 # What a bare text may mean where its schema allows anything. A number is as likely a string, and is left one.
 ANY = frozenset({"string", "object", "array"})
 WORDS = {"true": True, "false": False, "null": None, "none": None}
+SPELLINGS = {"true", "false", "null", "True", "False", "None"}  # JSON's and Python's
 INITIALS = {"object": "{", "array": "[", "integer": "-0123456789", "number": "-0123456789"}
 
 
@@ -24,18 +25,24 @@ class ArgumentTypes(NamedTuple):
     @classmethod
     def of(cls, schema: Mapping[str, Any]) -> Self:
         by_key: dict[str, frozenset[str]] = {}
+        of_others: frozenset[str] = frozenset()
         for each in _alternatives(schema, schema):
             if isinstance(properties := each.get("properties"), Mapping):
                 by_key |= {key: by_key.get(key, frozenset()) | _types(one, schema) for key, one in properties.items()}
-        others = schema.get("additionalProperties")
-        return cls(by_key, _types(others, schema) if isinstance(others, Mapping) else frozenset())
+            if isinstance(others := each.get("additionalProperties"), Mapping):
+                of_others |= _types(others, schema)
+        return cls(by_key, of_others)
 
     def at(self, key: str) -> frozenset[str]:
         return self.by_key.get(key, self.of_others)
 
 
 def _types(schema: Any, root: Mapping[str, Any]) -> frozenset[str]:
-    return frozenset(name for each in _alternatives(schema, root) for name in _own_types(each)) or ANY
+    """Where a string could be taken for another type, the result also has each one that the schema lists, in quotes."""
+    alternatives = _alternatives(schema, root)
+    types = frozenset(name for each in alternatives for name in _own_types(each)) or ANY
+    listed = (value for each in alternatives for value in _listed(each) if isinstance(value, str))
+    return types if types == {"string"} else types | {f'"{value}"' for value in listed}
 
 
 def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -57,9 +64,13 @@ def _resolve(reference: Any, root: Any) -> Any:
 
 
 def _own_types(schema: Mapping[str, Any]) -> list[str]:
-    values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+    values = _listed(schema)
     named = [name.lower() for name in _as_list(schema.get("type")) if isinstance(name, str)]
     return (named or [JSON_TYPES.get(type(each), "null") for each in values]) + ["null"] * bool(schema.get("nullable"))
+
+
+def _listed(schema: Mapping[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -77,6 +88,8 @@ def is_surely_a_string(start: str, types: frozenset[str]) -> bool:
 
 def typed(text: str, types: frozenset[str]) -> Any:
     """Returns what a bare text means under some types. If it fits none, it stays as it is, for the tool to refuse."""
+    if f'"{text}"' in types or ("string" in types and text.strip().lower() in WORDS and text not in SPELLINGS):
+        return text
     words = text.strip().lower()
     if words in WORDS and JSON_TYPES.get(type(WORDS[words]), "null") in types:
         return WORDS[words]

@@ -11,6 +11,7 @@ from soar.runtime.sampling.reply_constraint import ARGUMENTS, NAME, ReplyConstra
 
 BARE_NAME, FUNCTION_NAME = r"""[^\s<>{}\[\]"']+""", r"[\w.-]+"  # the second comes before a parenthesis
 JSON_LEXEME = r'"(?:\\.|[^"\\])*"|[:,] |\S'
+OPTIONAL_TYPE = r'(\s*"type"\s*:\s*"function"\s*,)?'  # which models copy from a tool's definition
 LIST_PADDING = Terminal(r"/[ \n]?/")
 
 
@@ -69,8 +70,8 @@ class CallRules:
 
     def bare_among_text(self) -> str:
         """Returns a term for bare calls at the start of free text, in any spacing up to the first name."""
-        lexemes = (re.escape(each.strip()) for each in re.findall(JSON_LEXEME, self._lead))
-        lead = regex_to_lark("".join(rf"\s*{each}" for each in lexemes), "s")
+        brace, *rest = (rf"\s*{re.escape(each.strip())}" for each in re.findall(JSON_LEXEME, self._lead))
+        lead = regex_to_lark("".join([brace, OPTIONAL_TYPE, *rest]), "s")
         return f"{self._rules.lazy(f'/{lead}/')} {self._from_name}"
 
     def _as_json(self) -> str:

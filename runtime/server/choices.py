@@ -14,7 +14,7 @@ from soar.runtime.reading.events import Arguments, Call, CallEnd, CallStart, Con
 from soar.runtime.server.errors import CHAT_PATH, ApiError, to_json
 from soar.runtime.server.logprobs import LogprobWriter
 from soar.runtime.server.protocol import ChatRequest, CompletionRequest
-from soar.runtime.server.reply import Asked, Reply
+from soar.runtime.server.reply import MALFORMED_CALL, Asked, Reply
 from soar.runtime.text.tokenizer import Tokenizer
 
 
@@ -151,6 +151,7 @@ class _StreamedCalls:
     started: int = 0
     is_custom: bool = False  # the latest
     has_whole: bool = False
+    has_broken_custom: bool = False  # nothing in its input shows that
 
 
 class ChatReply(ChoicesReply[ChatRequest]):
@@ -207,6 +208,8 @@ class ChatReply(ChoicesReply[ChatRequest]):
         message: dict[str, Any] = {"content": content or ("" if is_empty_reply else self._no_content)}
         if self.body.include_reasoning and (reasoning := delta.reasoning):
             message["reasoning"] = reasoning
+        if calls.has_broken_custom and delta.finish_reason == "stop":
+            raise ApiError(500, MALFORMED_CALL)
         if calls.has_whole and delta.finish_reason == "stop":
             delta.finish_reason = "tool_calls"
         return message | ({"tool_calls": entries} if entries else {})
@@ -225,4 +228,6 @@ def _call_entries(calls: _StreamedCalls, delta: CompletionOutput) -> list[dict[s
                 entries.setdefault(calls.started - 1, {kind: {key: ""}})[kind][key] += text
             case CallEnd(None):
                 calls.has_whole = True
+            case CallEnd():
+                calls.has_broken_custom |= calls.is_custom
     return [{"index": index, **entry} for index, entry in entries.items()]

@@ -18,6 +18,7 @@ from soar.runtime.server.options import MAX_MESSAGES, MAX_NAME_LENGTH, MAX_STOP_
 # Without fail_fast, a long list of the wrong type would make an error for each item.
 Ids = Annotated[list[Annotated[int, Strict()]], Field(fail_fast=True)]  # strict, or the text "7" would be a token
 Texts = Annotated[list[str], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 Stops = Annotated[list[str | Annotated[int, Strict()] | None], Field(fail_fast=True)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 GivenMessages = Annotated[
@@ -278,6 +279,9 @@ class ChatRequest(TemplatedRequest, GenerationRequest):
     def _translate(self, settings: dict[str, Any]) -> dict[str, Any]:
         if check_number("top_logprobs", self.top_logprobs, 0, MAX_LOGPROBS, whole=True) and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        if not self.include_reasoning and (self.logprobs or self.return_token_ids):
+            shown = "logprobs and return_token_ids would show the thought"
+            raise ApiError(400, f"{shown}. Leave them out, or include_reasoning.", "include_reasoning")
         if self.structured_outputs and self.must_call_tools:
             raise ApiError(400, "tool_choice and structured_outputs both constrain the reply.", "structured_outputs")
         settings.setdefault("max_tokens", None)

@@ -10,6 +10,8 @@ from soar.runtime.server.errors import ApiError
 from soar.runtime.server.protocol import GenerationRequest
 from soar.runtime.text.tokenizer import Tokenizer
 
+MALFORMED_CALL = "The model wrote a malformed tool call, which must not be run. Try again, or make the tool strict."
+
 Asked = TypeVar("Asked", bound=GenerationRequest)
 
 

@@ -64,17 +64,18 @@ class ChatDetokenizer(Detokenizer):
             left -= len(self._with_markers(text[start]))
         self.pieces.append(text[:start])
         self._held = text[start:]
-        if not scout.has_answered:
-            return None
+        return self._start_answer(check_stop) if scout.has_answered else None
+
+    def finish(self) -> None:
+        if not (self._finished or self.scout.has_answered or self.scout.is_reasoning):
+            self._start_answer(check_stop=True)  # what is held was all of it
+        super().finish()
+
+    def _start_answer(self, check_stop: bool) -> str | None:
         if self._hides_thought:
             self._first_shown = len(self.pieces)
         answer, self._held = self._held, ""
         return super()._take(answer, check_stop)
-
-    def finish(self) -> None:
-        if self._hides_thought and not (self.scout.has_answered or self.scout.is_reasoning):
-            self._first_shown = len(self.pieces)  # what is held was the whole answer
-        super().finish()
 
     def _with_markers(self, text: str) -> str:
         return text if text.isascii() else text.translate(self._spelled)

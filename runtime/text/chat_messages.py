@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import filterfalse
+from itertools import filterfalse, groupby
 from typing import Any
 
 from soar.runtime.errors import SoarError
@@ -33,6 +33,19 @@ def read_messages(messages: Any) -> Messages:
     if not isinstance(messages, list | tuple) or not messages:
         raise SoarError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}].')
     return [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def with_results_in_order(chat: Messages) -> Messages:
+    """Sorts the results of parallel calls as the calls were made, since most templates show no ids."""
+    ordered: Messages = []
+    for is_result, grouped in groupby(chat, lambda message: message["role"] == "tool"):
+        run = list(grouped)
+        calls = ordered[-1].get("tool_calls") or [] if is_result and ordered else []
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        if len(places) == len(calls) and all(str(each.get("tool_call_id")) in places for each in run):
+            run.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += run
+    return ordered
 
 
 def check_tools(tools: Any) -> None:

@@ -66,7 +66,9 @@ class ChatTemplate:
         try:
             chat, opening = fit(run, chat, tools, continues)
             if continues:
-                return RenderedChat(_continue(partial(run, tools=tools), chat), opening, text_of(chat[-1]["content"]))
+                text, closing = _continue(partial(run, tools=tools), chat)
+                prefill = text_of(chat[-1]["content"])  # a blank one has no tag, to show where the opening ends
+                return RenderedChat(text, opening if prefill.strip() else opening.removesuffix(closing), prefill)
             return RenderedChat(run(chat, tools), opening, "")
         except TimeoutError:
             late = f"The model's chat template takes over {_seconds.get():g} seconds on these messages. Send fewer."
@@ -96,8 +98,8 @@ class ChatTemplate:
         return environment.from_string(self._source)
 
 
-def _continue(run: Callable[[Messages], str], chat: Messages) -> str:
-    """Renders up to the end of the last message's text, leaving out whatever would close its turn."""
+def _continue(run: Callable[[Messages], str], chat: Messages) -> tuple[str, str]:
+    """Renders up to the end of the last message's text. It also returns what would close its turn."""
     content = chat[-1]["content"]
     final = content if isinstance(content, str) else content[-1]["text"]
     marked: Any = f"{final}{END_MARK} "
@@ -107,7 +109,7 @@ def _continue(run: Callable[[Messages], str], chat: Messages) -> str:
     if not found or final.strip() not in text:
         raise SoarError("The chat template rewrites the last message, so it cannot be continued. Start a new one.")
     # A template that trimmed the space after the mark would have trimmed the message's own.
-    return text if rest.startswith(" ") else text.rstrip()
+    return (text, rest[1:]) if rest.startswith(" ") else (text.rstrip(), rest)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -46,7 +46,7 @@ class Detokenizer:
     @property
     def text(self) -> str:
         """The text that is safe to show. After a stop or `finish`, it is the whole reply."""
-        return self.text_between(0, len(self.pieces))
+        return "".join(self.pieces).translate(self._unseen)
 
     @property
     def is_inside_a_character(self) -> bool:

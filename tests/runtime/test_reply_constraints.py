@@ -195,6 +195,7 @@ def test_other_ways_to_open_a_call(model):
     assert model.accepts(llama, WRITTEN["llama"].replace('{"name": ', ' {\n  "name":'))
     assert model.accepts(llama, '{"age": 3}') and model.accepts(llama, 'Such as {"name": "Ann"}')
     assert not model.accepts(llama, '{ "name":"Ann"}')
+    assert not model.accepts(llama, '{"type": "function", "name": "Ann", "parameters": {}}')
 
 
 def test_an_answer_with_no_triggers_cannot_turn_into_a_call(model):

@@ -122,10 +122,11 @@ def with_templates(default, response_template=None, **named):
 
 
 class Model:
-    """A chat template, and what SOAR makes of it."""
+    """A chat template or a whole tokenizer, and what SOAR makes of it."""
 
     def __init__(self, template, response_template=None, reasoning_parser=None, tool_call_parser=None, **named):
-        self.tokenizer = with_templates(template, response_template, **named)
+        is_source = isinstance(template, str)
+        self.tokenizer = with_templates(template, response_template, **named) if is_source else template
         self.format = ReplyFormat(self.tokenizer, reasoning_parser, tool_call_parser)
         self.render = ChatRenderer(self.tokenizer, self.format, None).render
 

@@ -89,7 +89,7 @@ class Conversation:
                 elif text := read_block(block, where):
                     texts.append(text)
                     user_speaks = True
-        self.chat += self._in_order_of_calls(results)
+        self.chat += results
         if results and not user_speaks:  # at a message from the user, templates drop the thoughts of the tool loop
             self.chat[-1]["content"] = paragraphs(self.chat[-1]["content"], *texts)
         else:
@@ -118,12 +118,6 @@ class Conversation:
         has_failed = block.get("is_error") or block.get("status") == "failed"
         text = f"Error: {text or 'the tool failed.'}" if has_failed else text
         return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": text}
-
-    def _in_order_of_calls(self, results: Messages) -> Messages:
-        """Sorts results as their calls were made, since most templates show no ids."""
-        calls = self.chat[-1].get("tool_calls", []) if self.chat else []
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        return sorted(results, key=lambda result: places.get(result["tool_call_id"], len(calls)))
 
 
 def _read_messages(messages: list[dict[str, Any]]) -> list[_Message]:

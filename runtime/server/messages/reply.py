@@ -11,11 +11,11 @@ from soar.runtime.reading.events import Arguments, Call, CallEnd, CallStart, Con
 from soar.runtime.server.errors import MESSAGES_PATH, ApiError, named_event
 from soar.runtime.server.messages.signatures import PLAIN_SIGNATURE, signature_carrying
 from soar.runtime.server.protocol import ChatRequest
+from soar.runtime.server.reply import MALFORMED_CALL
 from soar.runtime.server.translation import TranslatedReply
 from soar.runtime.text.tokenizer import Tokenizer
 
 PING = named_event({"type": "ping"})
-MALFORMED_CALL = "The model wrote a malformed tool call, which must not be run. Try again, or make the tool strict."
 
 
 class MessagesReply(TranslatedReply):

@@ -11,10 +11,9 @@ from soar.runtime.server.messages.conversation import Conversation
 from soar.runtime.server.messages.reply import MessagesReply
 from soar.runtime.server.messages.tools import ToolList
 from soar.runtime.server.options import MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from soar.runtime.server.protocol import UNSUPPORTED, ChatRequest, GivenMessages
+from soar.runtime.server.protocol import UNSUPPORTED, ChatRequest, GivenMessages, Objects
 from soar.runtime.server.translation import MakeReply, TranslatedRequest
 
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 StopSequences = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(fail_fast=True, max_length=MAX_STOP_STRINGS)
 ]
@@ -33,6 +32,11 @@ class CountTokensRequest(TranslatedRequest):
         "container": (),
         "mcp_servers": ([],),
         "resumption": ({"type": "disabled"},),
+        # A chat's extensions, for which this API has fields of its own or no use
+        "thinking_token_budget": (-1,),
+        "include_reasoning": (True,),
+        "structured_outputs": ({},),
+        "ignore_eos": (False,),
     }
 
     messages: GivenMessages
@@ -67,6 +71,8 @@ class CountTokensRequest(TranslatedRequest):
             raise ApiError(400, "SOAR does not support output_config.task_budget. Leave it out.")
         tools = ToolList(self.tools)
         conversation = Conversation(self.system, self.messages, tools)
+        if conversation.has_prefill and self._response_format():
+            raise ApiError(400, "output_config.format holds a whole reply, so the last message must be the user's.")
         return {
             "messages": conversation.chat,
             "continue_final_message": conversation.has_prefill,
@@ -83,7 +89,7 @@ class CountTokensRequest(TranslatedRequest):
         match self.thinking:
             case {"type": "disabled" | "between_tools"}:
                 variables, fields = {}, {"reasoning_effort": "none"}
-            case {"type": "enabled", "budget_tokens": int(budget)} if budget >= 0:
+            case {"type": "enabled", "budget_tokens": int(budget) | float(budget)} if budget >= 0:
                 variables, fields = switched_on, {"thinking_token_budget": budget}
             case {"type": "adaptive"}:
                 variables = switched_on

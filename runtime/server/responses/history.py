@@ -7,7 +7,7 @@ from soar.runtime.reading.events import Call
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.responses.tools import ToolName
 from soar.runtime.server.translation import as_reminder
-from soar.runtime.text.chat_messages import ONLY_TEXT, PART_KEYS, SYSTEM_ROLES, text_of
+from soar.runtime.text.chat_messages import ONLY_TEXT, PART_KEYS, SYSTEM_ROLES, Messages, text_of
 
 ROLES = ("user", "assistant", "system", "developer")
 THOUGHT_KEYS = {"reasoning_text": "text", "summary_text": "text", "text": "text"}  # by a part's type
@@ -39,8 +39,6 @@ def read_items(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
         match kind := _type_of(item):
             case "message" if item.get("role") == "assistant":
                 _turn_for_text(chat).texts.append(text_of(_read_message(item, where)["content"]))
-            case "message" if item.get("role") in SYSTEM_ROLES and chat and not _is_instruction(chat[-1]):
-                chat.append({"role": "user", "content": as_reminder(text_of(_read_message(item, where)["content"]))})
             case "message":
                 chat.append(_read_message(item, where))
             case "reasoning":
@@ -57,7 +55,7 @@ def read_items(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
                 raise _refusal(f"{where} is an item_reference, and SOAR stores nothing. Send the item itself.")
             case _:
                 raise _refusal(f"{where} has the type {kind}, which SOAR does not support.")
-    return [each.as_message() if isinstance(each, _Turn) else each for each in chat]
+    return _without_later_instructions([each.as_message() if isinstance(each, _Turn) else each for each in chat])
 
 
 def ends_midway(items: list[dict[str, Any]]) -> bool:
@@ -69,8 +67,22 @@ def ends_midway(items: list[dict[str, Any]]) -> bool:
     return items[-1].get("role") == "assistant"
 
 
-def _is_instruction(message: dict[str, Any] | _Turn) -> bool:
-    return isinstance(message, dict) and message["role"] in SYSTEM_ROLES
+def _without_later_instructions(chat: Messages) -> Messages:
+    """Joins each system or developer message after the first ones to the user's or the tool's text beside it."""
+    joined: Messages = []
+    follows_instruction = False
+    for message in chat:
+        last = joined[-1] if joined else message
+        is_later = message["role"] in SYSTEM_ROLES and last["role"] not in SYSTEM_ROLES
+        text = text_of(message["content"])
+        if is_later and last["role"] == "assistant":
+            joined.append({"role": "user", "content": as_reminder(text)})
+        elif is_later or (follows_instruction and message["role"] == last["role"] == "user"):
+            last["content"] = f"{text_of(last['content'])}\n\n{as_reminder(text) if is_later else text}"
+        else:
+            joined.append(message)
+        follows_instruction = is_later
+    return joined
 
 
 def _type_of(item: dict[str, Any]) -> Any:

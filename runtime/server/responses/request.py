@@ -8,13 +8,12 @@ from pydantic import BaseModel, Field
 from soar.runtime.sampling.structured_outputs import KINDS
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.options import MAX_MESSAGES
-from soar.runtime.server.protocol import UNSUPPORTED, ChatRequest, GenerationRequest, Texts
+from soar.runtime.server.protocol import UNSUPPORTED, ChatRequest, GenerationRequest, Objects, Texts
 from soar.runtime.server.responses.history import ends_midway, read_items
 from soar.runtime.server.responses.reply import ResponsesReply
 from soar.runtime.server.responses.tools import ChatTools
 from soar.runtime.server.translation import MakeReply, TranslatedRequest
 
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
 ]
@@ -49,6 +48,10 @@ class ResponsesRequest(TranslatedRequest, GenerationRequest):
         "top_logprobs": (0,),
         "previous_input_messages": ([],),
         "enable_response_messages": (False,),
+        # This API has its own ways to say these.
+        "reasoning_effort": (),
+        "continue_final_message": (False,),
+        "add_generation_prompt": (True,),
         # A response has no place for what these add to a chat's.
         "n": (1,),
         "logprobs": (False,),

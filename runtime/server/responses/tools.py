@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from soar.runtime.server.errors import ApiError
 
 SEPARATOR = "__"  # between a namespace and a tool, as in vLLM
+SHOWN_KEYS = {"name", "description", "parameters", "strict", "format"}  # of a tool
 CHOICES = (
     'tool_choice must be "auto", "none", "required" with some tools, {"type": "function" or "custom", "name": "..."}, '
     'or {"type": "allowed_tools", "mode": "auto" or "required", "tools": [...]}, and name only tools that are given.'
@@ -97,10 +98,13 @@ def _read_tool(
         message = f"{where} has the type {kind}. SOAR runs no tools, and takes only function and custom ones."
         remedy = ' Codex leaves it out with web_search = "disabled".' if kind == "web_search" else ""
         raise ApiError(400, message + remedy, param, "unsupported_parameter")
+    if not isinstance(callers := tool.get("allowed_callers") or ["direct"], list) or "direct" not in callers:
+        raise ApiError(400, f"{where}.allowed_callers must include direct, since SOAR runs no code.", param)
     if not isinstance(tool.get("parameters"), dict | None):
         raise ApiError(400, f"{where}.parameters must be a JSON schema, as an object.", param)
     name = ToolName(ToolName.read(tool, where, param).name, namespace)
-    fields = {key: value for key, value in tool.items() if key != "type" and value is not None} | {"name": name.flat}
+    fields = {key: value for key, value in tool.items() if key in SHOWN_KEYS and value is not None}
+    fields["name"] = name.flat
     if description := preface + _description(tool, where, param):
         fields["description"] = description
     if kind == "custom" and "format" in fields:

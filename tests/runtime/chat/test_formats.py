@@ -3,6 +3,7 @@
 import json
 import logging
 import random
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from soar import SamplingParams, SoarError, StructuredOutputsParams
 from soar.models.text import export_tokenizer
 from soar.runtime.chat.formats import CALL_FORMATS, THOUGHT_FORMATS
 from soar.runtime.reading.events import Arguments, CallEnd, CallStart
+from soar.runtime.text.chat_detokenizer import ChatDetokenizer
 from soar.runtime.text.tokenizer import Tokenizer
 from tests.support.reply_formats import (
     QUESTION,
@@ -62,6 +64,21 @@ def test_a_rendered_turn_is_read_back(name):
             assert read(make_reader, model.reply_text(as_message(*turn))) == turn
 
 
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_markers_that_are_special_tokens_are_read_though_they_are_skipped(name, tmp_path):
+    turn = "Hm.", "" if name == "llama3_json" else "So é.", [("edit", {"text": "a", "count": 1}), ("get-time", {})]
+    text = Model(TEMPLATES[name]).reply_text(as_message(*turn)).replace(" <|constrain|>", "<|constrain|>")
+    markers = sorted(set(re.findall(r"<[^<>=\s]+>|\[[A-Z_/]+\]", text)) - {"</parameter>", "</function>"})
+    export_tokenizer(byte_folder(tmp_path / "model", TEMPLATES[name], ["<end>", *markers]), 300, tmp_path)
+    model = Model(Tokenizer.load(tmp_path))
+    plan = model.plan()[1]
+    detokenizer = ChatDetokenizer(model.tokenizer, [0], plan.make_reader, plan.markers, stop=["Hm"])
+    assert not any(map(detokenizer.add, model.tokenizer.encode(text)))
+    detokenizer.finish()
+    assert turn_of(detokenizer.events(len(detokenizer.pieces), "stop", "")) == turn
+    assert not any(marker in detokenizer.text for marker in markers)
+
+
 def parsed_by_transformers(spec, text):
     chat_parsing = pytest.importorskip("transformers.utils.chat_parsing.response_parser")
     tools = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"parameters": INLINE}}, TOOLS[1]]
@@ -82,7 +99,9 @@ def test_transformers_reads_a_built_in_format_alike(name):
     fields = {"content": {"repeats": True, "join": ""}, **thought.fields, "tool_calls": calls.field}
     for _ in range(15):
         reasoning, content, called = random_turn(rng, name, TEXTS)
-        text = model.reply_text(as_message(reasoning, content, called[:1] if name == "llama3_json" else called))
+        if name == "llama3_json":  # transformers finds a bare call only at the very start
+            reasoning, called = "", called[:1]
+        text = model.reply_text(as_message(reasoning, content, called))
         expected = parsed_by_transformers({"start_anchor": "<ai>", "fields": fields}, text)
         assert read(model.reader(), text) == expected
 
@@ -149,11 +168,41 @@ def test_other_ways_to_think(source, text):
         ("<|channel|>analysis<|message|>A<|end|><|start|>assistant<|channel|>analysis<|message|>B", ("A\n\nB", "", [])),
         ("<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>final<|message|>B", ("", "A\n\nB", [])),
         ("<|channel|>analysis to=python<|message|>print(1)", ("", "to=python<|message|>print(1)", [])),
+        ("<|channel|>final<|message|>\n    a = 1\n", ("", "    a = 1", [])),
         ("No header at all.", ("", "No header at all.", [])),
     ],
 )
 def test_harmonys_headers(text, turn):
     assert read(Model(TEMPLATES["openai"]).reader(), text) == turn
+
+
+def test_only_the_outer_response_tags_are_markup():
+    make_reader = Model("{# <response></response> #}{{ messages[0].content }}").reader(tools=None)
+    assert read(make_reader, "As <response>a</response>.") == ("", "As <response>a</response>.", [])
+
+
+def test_a_blank_message_is_continued_inside_its_frame():
+    template = "{% for m in messages %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endfor %}"
+    messages, options = [QUESTION, {"role": "assistant", "content": ""}], {"add_generation_prompt": False}
+    model = Model(template, reasoning_parser="openai_gptoss")
+    assert read(model.reader(messages, tools=None, continue_final_message=True, **options), "a", None) == ("", "a", [])
+
+
+@pytest.mark.parametrize(
+    ("text", "is_call"),
+    [
+        ('{"name": "edit", "parameters": {}}', True),
+        ('{"type": "function", "name": "edit", "parameters": {}}', True),
+        ('{"name": "other", "parameters": {}}', False),
+        ('{"parameters": {}, "name": "edit"}', False),
+        ('{"name": "edit"}', False),
+        ('It ends with </think>{"name": "edit", "parameters": {}}', False),
+    ],
+)
+def test_under_a_grammar_a_bare_object_is_a_call_only_in_the_grammars_form(text, is_call):
+    make_reader = Model(TEMPLATES["llama3_json"]).reader(tools=[{"function": {"name": "edit", "strict": True}}])
+    assert read(make_reader, text) == (("", "", [("edit", {})]) if is_call else ("", text, []))
+    assert read(make_reader, "<think>a</think><think>b") == ("a", "<think>b", [])
 
 
 def test_a_model_that_is_not_known_to_think_is_constrained_from_the_start():

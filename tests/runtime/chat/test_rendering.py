@@ -106,3 +106,18 @@ def test_allowed_tools_keep_the_prompt_and_narrow_the_calls():
     constraint = model.plan(tool_choice=choice)[0].structured_outputs
     assert [tool.name for tool in constraint.tools] == ["edit"] and not constraint.must_call
     assert model.plan()[0].structured_outputs is None
+
+
+def test_results_come_in_the_order_of_their_calls():
+    calls = [{"id": each, "function": {"name": "edit"}} for each in "12"]
+    results = [{"role": "tool", "tool_call_id": each, "content": f"result {each}"} for each in "21"]
+    text = prompt(Model(THINKER), [QUESTION, {"role": "assistant", "tool_calls": calls}, *results], tools=TOOLS)
+    assert text.index("result 1") < text.index("result 2")
+
+
+def test_a_tool_is_made_plainer_for_a_template_that_fails_on_it():
+    shown = "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+    shown += "{% for p in t.function.parameters.properties.values() if 'default' in p %}{{ '=' + p.default }}"
+    schema = {"properties": {"level": {"enum": [1, 2], "default": 1}}}
+    model = Model(shown + "{% endfor %}{% endfor %} {{ messages[0].content }}")
+    assert prompt(model, [QUESTION], tools=[{"function": {"name": "f", "parameters": schema}}]) == "f=1 Go on."

@@ -81,6 +81,20 @@ def test_a_budget_on_a_plain_prompt_and_in_a_conversation(llm):
     assert again.token_ids[:3] == list(b"yes") and conversation.text.endswith("yesyes")
 
 
-def test_a_budget_needs_the_text(llm):
+def test_a_conversation_keeps_the_thought_before_a_stopped_answer(llm):
+    conversation = llm.conversation(**THINKS).append(HELLO)
+    output = conversation.generate(sampling(thinking_token_budget=2, structured_outputs=YES, stop="s"))
+    assert output.text == "ye" and conversation.token_ids[-5:] == output.token_ids[:5]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 9])
+def test_a_stop_string_ends_white_space_that_might_have_led_to_a_thought(llm, max_tokens):
+    (output,) = llm.chat(HELLO, sampling(stop="\n", logit_bias={10: 100}, max_tokens=max_tokens))[0].outputs
+    assert output.text == output.content == "" and len(output.token_ids) < 9
+
+
+def test_a_budget_that_cannot_be_kept_is_refused(llm):
+    with pytest.raises(SoarError, match="min_tokens bans"):
+        llm.chat(HELLO, sampling(thinking_token_budget=1, min_tokens=4, stop_token_ids=[END_THINK]), **THINKS)
     with pytest.raises(SoarError, match="detokenize"):
         SamplingParams(thinking_token_budget=1, detokenize=False)

@@ -120,6 +120,18 @@ def test_what_is_no_call_stays_content(name, text):
     assert read(reader(name), text) == ("", text, [])
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_xml", xml('{"text": "a"}', "</function>", "</tool_call>")),
+        ("qwen3_xml", xml("<force>true</force>", "<parameter=text>a</parameter></function> ")),
+        ("glm47", "<tool_call>edit<arg_key>force</arg_key>true<arg_key>text</arg_key><arg_value>a</arg_value>"),
+    ],
+)
+def test_an_argument_outside_its_tags_is_not_dropped(name, text):
+    assert read(reader(name), text) == ("", text, [])
+
+
 def test_each_event_comes_as_soon_as_it_is_settled():
     one, new = reader("hermes")(), []
     for piece in ["<think>A ", "b</th", "ink>\nif a <", ' b <tool_call>{"name": "f", "argu', 'ments": {"x": "a', '"}']:
@@ -178,6 +190,9 @@ def test_no_text_is_held_without_end(name, start, unit):
         ({"type": ["string", "integer"]}, "007", "007"),
         ({"type": ["string", "integer"]}, "7", 7),
         ({"type": "string", "nullable": True}, "None", None),
+        ({"type": ["string", "null"]}, "none", "none"),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"enum": ["1", 2]}, "1", "1"),
         ({"type": "boolean"}, "1", True),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"enum": [1, 2]}, "1", 1),

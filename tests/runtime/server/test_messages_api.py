@@ -290,15 +290,15 @@ def test_an_omitted_thought_comes_back_in_its_signature(ask):
 # Prompts
 
 
-def test_results_come_first_and_in_the_order_of_their_calls():
+def test_results_come_first():
     calls = assistant(thought("Hm."), {"type": "redacted_thinking", "data": "?"}, "Wait.", use("a"), use("b"))
     answers = user("Thanks.", result("b", [text("No"), text("city")], is_error=True), result("a", "Rain."))
     assert turns(user("Hi"), user("there"), calls, answers, system=[text("Be"), text("brief.")]) == [
         ("system", "Be\n\nbrief."),
         ("user", "Hi\n\nthere"),
         ("assistant", "Wait."),
-        ("tool", "Rain."),
         ("tool", "Error: No\n\ncity"),
+        ("tool", "Rain."),
         ("user", "Thanks."),
     ]
 

@@ -392,8 +392,9 @@ def test_an_agent_recovers_from_a_broken_call_without_running_it(server):
     assert run_agent(server, True, replies, is_strict=False) == ("Cold.", ["Oslo"])
 
 
-def test_a_later_instruction_becomes_text_of_the_users():
-    roles = "system", "developer", "user", "developer"
-    chat = ResponsesRequest(input=[{"role": role, "content": "a"} for role in roles]).as_chat()
-    assert [message["role"] for message in chat.messages] == [*roles[:3], "user"]
-    assert chat.messages[-1]["content"] == "<system-reminder>\na\n</system-reminder>"
+def test_a_later_instruction_joins_the_users_text():
+    roles = "system", "developer", "user", "developer", "assistant", "system", "user"
+    chat = ResponsesRequest(input=[{"role": role, "content": "a"} for role in roles]).as_chat().messages
+    reminder = "<system-reminder>\na\n</system-reminder>"
+    assert [message["role"] for message in chat] == ["system", "developer", "user", "assistant", "user"]
+    assert [chat[2]["content"], chat[4]["content"]] == [f"a\n\n{reminder}", f"{reminder}\n\na"]

@@ -139,6 +139,9 @@ def test_a_custom_tool_and_its_past_call(server, client):
     chunks = client.chat.completions.create(**asked, stream=True)
     entries = [call.model_dump() for chunk in chunks for call in chunk.choices[0].delta.tool_calls or []]
     assert "".join(entry["custom"]["input"] for entry in entries) == text
+    with pytest.raises(openai.APIError, match="malformed"):
+        broken = saying('<tool_call>{"name": "patch", "arguments": {"input": "a"b"}}')
+        list(client.chat.completions.create(**asked | {"messages": broken}, stream=True))
     asked["messages"] += [message, {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "ok"}]
     second = client.chat.completions.create(**asked, extra_body={"return_prompt_text": True})
     assert second.choices[0].message.content == "Done." and written(("patch", {"input": text})) in second.prompt_text
@@ -210,6 +213,7 @@ def test_the_prompt_equals_transformers(server, artifact, choice, shown):
         ({"tools": [{"function": {"name": "f", "description": 1}}]}, "description must"),
         ({"tools": [{"type": "custom", "custom": {"name": "f", "format": {"type": "x"}}}]}, "format of a custom"),
         ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [{}]}}}, "tool_choice"),
+        ({"include_reasoning": False, "logprobs": True}, "would show the thought"),
         ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"tools": TOOLS * 2}, "same name"),
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "must be a list"),
