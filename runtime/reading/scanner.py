@@ -126,7 +126,10 @@ class Scanner:
             yield
 
     def _search(self, patterns: Sequence[Pattern]) -> tuple[Found | None, int]:
-        """Returns the first match that no more text can change, and the end of the text that is in no match."""
+        """Returns the first match that no more text can change, and the end of the text that is in no match.
+
+        Of two that start together, it is that of the earlier pattern.
+        """
         text, at = self._text, self._at
         first, start, undecided = None, len(text) + 1, len(text)
         for pattern in patterns:

@@ -9,6 +9,7 @@ from soar.runtime.reading.template import CallField
 from soar.runtime.reading.values import is_surely_a_string, parse_value, strips, typed
 
 SPACES = Pattern(r"\s*")
+STRAY_TEXT = Pattern(r"(?=\S)")  # between tags, where it may be an argument that is written wrongly
 UNSURE_PIECES = 64  # of a value; if so many do not show it to be a string, it is held to its end
 
 Groups = Mapping[str, Any]  # of a tag's pattern
@@ -25,7 +26,10 @@ class TaggedCall:
         self._writer.start(name)
         tags = self._field.tags
         if tags and tags.before_value and tags.after_value:
-            while found := (yield from self._scanner.through([tags.before_value, *self._closers], self._pass_over)):
+            stray = [] if self._field.allows_stray_text else [STRAY_TEXT]
+            while found := (yield from self._scanner.through([tags.before_value, *self._closers, *stray])):
+                if found.pattern is STRAY_TEXT:
+                    raise MalformedCallError
                 if found.pattern is not tags.before_value:
                     break
                 yield from self._stream_value(found.match.groupdict(), tags.after_value)
@@ -36,11 +40,6 @@ class TaggedCall:
         if not (found or self._is_complete()):  # more arguments may have been to come
             raise MalformedCallError
         self._writer.end()
-
-    def _pass_over(self, text: str) -> None:
-        """Takes text between the tags, which may be an argument that is written wrongly."""
-        if text.strip() and not self._field.allows_stray_text:
-            raise MalformedCallError
 
     def _stream_value(self, groups: Groups, closer: Pattern) -> Reading[None]:
         """Reads a value, in which the call's own closer is text, unless the reply ends with it."""
