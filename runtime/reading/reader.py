@@ -11,6 +11,7 @@ from soar.runtime.reading.tagged_calls import TaggedCall
 from soar.runtime.reading.template import CallField, Region, ResponseTemplate
 from soar.runtime.reading.trimmer import Trimmer
 
+TEXTS = Reasoning, Content, Arguments  # neighbours of one kind are joined
 SLICE = 256  # characters that are read at a time, which bounds each search
 # What parts a thought from the answer. The first line keeps its indentation, and a constrained answer any space.
 GAP, CONSTRAINED_GAP = Pattern(r"\s*\n|\s*"), Pattern(r"\n{0,2}")
@@ -194,21 +195,22 @@ class ReplyReader:
             self._emit(Content(settled))
 
     def _settle(self, trimmer: Trimmer, text: str) -> str:
-        own = self._own(text)
-        if len(own) < len(text):
+        if self._scanner.position - len(text) < self._prompt_length:
+            own = self._own(text)
             trimmer.skip(text[: len(text) - len(own)])
-        return trimmer.add(own)
+            return trimmer.add(own)
+        return trimmer.add(text)
 
     def _own(self, text: str) -> str:
         """Returns the part of a text, which has just been read, that is not the prompt's."""
         return text[max(len(text) - (self._scanner.position - self._prompt_length), 0) :]
 
     def _emit(self, event: Event) -> None:
-        last = self.events[-1] if len(self.events) > self._published else None
-        if isinstance(event, Reasoning | Content | Arguments) and isinstance(last, type(event)):
+        events = self.events
+        if len(events) > self._published and isinstance(event, TEXTS) and isinstance(last := events[-1], type(event)):
             last.text += event.text
         else:
-            self.events.append(event)
+            events.append(event)
         if isinstance(event, CallEnd) and event.broken_text is None:
             self._content.pass_markup()
 

@@ -94,7 +94,7 @@ def test_sampling_defaults_are_vllm_s():
         **{"n": 1, "temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "seed": None},
         **{"max_tokens": 16, "min_tokens": 0, "stop": [], "stop_token_ids": [], "ignore_eos": False},
         **{"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1, "logit_bias": None},
-        **{"logprobs": None, "prompt_logprobs": None, "structured_outputs": None},
+        **{"logprobs": None, "prompt_logprobs": None, "structured_outputs": None, "thinking_token_budget": None},
         **{"detokenize": True, "skip_special_tokens": True, "include_stop_str_in_output": False},
         "output_kind": soar.RequestOutputKind.CUMULATIVE,
     }
