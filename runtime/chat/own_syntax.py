@@ -32,7 +32,7 @@ def call_syntax_of(field: CallField, chat: str) -> CallSyntax | None:
     """Takes a chat with a call to PROBE, whose argument PROBE_KEY is PROBE_WORD."""
     before, is_shown, after = chat.partition(PROBE_WORD)
     opener = field.region.open and field.region.open.last_in(before)
-    closer = field.region.close and field.region.close.whole.search(after)
+    closer = field.region.close and field.region.close.first_in(after)
     if not (is_shown and opener and closer and field.content in ("json", "xml-inline")):
         return None
     call = chat[opener.start() : len(before) + len(PROBE_WORD) + closer.end()].strip()
@@ -60,7 +60,7 @@ def call_syntax_of(field: CallField, chat: str) -> CallSyntax | None:
 
 
 def _first(pattern: Pattern | None, text: str) -> str:
-    match = pattern and pattern.whole.search(text)
+    match = pattern and pattern.first_in(text)
     return match[0].strip() if match else _literal(pattern)
 
 

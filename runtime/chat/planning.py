@@ -71,7 +71,7 @@ def _start_of_reply(template: ResponseTemplate, opening: str, prefill: str) -> t
         return templated[anchor.end() :], prefill
     thought = template.reasoning
     if thought and thought.open and (opener := thought.open.last_in(templated)):
-        closer = thought.close and thought.close.whole.search(templated, opener.end())
+        closer = thought.close and thought.close.first_in(templated, opener.end())
         if not closer or not templated[closer.end() :].strip():  # any other is in an earlier turn
             return templated[opener.start() :], prefill
     return "", prefill

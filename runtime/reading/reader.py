@@ -83,7 +83,7 @@ class ReplyReader:
     def finish(self, ending: str | None = "") -> None:
         """Reads what is held. `ending` is empty for an end token, a stop string, or None if the reply was cut short."""
         closer = self._template.calls and self._template.calls.region.close
-        self._is_complete = ending == "" or bool(ending and closer and closer.whole.search(ending))
+        self._is_complete = ending == "" or bool(ending and closer and closer.first_in(ending))
         self._scanner.has_ended = True
         self._published = len(self.events)
         for _ in self._steps:

@@ -18,7 +18,10 @@ Sink = Callable[[str], object]
 
 
 class Pattern:
-    """A regular expression, in which a dot also matches a line break."""
+    """A regular expression, in which a dot also matches a line break.
+
+    Each search passes `concurrent=False`. It would else release the GIL, and then wait for it behind the engine.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -26,9 +29,13 @@ class Pattern:
         # This never matches. So its partial matches are the places where only more text can decide.
         self.undecided = regex.compile(f"(?>{source})(?!)", regex.DOTALL)
 
+    def first_in(self, text: str, start: int = 0) -> regex.Match[str] | None:
+        return self.whole.search(text, start, concurrent=False)
+
     def last_in(self, text: str) -> regex.Match[str] | None:
         """Returns the last match that is not empty."""
-        return next((match for match in reversed(list(self.whole.finditer(text))) if match[0]), None)
+        matches = list(self.whole.finditer(text, concurrent=False))
+        return next((match for match in reversed(matches) if match[0]), None)
 
     @cached_property
     def after_spaces(self) -> "Pattern":
@@ -51,7 +58,7 @@ class Found(NamedTuple):
 
 
 class Scanner:
-    """A position in a growing text. It passes `concurrent=False` to each search, which would else release the GIL."""
+    """A position in a growing text."""
 
     def __init__(self) -> None:
         self._text, self._at = "", 0
