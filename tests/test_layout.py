@@ -74,6 +74,11 @@ def test_only_the_server_imports_its_packages():
     assert not SERVER_PACKAGES & set(run(sys.executable, "-c", script).split())
 
 
+def test_only_a_chat_or_a_constraint_imports_its_packages():
+    loaded = run(sys.executable, "-c", "import sys, soar.runtime.llm; print(*sys.modules)").split()
+    assert not {"jinja2", "llguidance", "regex"} & set(loaded)
+
+
 def test_import_soar_loads_nothing_else():
     loaded = run(sys.executable, "-c", "import sys, soar; print(*sys.modules)").split()
     assert not [name for name in loaded if name.startswith(("soar.", "numpy"))]

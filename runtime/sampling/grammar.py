@@ -17,10 +17,10 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
 from soar.runtime.errors import SoarError
-from soar.runtime.sampling.grammar_trials import MEMORY_BYTES, TrialProcess, Tried
+from soar.runtime.sampling.grammar_trials import MEMORY_BYTES, TrialProcess, Tried, to_json
 from soar.runtime.sampling.lark import unusable
 from soar.runtime.sampling.matchers import MatcherCompiler, Vocabulary
-from soar.runtime.sampling.reply_constraint import Constraint, to_json
+from soar.runtime.sampling.reply_constraint import Constraint
 from soar.runtime.text.tokenizer import Tokenizer
 
 QUICK_SECONDS, COMPILE_SECONDS = 0.25, 4.0  # of processor time, for a constraint's first trial and for its second

@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 
 from soar.runtime.errors import SoarError
 from soar.runtime.processes import start_module
-from soar.runtime.sampling.lark import SpecialTokens
+from soar.runtime.sampling.lark import SpecialTokens, bounded, explaining_bad_json
 from soar.runtime.sampling.matchers import STACK_BYTES, MatcherCompiler, Vocabulary
-from soar.runtime.sampling.reply_constraint import from_json
+from soar.runtime.sampling.reply_constraint import CallSyntax, Constraint, ReplyConstraint, ToolConstraint, TurnSyntax
 from soar.runtime.sampling.reply_grammar import write_grammar
+from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
 
 MEMORY_BYTES = 1 << 30
+MAX_JSON_CHARACTERS = 1_000_000  # of a whole constraint, with the annotations of its schemas
 
 
 class Tried(NamedTuple):
@@ -65,6 +67,29 @@ class TrialProcess:
     def close(self) -> None:
         if self._process:
             _end(self._process)
+
+
+def to_json(constraint: Constraint) -> str:
+    """Returns a constraint's fields as JSON, from which `from_json` makes an equal one."""
+    fields = vars(constraint)
+    if isinstance(constraint, ReplyConstraint) and constraint.answer:
+        fields = fields | {"answer": vars(constraint.answer)}
+    with explaining_bad_json():
+        return bounded(json.dumps(fields, allow_nan=False), MAX_JSON_CHARACTERS)
+
+
+def from_json(text: str) -> Constraint:
+    fields = json.loads(text)
+    if "turn" not in fields:
+        return StructuredOutputsParams(**fields)
+    fields["turn"] = TurnSyntax(*fields["turn"])
+    fields["tools"] = tuple(ToolConstraint(*tool) for tool in fields["tools"])
+    if fields["answer"]:
+        fields["answer"] = StructuredOutputsParams(**fields["answer"])
+    if fields["calls"]:
+        calls = CallSyntax(*fields["calls"])
+        fields["calls"] = calls._replace(triggers=tuple(calls.triggers))
+    return ReplyConstraint(**fields)
 
 
 def _end(process: "subprocess.Popen[str]") -> None:

@@ -1,13 +1,9 @@
 """A constraint on a whole reply in a chat: on its thought, its answer and its tool calls, in the model's own syntax."""
 
-import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from soar.runtime.sampling.lark import bounded, explaining_bad_json
 from soar.runtime.sampling.structured_outputs import StructuredOutputsParams
-
-MAX_JSON_CHARACTERS = 1_000_000  # of a whole constraint, with the annotations of its schemas
 
 # What stands for the variable parts of a `CallSyntax`
 NAME, ARGUMENTS, KEY, VALUE = "NAME", "ARGUMENTS", "KEY", "VALUE"
@@ -63,26 +59,3 @@ class ReplyConstraint:
 
 
 Constraint = StructuredOutputsParams | ReplyConstraint
-
-
-def to_json(constraint: Constraint) -> str:
-    """Returns a constraint's fields as JSON, from which `from_json` makes an equal one."""
-    fields = vars(constraint)
-    if isinstance(constraint, ReplyConstraint) and constraint.answer:
-        fields = fields | {"answer": vars(constraint.answer)}
-    with explaining_bad_json():
-        return bounded(json.dumps(fields, allow_nan=False), MAX_JSON_CHARACTERS)
-
-
-def from_json(text: str) -> Constraint:
-    fields = json.loads(text)
-    if "turn" not in fields:
-        return StructuredOutputsParams(**fields)
-    fields["turn"] = TurnSyntax(*fields["turn"])
-    fields["tools"] = tuple(ToolConstraint(*tool) for tool in fields["tools"])
-    if fields["answer"]:
-        fields["answer"] = StructuredOutputsParams(**fields["answer"])
-    if fields["calls"]:
-        calls = CallSyntax(*fields["calls"])
-        fields["calls"] = calls._replace(triggers=tuple(calls.triggers))
-    return ReplyConstraint(**fields)

@@ -15,9 +15,10 @@ from transformers.utils.chat_parsing import parse_response
 from soar import SoarError, StructuredOutputsParams
 from soar.runtime.chat.formats import CALL_FORMATS, THOUGHT_FORMATS
 from soar.runtime.sampling.grammar import Grammars
+from soar.runtime.sampling.grammar_trials import from_json, to_json
 from soar.runtime.sampling.matchers import MatcherCompiler, Vocabulary
 from soar.runtime.sampling.raw_strings import FORMATS
-from soar.runtime.sampling.reply_constraint import ReplyConstraint, ToolConstraint, TurnSyntax, from_json, to_json
+from soar.runtime.sampling.reply_constraint import ReplyConstraint, ToolConstraint, TurnSyntax
 from soar.runtime.sampling.reply_grammar import write_grammar
 
 END, OTHER_END = 256, 257
