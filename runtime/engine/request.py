@@ -108,7 +108,8 @@ class Cursor:
     read: Mark = START
     _logprob: float = 0.0  # of all that has been read
     _text: str = ""
-    _events: list[Event] = field(default_factory=list)
+    _events: list[Event] = field(default_factory=list)  # the reader's own list
+    _events_read: int = 0
 
     def delta(self, until: Mark) -> CompletionOutput:
         """Returns the part of the reply since the last call."""
@@ -121,11 +122,10 @@ class Cursor:
             total = self._logprob = reduce(operator.add, own, self._logprob)  # the same sum however it is cut
         text = sequence.detokenizer.text_between(since.pieces, until.pieces) if sequence.detokenizer else ""
         stop_reason = sequence.stop_reason if until.finish_reason else None
-        events = []
         if sequence.chat_text:
             stop_string = stop_reason if isinstance(stop_reason, str) else ""
-            events = sequence.chat_text.events(until.pieces, until.finish_reason, stop_string)[len(self._events) :]
-            self._events += events
+            self._events = sequence.chat_text.events(until.pieces, until.finish_reason, stop_string)
+        events, self._events_read = self._events[self._events_read :], len(self._events)
         ending = until.finish_reason, stop_reason
         return CompletionOutput(sequence.choice, text, tokens, total, logprobs, *ending, until.reasoning_tokens, events)
 

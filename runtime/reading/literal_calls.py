@@ -1,6 +1,5 @@
 """Reads calls whose arguments are literals: as JSON objects, or as a list of Python calls."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
@@ -8,7 +7,7 @@ from soar.runtime.reading.calls import CallWriter, MalformedCallError
 from soar.runtime.reading.literals import PYTHON, SINGLE, LiteralReader
 from soar.runtime.reading.scanner import Pattern, Reading, Scanner
 from soar.runtime.reading.template import CallField
-from soar.runtime.reading.values import typed
+from soar.runtime.reading.values import read_arguments, typed
 
 OBJECT, OBJECT_END, COLON, COMMA = (Pattern(rf"\s*{mark}") for mark in (r"\{", r",?\s*\}", ":", ","))
 LIST, LIST_END = Pattern(r"\s*\["), Pattern(r"\s*,?\s*\]")
@@ -29,7 +28,8 @@ class LiteralCalls:
         self, field: CallField, scanner: Scanner, writer: CallWriter, is_bare: bool, has_grammar: bool
     ) -> None:
         self._field, self._scanner, self._writer = field, scanner, writer
-        self._is_bare, self._has_grammar = is_bare, has_grammar  # a bare region has no opening marker
+        self._is_bare = is_bare  # it has no opening marker
+        self._needs_grammars_form = is_bare and has_grammar
         self._literals = LiteralReader(scanner, field.dialect)
 
     def read(self, name: str) -> Reading[None]:
@@ -82,13 +82,13 @@ class LiteralCalls:
                 yield from self._skip_members()
                 return
             members[key] = yield from self._literals.whole_value()
-        if not self._may_be_call({}):
+        if self._needs_grammars_form:
             raise MalformedCallError
         self._write_members(members)
 
     def _may_be_call(self, before_arguments: dict[str, Any]) -> bool:
         """Under a grammar, a bare object is an answer unless it starts as the grammar's calls do."""
-        if not (self._is_bare and self._has_grammar):
+        if not self._needs_grammars_form:
             return True
         name = self._field.name_key, before_arguments.get(self._field.name_key)
         starts = [name], [("type", "function"), name]
@@ -98,15 +98,16 @@ class LiteralCalls:
         """Writes a call whose arguments came before its name, as a string of JSON, or not at all."""
         name = members.pop(self._field.name_key, None)
         key = next((key for key in (self._field.arguments_key, *ARGUMENT_KEYS) if key in members), None)
-        arguments = members[key] if key else None
-        if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
-                arguments = json.loads(arguments.strip() or "null", strict=False)
-        if not isinstance(name, str) or not isinstance(arguments, dict | None):
+        try:
+            arguments = read_arguments(members[key] if key else None)
+        except (ValueError, RecursionError):
+            raise MalformedCallError from None
+        if not isinstance(name, str):
             raise MalformedCallError
-        if not key and (members.keys() - HARMLESS_KEYS or not (not self._is_bare or name in self._writer.tools)):
+        is_unknown = self._is_bare and name not in self._writer.tools
+        if not key and (is_unknown or members.keys() - HARMLESS_KEYS):
             raise MalformedCallError
-        self._writer.whole(name, arguments or {})
+        self._writer.whole(name, arguments)
         self._scanner.record()
 
     def _skip_members(self) -> Reading[None]:

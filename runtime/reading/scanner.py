@@ -96,13 +96,12 @@ class Scanner:
             self._tape.append(text)
         return text
 
-    def record(self) -> str:
-        """Starts to keep what is read, and returns what was kept before."""
-        kept, self._tape = "".join(self._tape or ()), []
-        return kept
+    def record(self) -> None:
+        """Starts to keep what is read, and drops what was kept before."""
+        self._tape = []
 
     def stop_recording(self) -> str:
-        kept, self._tape = self.record(), None
+        kept, self._tape = "".join(self._tape or ()), None
         return kept
 
     def before(self, patterns: Sequence[Pattern], sink: Sink | None = None) -> Reading[Found | None]:

@@ -6,9 +6,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
 
 MAX_ALTERNATIVES = 64  # of one schema, which also ends a loop of references
-JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+JSON_TYPES = {
+    str: "string",
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
 # What a bare text may mean where its schema allows anything. A number is as likely a string, and is left one.
 ANY = frozenset({"string", "object", "array"})
 WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -50,16 +59,20 @@ def _alternatives(schema: Any, root: Mapping[str, Any]) -> list[Mapping[str, Any
     found = [schema] if isinstance(schema, Mapping) else []
     for each in found:
         combined = (one for key in ("anyOf", "oneOf", "allOf") for one in _as_list(each.get(key)))
-        related = islice(chain([_resolve(each.get("$ref"), root)], combined), MAX_ALTERNATIVES - len(found))
+        related = islice(chain([referent(each.get("$ref"), root)], combined), MAX_ALTERNATIVES - len(found))
         found += (one for one in related if isinstance(one, Mapping))
     return found
 
 
-def _resolve(reference: Any, root: Any) -> Any:
-    if not isinstance(reference, str):
+def referent(reference: object, root: Any) -> Any:
+    """Returns what a `$ref` points to, or None unless it is a pointer into this schema."""
+    if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
-    for step in reference.split("/")[1:]:
-        root = root.get(step) if isinstance(root, Mapping) else None
+    try:
+        for step in unquote(reference).split("/")[1:]:
+            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+    except (LookupError, TypeError, ValueError):
+        return None
     return root
 
 
@@ -88,10 +101,10 @@ def is_surely_a_string(start: str, types: frozenset[str]) -> bool:
 
 def typed(text: str, types: frozenset[str]) -> Any:
     """Returns what a bare text means under some types. If it fits none, it stays as it is, for the tool to refuse."""
-    if f'"{text}"' in types or ("string" in types and text.strip().lower() in WORDS and text not in SPELLINGS):
-        return text
     words = text.strip().lower()
-    if words in WORDS and JSON_TYPES.get(type(WORDS[words]), "null") in types:
+    if f'"{text}"' in types or ("string" in types and words in WORDS and text not in SPELLINGS):
+        return text
+    if words in WORDS and JSON_TYPES[type(WORDS[words])] in types:
         return WORDS[words]
     if words in ("0", "1") and types <= {"boolean", "null"} and "boolean" in types:
         return words == "1"
@@ -106,6 +119,14 @@ def typed(text: str, types: frozenset[str]) -> Any:
             if is_allowed and (kind != "number" or math.isfinite(value)):
                 return value
     return text
+
+
+def read_arguments(given: Any) -> dict[str, Any]:
+    """Returns a tool call's arguments, from an object, its JSON, or nothing."""
+    arguments = json.loads(given.strip() or "null", strict=False) if isinstance(given, str) else given
+    if not isinstance(arguments, Mapping | None):
+        raise ValueError("The arguments are not an object.")
+    return dict(arguments or {})
 
 
 def parse_value(text: str, parser: Mapping[str, Any] | None) -> Any:

@@ -2,17 +2,9 @@
 
 from typing import Any
 
+from soar.runtime.reading.values import JSON_TYPES
 from soar.runtime.sampling.schemas import NO_POINTER, EnforcedSchema, Schema
 
-TYPES = {
-    str: "string",
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-}
 LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems")
 UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems")
 UNFOLDED = ("$ref", "allOf", "anyOf", "oneOf", "const", "$defs", "definitions", "$id", "x-guidance")
@@ -85,11 +77,11 @@ def _all_of(left: Schema | bool, right: Schema | bool) -> Schema | bool:
 
 
 def _types(node: Schema) -> list[str]:
-    given = node.get("type", list(TYPES.values()))
+    given = node.get("type", list(JSON_TYPES.values()))
     given = [given] if isinstance(given, str) else given
-    return [kind for kind in TYPES.values() if kind in given or (kind == "integer" and "number" in given)]
+    return [kind for kind in JSON_TYPES.values() if kind in given or (kind == "integer" and "number" in given)]
 
 
 def _is_of(value: Any, kind: str) -> bool:
     is_whole = isinstance(value, float) and value.is_integer()
-    return kind == ("integer" if is_whole else TYPES[type(value)])
+    return kind == ("integer" if is_whole else JSON_TYPES[type(value)])

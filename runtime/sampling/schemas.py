@@ -4,9 +4,9 @@ import json
 import math
 from collections.abc import Callable
 from typing import Any
-from urllib.parse import unquote
 
 from soar.runtime.errors import SoarError
+from soar.runtime.reading.values import referent
 from soar.runtime.sampling.lark import ONE_LINE, bounded, json_term, objection_to, unusable
 
 Schema = dict[str, Any]
@@ -58,14 +58,7 @@ class EnforcedSchema:
 
     def target(self, reference: object) -> Schema | bool | None:
         """Returns what a `$ref` points to, if it is a pointer into this schema."""
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return None
-        node: Any = self.root
-        try:
-            for step in unquote(reference).split("/")[1:]:
-                node = node[int(step) if isinstance(node, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            return None
+        node = referent(reference, self.root)
         return node if isinstance(node, dict | bool) else None
 
     def standalone(self, part: Schema, path: str) -> Schema:

@@ -8,6 +8,7 @@ from itertools import filterfalse, groupby
 from typing import Any
 
 from soar.runtime.errors import SoarError
+from soar.runtime.reading.values import read_arguments
 
 Messages = list[dict[str, Any]]  # messages that have been read; content is a string, or a list of text parts
 
@@ -20,12 +21,8 @@ MEDIA_FIELDS = ("audio", "images")  # of a message, in OpenAI's and Ollama's API
 ONLY_TEXT = "SOAR takes only text, even for a multimodal model."
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")  # OpenAI's, Llama's, LangChain's and Anthropic's
 CUSTOM_ARGUMENT = "input"  # a template sees a custom tool as a function with this one argument
-THOUGHT_KEYS = {
-    "thinking": "thinking",
-    "reasoning": "text",
-    "reasoning_text": "text",
-    "redacted_thinking": "",
-}  # by type
+# Where each type of part has its thought
+THOUGHT_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text", "redacted_thinking": ""}
 
 
 def read_messages(messages: Any) -> Messages:
@@ -157,14 +154,6 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
         arguments = {"arguments": given}
     function = {**function, "arguments": arguments}
     return {**call, "type": call.get("type") or "function", "function": function} if "function" in call else function
-
-
-def read_arguments(given: Any) -> dict[str, Any]:
-    """Returns a tool call's arguments, from an object, its JSON, or nothing."""
-    arguments = json.loads(given.strip() or "null", strict=False) if isinstance(given, str) else given
-    if not isinstance(arguments, Mapping | None):
-        raise ValueError("The arguments are not an object.")
-    return dict(arguments or {})
 
 
 def with_arguments(call: dict[str, Any], arguments: Any) -> dict[str, Any]:

@@ -44,6 +44,15 @@ def tagged(call):
     return f"<tool_call>\n{written(call)}\n</tool_call>"
 
 
+def history(arguments, content, name="edit"):
+    call = {"id": "call_1", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Hello"},
+        {"role": "assistant", "content": content, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "Sunny"},
+    ]
+
+
 def summary(choice):
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
     return choice.message.content, calls, choice.finish_reason

@@ -10,7 +10,7 @@ from soar.runtime.text.control_tokens import unquote
 from tests.support.folders import TEMPLATE
 from tests.support.reply_formats import QUESTION, TEMPLATES, TOOLS, Model, with_templates
 from tests.support.servers import byte_folder
-from tests.support.tool_calls import HERMES, SPECIAL, THINKER, tagged
+from tests.support.tool_calls import HERMES, SPECIAL, THINKER, history, tagged
 
 # As particular as Llama 3.1's: about the key tool_calls, and tools of none.
 LLAMA = """{% if tools is not none %}Functions: {{ tools | tojson(indent=4) }}{% endif %}
@@ -18,15 +18,6 @@ LLAMA = """{% if tools is not none %}Functions: {{ tools | tojson(indent=4) }}{%
 {"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}
 {% else %}{{ m.role + ': ' + m.content }}{% endif %}{% endfor %}"""
 CALL = "edit", {"text": "Zürich 😀"}
-
-
-def history(arguments, content):
-    call = {"id": "call_1", "type": "function", "function": {"name": "edit", "arguments": arguments}}
-    return [
-        {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": content, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "call_1", "content": "Sunny"},
-    ]
 
 
 def prompt(model, messages, **options):

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.servers import NAME, ROOT, serving
-from tests.support.tool_calls import dictation, summary, tagged, thinker_artifact, written
+from tests.support.tool_calls import dictation, history, summary, tagged, thinker_artifact, written
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [
@@ -21,15 +21,6 @@ WEATHER, TIME = ("get_weather", {"city": "Zürich 😀"}), ("get_time", {})
 
 def saying(*replies):
     return [{"role": "user", "content": dictation(*replies)}]
-
-
-def history(arguments, content):
-    call = {"id": "call_1", "type": "function", "function": {"name": "get_weather", "arguments": arguments}}
-    return [
-        {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": content, "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "call_1", "content": "Sunny"},
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -192,8 +183,10 @@ def test_the_example(server, capsys):
 @pytest.mark.parametrize(("choice", "shown"), [("auto", TOOLS), ("none", None)])
 def test_the_prompt_equals_transformers(server, artifact, choice, shown):
     tokenizer = AutoTokenizer.from_pretrained(artifact.parent / "thinker")
-    expected = tokenizer.apply_chat_template(history(WEATHER[1], ""), tools=shown, add_generation_prompt=True)
-    body = {"messages": history(json.dumps(WEATHER[1]), None), "tools": TOOLS, "tool_choice": choice}
+    expected = tokenizer.apply_chat_template(
+        history(WEATHER[1], "", WEATHER[0]), tools=shown, add_generation_prompt=True
+    )
+    body = {"messages": history(json.dumps(WEATHER[1]), None, WEATHER[0]), "tools": TOOLS, "tool_choice": choice}
     chat = server.http.post("/v1/chat/completions", json=body | {"max_tokens": 1, "return_token_ids": True}).json()
     assert (
         chat["prompt_token_ids"] == server.http.post("/tokenize", json=body).json()["tokens"] == expected["input_ids"]
