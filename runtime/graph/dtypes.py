@@ -18,5 +18,6 @@ STORED_DTYPES = {
     FP8: Dtype(1, "F8_E4M3", "fp8e4nv"),
     "int32": Dtype(4, "I32", "i32"),
     "int16": Dtype(2, "I16", "i16"),
+    "uint8": Dtype(1, "U8", "u8"),
 }
 ITEM_BYTES = {name: dtype.item_bytes for name, dtype in STORED_DTYPES.items()}

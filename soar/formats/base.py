@@ -19,6 +19,13 @@ class Part(NamedTuple):
     value: "Tensor | None" = None  # None leaves it to `encode`, a block of rows at a time
 
 
+class PlainPart(NamedTuple):
+    """A part as a checkpoint's reader gives it, with one number in each entry. Its rows and columns can be moved."""
+
+    dtype: str
+    span: int | None  # the columns of the matrix that share an entry; None for a whole row
+
+
 class Fill(NamedTuple):
     """How a part of a random matrix is filled: uniformly within `reach` of `mean`, or as `slope` times the index."""
 
@@ -35,13 +42,17 @@ class WeightFormat:
     """
 
     name: ClassVar[str] = "dense"
-    roles: ClassVar[tuple[str, ...]] = ("weight",)  # of the parts. A kernel has the parameter ROLE_ptr for each.
     bits: ClassVar[int | None] = None  # of one weight; None for those of the dtype
     needs: ClassVar[str | None] = None  # a feature of the target
     planes: ClassVar[int] = 1  # the runs of words, side by side in a row, over which each weight's bits are spread
     column_group: ClassVar[int] = 1  # the columns that are stored together, and so are loaded together
     has_exceptions: ClassVar[bool] = False  # whether its parts `starts`, `columns` and `values` list outliers
     is_column_major: ClassVar[bool] = False  # whether the matrix is stored transposed
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The names of the parts. A kernel has the parameter ROLE_ptr for each."""
+        return ("weight",)
 
     @property
     def is_quantised(self) -> bool:
@@ -76,6 +87,19 @@ class QuantisedFormat(WeightFormat, ABC):
     dtypes: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")  # of the models that it suits
     splits_across_ranks: ClassVar[bool] = True
 
+    @property
+    def plain_parts(self) -> dict[str, PlainPart]:
+        """The parts by role, if a checkpoint can be published in this format."""
+        return {}
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return tuple(self.plain_parts)
+
+    def suited_to(self, columns: int, dtype: str) -> Self:
+        """Returns the variant into which to round a matrix with so many columns."""
+        return self
+
     @abstractmethod
     def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
         """Returns a matrix's part for each role, or the reason why it stays dense.
@@ -86,6 +110,10 @@ class QuantisedFormat(WeightFormat, ABC):
     @abstractmethod
     def encode(self, role: str, rows: "Tensor") -> "Tensor":
         """Returns the rows of one part, for those rows of the matrix."""
+
+    def pack(self, role: str, rows: "Tensor") -> "Tensor":
+        """Returns the rows of one part, for those rows of the plain part. It loses nothing."""
+        return rows
 
     @abstractmethod
     def decode(self, *parts: "Tensor") -> "Tensor":

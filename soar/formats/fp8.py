@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from soar.formats.base import Fill, Part, QuantisedFormat, Shape
+from soar.formats.base import Fill, Part, PlainPart, QuantisedFormat, Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +19,6 @@ RANDOM_DEVIATION = 128.0  # of a random matrix, before its scales
 class Fp8(QuantisedFormat):
     name = "fp8"
     summary = "8 bits a weight, lossy"
-    roles = ("weight", "weight_scale")
     bits = 8
     needs = "fp8"
 
@@ -34,8 +33,15 @@ class Fp8(QuantisedFormat):
     def scale_block(self) -> int | None:
         return self.block
 
-    def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part]:
-        return [Part("float8_e4m3fn", shape), Part("float32", (shape[0], 1))]
+    @property
+    def plain_parts(self) -> dict[str, PlainPart]:
+        return {"weight": PlainPart("float8_e4m3fn", 1), "weight_scale": PlainPart("float32", self.block)}
+
+    def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
+        rows, columns = shape
+        if self.block and (self.block < MIN_BLOCK or columns % self.block):
+            return f"its rows of {columns} cannot be cut into blocks of {MIN_BLOCK} or more that share a scale"
+        return [Part("float8_e4m3fn", shape), Part("float32", (rows, columns // (self.block or columns)))]
 
     def encode(self, role: str, rows: "Tensor") -> "Tensor":
         """Scales each row so that its largest value becomes FP8's."""

@@ -42,8 +42,9 @@ def quantise_weights(
                 is_multiplied = all(user.op == "linear" for user in users)
                 outcome = published_parts(recipe, published) if is_multiplied else "its rows are looked up"
             elif not published and (weight_format.is_lossless or _is_in_the_body(users)):
-                recipes = part_recipes(recipe, weight_format, checkpoint)
-                outcome = recipes if isinstance(recipes, str) else (weight_format, recipes)
+                suited = weight_format.suited_to(recipe.shape[1], recipe.dtype)
+                recipes = part_recipes(recipe, suited, checkpoint)
+                outcome = recipes if isinstance(recipes, str) else (suited, recipes)
             if isinstance(outcome, tuple):
                 _replace(graph, matrix, users, *outcome)
             if outcome:

@@ -1,0 +1,114 @@
+"""MXFP4 and NVFP4: e2m1 codes, times a scale of one byte for each group of columns.
+
+A code is a sign bit and then 3 bits that choose among the MAGNITUDES. Put at bits 15 and 8 to 6, it is the bfloat16 of
+its value times 2 ** -126. So a word has three codes that one shift brings there, and a fourth in the bits left over.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING, ClassVar
+
+from soar.formats.base import Fill, PlainPart, Shape
+from soar.formats.nibbles import ANY_WORD, NibbleFormat, in_groups
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAGNITUDES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
+CODE_DEVIATION = 2.93  # of random codes
+E8M0_BIAS = 127
+E4M3_MAX, E4M3_ONE = 448.0, 0x38  # the second is a byte
+
+
+@dataclass(frozen=True)
+class Fp4(NibbleFormat):
+    group: ClassVar[int]
+    largest_scale: ClassVar[int]  # as a byte. Kernels need no larger one to be there.
+
+    def to_words(self, quarters: "list[Tensor]") -> "Tensor":
+        first, second, third, last = quarters
+        words = (last & 8) << 11 | (last & 1) << 13 | (last & 6) << 9
+        for codes, shift in (first, 6), (second, 3), (third, 0):
+            words |= ((codes & 8) << 6 | codes & 7) << shift
+        return words
+
+    def to_quarters(self, words: "Tensor") -> "list[Tensor]":
+        last = words >> 11 & 8 | words >> 13 & 1 | words >> 9 & 6
+        return [*(words >> shift + 6 & 8 | words >> shift & 7 for shift in (6, 3, 0)), last]
+
+    def scaled(self, codes: "Tensor", scales: "Tensor") -> "Tensor":
+        """Returns the codes' values times those of their groups' scales."""
+        table = scales.new_tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)])
+        return (in_groups(table[codes.int()], self.group) * scales[:, :, None]).flatten(1)
+
+    def nearest_codes(self, rows: "Tensor", scales: "Tensor") -> "Tensor":
+        import torch
+
+        scaled = (in_groups(rows, self.group) / scales.where(scales > 0, 1)[:, :, None]).flatten(1)
+        halfway = rows.new_tensor([(low + high) / 2 for low, high in pairwise(MAGNITUDES)])
+        return torch.bucketize(scaled.abs(), halfway) + 8 * (scaled < 0)
+
+
+@dataclass(frozen=True)
+class Mxfp4(Fp4):
+    """A scale is e8m0, a power of two."""
+
+    name = "mxfp4"
+    summary = "4-bit floats with a power of two for each 32, lossy"
+    group = 32
+    largest_scale = E8M0_BIAS + 33
+
+    @property
+    def plain_parts(self) -> dict[str, PlainPart]:
+        return {"weight": PlainPart("uint8", 1), "weight_scale": PlainPart("uint8", self.group)}
+
+    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
+        """Takes the least power with which a group's largest value still rounds to a code."""
+        largest = in_groups(rows, self.group).abs().amax(2)
+        powers = (largest / (MAGNITUDES[-1] + 1)).log2().ceil().clamp(1 - E8M0_BIAS, self.largest_scale - E8M0_BIAS)
+        return {"weight": self.nearest_codes(rows, powers.exp2()), "weight_scale": powers + E8M0_BIAS}
+
+    def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
+        return self.scaled(codes, (numbers[0].float() - E8M0_BIAS).exp2())
+
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
+        """Mixes the two nearest powers."""
+        return [ANY_WORD, Fill(E8M0_BIAS + math.log2(deviation / CODE_DEVIATION) + 0.35, 0.5)]
+
+
+@dataclass(frozen=True)
+class Nvfp4(Fp4):
+    """A scale is the byte of an e4m3 that is not negative. Each row has its tensor's float32 factor too."""
+
+    name = "nvfp4"
+    summary = "4-bit floats with an FP8 scale for each 16, lossy"
+    group = 16
+    largest_scale = 0x7E
+
+    @property
+    def plain_parts(self) -> dict[str, PlainPart]:
+        return {
+            "weight": PlainPart("uint8", 1),
+            "weight_scale": PlainPart("uint8", self.group),
+            "weight_factor": PlainPart("float32", None),
+        }
+
+    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
+        import torch
+
+        wanted = in_groups(rows, self.group).abs().amax(2) / MAGNITUDES[-1]
+        factors = (wanted.amax(1, keepdim=True) / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+        scales = (wanted / factors).to(torch.float8_e4m3fn)
+        codes = self.nearest_codes(rows, scales.float() * factors)
+        return {"weight": codes, "weight_scale": scales.view(torch.uint8), "weight_factor": factors}
+
+    def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
+        import torch
+
+        scales, factors = numbers
+        return self.scaled(codes, scales.byte().view(torch.float8_e4m3fn).float()) * factors
+
+    def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
+        return [ANY_WORD, Fill(E4M3_ONE, 3), Fill(deviation / CODE_DEVIATION)]

@@ -1,0 +1,78 @@
+"""What the formats of 4 bits a weight share: how codes lie in words, and how the numbers of each group lie in rows.
+
+32 neighbouring columns are 8 words of 16 bits. Word `i` holds the columns `i`, `8 + i`, `16 + i` and `24 + i`, its four
+quarters. That is what one thread gives the tensor cores, so no kernel moves a weight between threads.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from soar.formats.base import Fill, Part, QuantisedFormat, Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+GROUPS_TOGETHER = 4  # a row of scales or zero points is padded to a multiple of this, so that kernels can copy it ahead
+ANY_WORD = Fill(0, 2**15 - 1)
+
+
+@dataclass(frozen=True)
+class NibbleFormat(QuantisedFormat):
+    bits = 4
+    column_group = 32
+
+    @abstractmethod
+    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
+        """Returns the plain parts, by role, that come nearest to some rows."""
+
+    @abstractmethod
+    def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
+        """Returns the matrix in float32, from its plain parts."""
+
+    @abstractmethod
+    def to_words(self, quarters: "list[Tensor]") -> "Tensor":
+        """Returns the words that hold four tensors of codes. All are int16."""
+
+    @abstractmethod
+    def to_quarters(self, words: "Tensor") -> "list[Tensor]":
+        """Undoes `to_words`."""
+
+    def stored_width(self, role: str, columns: int) -> int:
+        """Returns the entries in a row of one part, of a matrix with so many columns."""
+        if role == "weight":
+            return columns // 4
+        span = self.plain_parts[role].span
+        return -(-columns // (span * GROUPS_TOGETHER)) * GROUPS_TOGETHER if span else 1
+
+    def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
+        rows, columns = shape
+        least = max(self.column_group, *(part.span or 1 for part in self.plain_parts.values()))
+        if columns % least:
+            return f"its {columns} columns are no multiple of {least}"
+        dtypes = {role: part.dtype for role, part in self.plain_parts.items()} | {"weight": "int16"}
+        return [Part(dtypes[role], (rows, self.stored_width(role, columns))) for role in self.roles]
+
+    def encode(self, role: str, rows: "Tensor") -> "Tensor":
+        return self.pack(role, self.round(rows)[role])
+
+    def pack(self, role: str, rows: "Tensor") -> "Tensor":
+        import torch
+
+        if role == "weight":
+            return self.to_words(list(rows.short().unflatten(1, (-1, 4, 8)).unbind(2))).flatten(1)
+        has_groups = self.plain_parts[role].span is not None
+        return torch.nn.functional.pad(rows, (0, -rows.shape[1] % GROUPS_TOGETHER)) if has_groups else rows
+
+    def decode(self, *parts: "Tensor") -> "Tensor":
+        import torch
+
+        words, *numbers = parts
+        codes = torch.stack(self.to_quarters(words.short().unflatten(1, (-1, 8))), 2).flatten(1)
+        counts = (codes.shape[1] // (self.plain_parts[role].span or codes.shape[1]) for role in self.roles[1:])
+        return self.values(codes, *(padded[:, :count] for padded, count in zip(numbers, counts, strict=True)))
+
+
+def in_groups(rows: "Tensor", group: int) -> "Tensor":
+    return rows.unflatten(1, (-1, group))
