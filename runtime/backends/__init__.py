@@ -92,7 +92,6 @@ def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, st
 
 
 def _how_to_retarget(artifact: Artifact, target: str) -> str:
-    stored = {each.dtype for each in (artifact.tensors() or artifact.random_weights).values()}
-    if (FP8 in stored or layers_in(artifact.model.caches, FP8)) and target not in (*FP8_TARGETS, "cpu"):
-        return f"It cannot read FP8, so compile a model in 16 bits: soar compile MODEL -o DIR --target {target}"
+    if layers_in(artifact.model.caches, FP8) and target not in (*FP8_TARGETS, "cpu"):
+        return f"It cannot read an FP8 KV cache, so compile without one: soar compile MODEL -o DIR --target {target}"
     return f"Rebuild it: {artifact.rebuild_command('--target', target)}"

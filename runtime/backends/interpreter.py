@@ -24,6 +24,8 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from soar.formats import exact12_codec
+from soar.formats.fp4 import Mxfp4
+from soar.formats.int4 import Int4
 from soar.runtime.artifact.plan import Kernel
 from soar.runtime.backends.device import Action, Buffer, Loop, Matrix, run_all
 from soar.runtime.errors import SoarError
@@ -44,6 +46,16 @@ TWINS = SimpleNamespace(
     round_to_float16=lambda x: x.to(tl.float16).to(tl.float32),
     round_to_bfloat16=lambda x: x.to(tl.bfloat16).to(tl.float32),
     unpack=lambda *operands: _unpack(*operands),
+    int4_quarters=lambda words, offset, dtype: [
+        (codes | offset).to(dtype, bitcast=True) for codes in Int4().to_quarters(words)
+    ],
+    e2m1_quarters=lambda words: [
+        ((codes & 8) << 12 | (codes & 7) << 6).to(tl.bfloat16, bitcast=True) for codes in Mxfp4().to_quarters(words)
+    ],
+    multiply_pairs=lambda a, b: (a.to(tl.float32) * tl.cast(b, tl.float32)).to(a.dtype),
+    subtract_pairs=lambda a, b: (a.to(tl.float32) - tl.cast(b, tl.float32)).to(a.dtype),
+    e4m3_to_float16=lambda codes: codes.to(tl.float8e4nv, bitcast=True).to(tl.float16),
+    e4m3_to_bfloat16=lambda codes: codes.to(tl.float8e4nv, bitcast=True).to(tl.bfloat16),
     finished=lambda product: product,
 )
 Fixes = Mapping[str, Callable[..., Any]]  # by the builder's method that each wraps

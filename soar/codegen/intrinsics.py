@@ -18,8 +18,24 @@ _LAST_QUARTER = tl.constexpr("""{ .reg .b32 moved, code;
     shl.b32 moved, $3, 1; lop3.b32 $0, moved, 0x80008000, code, 0xEA; }""")
 # Cards before sm_90 have no multiply for bfloat16. Adding -0 changes nothing, not even the sign of a zero.
 _SCALE = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, %s, $2, zero; }"
-_DECODE = tl.constexpr(_SCALE % "$1")
+_MULTIPLY_BFLOAT16 = tl.constexpr(_SCALE % "$1")
 _DECODE_WORD = tl.constexpr("{ .reg .b32 code; and.b32 code, $1, 0x87FF87FF; " + _SCALE % "code" + " }")
+_NIBBLES = tl.constexpr("""{ .reg .b32 moved; lop3.b32 $0, $4, 0x000F000F, $5, 0xEA;
+    shr.u32 moved, $4, 4; lop3.b32 $1, moved, 0x000F000F, $5, 0xEA;
+    shr.u32 moved, $4, 8; lop3.b32 $2, moved, 0x000F000F, $5, 0xEA;
+    shr.u32 moved, $4, 12; lop3.b32 $3, moved, 0x000F000F, $5, 0xEA; }""")
+_E2M1 = tl.constexpr("""{ .reg .b32 moved, code; and.b32 $0, $4, 0x81C081C0;
+    shl.b32 moved, $4, 3; and.b32 $1, moved, 0x81C081C0;
+    shl.b32 moved, $4, 6; and.b32 $2, moved, 0x81C081C0;
+    shl.b32 moved, $4, 1; and.b32 code, moved, 0x80008000;
+    shr.u32 moved, $4, 3; lop3.b32 code, moved, 0x01800180, code, 0xEA;
+    shr.u32 moved, $4, 7; lop3.b32 $3, moved, 0x00400040, code, 0xEA; }""")
+# Widens four bytes with their signs, and leaves each as the sign and the lowest exponents of a float.
+_E4M3 = """{{ .reg .b32 wide; prmt.b32 wide, $2, 0, 0x9180; shl.b32 wide, wide, {0}; and.b32 $0, wide, {1};
+    prmt.b32 wide, $2, 0, 0xB3A2; shl.b32 wide, wide, {0}; and.b32 $1, wide, {1}; }}"""
+_E4M3_IN_FLOAT16 = tl.constexpr(_E4M3.format(7, "0xBF80BF80"))
+_E4M3_IN_BFLOAT16 = tl.constexpr(_E4M3.format(4, "0x87F087F0"))
+_SUBTRACT_BFLOAT16 = tl.constexpr("{ .reg .b32 minus; mov.b32 minus, 0xBF80BF80; fma.rn.bf16x2 $0, $2, minus, $1; }")
 # Given two casts, the compiler does the arithmetic around them in 16 bits, and may fuse the rounding away.
 _ROUND = "{ .reg .b16 narrow; cvt.rn.TYPE.f32 narrow, $1; cvt.f32.TYPE $0, narrow; }"
 _ROUND_TO_FLOAT16 = tl.constexpr(_ROUND.replace("TYPE", "f16"))
@@ -44,8 +60,47 @@ def unpack(first: tl.tensor, second: tl.tensor, third: tl.tensor, scale: tl.tens
         tl.inline_asm_elementwise(_DECODE_WORD, "=r,r,r", [first, scale], tl.bfloat16, True, 2),
         tl.inline_asm_elementwise(_DECODE_WORD, "=r,r,r", [second, scale], tl.bfloat16, True, 2),
         tl.inline_asm_elementwise(_DECODE_WORD, "=r,r,r", [third, scale], tl.bfloat16, True, 2),
-        tl.inline_asm_elementwise(_DECODE, "=r,r,r", [last, scale], tl.bfloat16, True, 2),
+        tl.inline_asm_elementwise(_MULTIPLY_BFLOAT16, "=r,r,r", [last, scale], tl.bfloat16, True, 2),
     )
+
+
+@triton.jit
+def int4_quarters(words: tl.tensor, offset: tl.constexpr, dtype: tl.constexpr) -> tuple:
+    """Returns each word's four nibbles, the lowest first, as the low bits of a float whose others are `offset`."""
+    operands = [words, tl.cast(offset, tl.int16)]
+    return tl.inline_asm_elementwise(_NIBBLES, "=r,=r,=r,=r,r,r", operands, (dtype, dtype, dtype, dtype), True, 2)
+
+
+@triton.jit
+def e2m1_quarters(words: tl.tensor) -> tuple:
+    """Returns the values of each word's four codes, times 2 ** -126. `soar.formats.fp4` has the bits."""
+    dtypes: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
+    return tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [words], dtypes, True, 2)
+
+
+@triton.jit
+def multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Multiplies floats of 16 bits, two in an instruction, and keeps subnormals."""
+    code: tl.constexpr = _MULTIPLY_BFLOAT16 if a.dtype == tl.bfloat16 else "mul.rn.f16x2 $0, $1, $2;"
+    return tl.inline_asm_elementwise(code, "=r,r,r", [a, tl.cast(b, a.dtype)], a.dtype, True, 2)
+
+
+@triton.jit
+def subtract_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = _SUBTRACT_BFLOAT16 if a.dtype == tl.bfloat16 else "sub.rn.f16x2 $0, $1, $2;"
+    return tl.inline_asm_elementwise(code, "=r,r,r", [a, tl.cast(b, a.dtype)], a.dtype, True, 2)
+
+
+@triton.jit
+def e4m3_to_float16(codes: tl.tensor) -> tl.tensor:
+    """Converts bytes, on a card that has no instruction for it."""
+    return multiply_pairs(tl.inline_asm_elementwise(_E4M3_IN_FLOAT16, "=r,=r,r", [codes], tl.float16, True, 4), 2.0**8)
+
+
+@triton.jit
+def e4m3_to_bfloat16(codes: tl.tensor) -> tl.tensor:
+    small = tl.inline_asm_elementwise(_E4M3_IN_BFLOAT16, "=r,=r,r", [codes], tl.bfloat16, True, 4)
+    return multiply_pairs(small, 2.0**120)
 
 
 @triton.jit

@@ -134,9 +134,7 @@ def render(template: str, signature: Signature, warps: int, stages: int = 1, /, 
 
 
 def _format_macros(values: dict[str, Any]) -> SimpleNamespace:
-    dense, own = (
-        _environment().get_template(f"{each.name}.j2").make_module(values) for each in (DENSE, values["format"])
-    )
+    dense, own = (_environment().get_template(each.macros).make_module(values) for each in (DENSE, values["format"]))
     return SimpleNamespace(**vars(dense) | vars(own))
 
 

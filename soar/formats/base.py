@@ -36,14 +36,11 @@ class Fill(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """How kernels load a matrix. As it stands, it is the dense format: one tensor in the model's dtype.
-
-    The macros are in NAME.j2 beside the format. dense.j2 describes each, and supplies those that a format leaves out.
-    """
+    """How kernels load a matrix. As it stands, it is the dense format: one tensor in the model's dtype."""
 
     name: ClassVar[str] = "dense"
     bits: ClassVar[int | None] = None  # of one weight; None for those of the dtype
-    needs: ClassVar[str | None] = None  # a feature of the target
+    loaded_dtype: ClassVar[str | None] = None  # as which kernels load the first part, if not as its own
     planes: ClassVar[int] = 1  # the runs of words, side by side in a row, over which each weight's bits are spread
     column_group: ClassVar[int] = 1  # the columns that are stored together, and so are loaded together
     has_exceptions: ClassVar[bool] = False  # whether its parts `starts`, `columns` and `values` list outliers
@@ -53,6 +50,11 @@ class WeightFormat:
     def roles(self) -> tuple[str, ...]:
         """The names of the parts. A kernel has the parameter ROLE_ptr for each."""
         return ("weight",)
+
+    @property
+    def macros(self) -> str:
+        """The file of its macros, beside it. dense.j2 describes each, and supplies those that a format leaves out."""
+        return f"{self.name}.j2"
 
     @property
     def is_quantised(self) -> bool:
@@ -73,6 +75,10 @@ class WeightFormat:
     def label(self) -> str:
         """The name, with whatever else tells its kernels apart."""
         return self.name if self.scale_block is None else f"{self.name}/{self.scale_block}"
+
+    def on_card(self, converts_fp8: bool) -> "WeightFormat":
+        """Returns the variant whose kernels a card can run. Its stored parts are the same."""
+        return self
 
 
 DENSE = WeightFormat()

@@ -24,8 +24,11 @@ E4M3_MAX, E4M3_ONE = 448.0, 0x38  # the second is a byte
 
 @dataclass(frozen=True)
 class Fp4(NibbleFormat):
+    code_macros = "fp4.j2"
     group: ClassVar[int]
-    largest_scale: ClassVar[int]  # as a byte. Kernels need no larger one to be there.
+    scale_mantissa_bits: ClassVar[int]
+    scale_bias: ClassVar[int]  # of its exponent
+    largest_scale: ClassVar[int]  # as a byte. Kernels would misread a larger one.
 
     def to_words(self, quarters: "list[Tensor]") -> "Tensor":
         first, second, third, last = quarters
@@ -58,6 +61,7 @@ class Mxfp4(Fp4):
     name = "mxfp4"
     summary = "4-bit floats with a power of two for each 32, lossy"
     group = 32
+    scale_mantissa_bits, scale_bias = 0, E8M0_BIAS
     largest_scale = E8M0_BIAS + 33
 
     @property
@@ -85,6 +89,7 @@ class Nvfp4(Fp4):
     name = "nvfp4"
     summary = "4-bit floats with an FP8 scale for each 16, lossy"
     group = 16
+    scale_mantissa_bits, scale_bias = 3, 7
     largest_scale = 0x7E
 
     @property

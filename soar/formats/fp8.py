@@ -20,7 +20,6 @@ class Fp8(QuantisedFormat):
     name = "fp8"
     summary = "8 bits a weight, lossy"
     bits = 8
-    needs = "fp8"
 
     block: int | None = None  # only a published checkpoint has one
 
@@ -36,6 +35,9 @@ class Fp8(QuantisedFormat):
     @property
     def plain_parts(self) -> dict[str, PlainPart]:
         return {"weight": PlainPart("float8_e4m3fn", 1), "weight_scale": PlainPart("float32", self.block)}
+
+    def on_card(self, converts_fp8: bool) -> "Fp8":
+        return self if converts_fp8 else Fp8AsBytes(self.block)
 
     def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
         rows, columns = shape
@@ -57,3 +59,10 @@ class Fp8(QuantisedFormat):
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
         scale = deviation / RANDOM_DEVIATION
         return [Fill(0.0, RANDOM_DEVIATION * math.sqrt(3)), Fill(scale, 0.1 * scale * math.sqrt(3))]
+
+
+@dataclass(frozen=True)
+class Fp8AsBytes(Fp8):
+    """For cards before sm89, on which Triton has no FP8 type. Kernels move the bits into a 16-bit float."""
+
+    loaded_dtype = "uint8"

@@ -19,6 +19,7 @@ CODE_DEVIATION = 4.64  # of random codes, about the middle one
 class Int4(NibbleFormat):
     name = "int4"
     summary = "4-bit integers in groups, lossy"
+    code_macros = "int4.j2"
 
     group: int = 128  # or 64, or 32
     has_zero_points: bool = True  # or else each is the middle code

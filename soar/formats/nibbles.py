@@ -7,7 +7,7 @@ quarters. That is what one thread gives the tensor cores, so no kernel moves a w
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from soar.formats.base import Fill, Part, QuantisedFormat, Shape
 
@@ -22,6 +22,8 @@ ANY_WORD = Fill(0, 2**15 - 1)
 class NibbleFormat(QuantisedFormat):
     bits = 4
     column_group = 32
+    macros = "nibbles.j2"
+    code_macros: ClassVar[str]  # the file that says what its codes and scales mean
 
     @abstractmethod
     def round(self, rows: "Tensor") -> "dict[str, Tensor]":

@@ -180,11 +180,10 @@ def test_verify_uses_the_interpreter_beside_a_card_with_no_target(driver, tiny, 
     assert "for cpu, in Triton's interpreter" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["1-fp8", "1-fp8-cache"])
-def test_a_card_that_cannot_read_fp8_is_not_told_to_rebuild(name, driver, tmp_path, no_cubins):
+def test_a_card_that_cannot_read_an_fp8_cache_is_not_told_to_rebuild(driver, tmp_path, no_cubins):
     driver(capability=(8, 0))
-    artifact = thaw(name, tmp_path).artifact
-    with pytest.raises(SoarError, match=r"cannot read FP8.* soar compile MODEL -o DIR --target sm80$"):
+    artifact = thaw("1-fp8-cache", tmp_path).artifact
+    with pytest.raises(SoarError, match=r"cannot read an FP8 KV cache.* soar compile MODEL -o DIR --target sm80$"):
         LLM(artifact)
     with pytest.raises(SoarError, match="cannot read FP8"):
         soar.compile(artifact, artifact, target="sm80")

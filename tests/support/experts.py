@@ -94,7 +94,7 @@ class ForcedLayer:
             noise = torch.randn(node.shape, device=device)
             values = 1 + 0.3 * noise if noise.ndim == 1 else noise * node.shape[1] ** -0.5
             self.tensors[node.attrs["name"]] = values.to(self.dtype).float()
-        self.format = FORMATS[weight_format]() if weight_format else None
+        self.format = FORMATS[weight_format]() if isinstance(weight_format, str) else weight_format
         on_host = {name: tensor.cpu() for name, tensor in self.tensors.items()}
         self.graph = pipeline.optimise(graph, weights=pipeline.Weights(on_host, {}, self.format))
         self.stored = {
@@ -103,8 +103,9 @@ class ForcedLayer:
         }
         if self.format and not self.format.is_lossless:  # on the host, since a GPU's scales differ in their last bit
             for name in "gate_up", "down":
-                parts = (self.format.encode(role, on_host[name]) for role in self.format.roles)
-                self.tensors[name] = self.format.decode(*parts).to(device)
+                suited = self.format.suited_to(on_host[name].shape[1], dtype)
+                parts = (suited.encode(role, on_host[name]) for role in suited.roles)
+                self.tensors[name] = suited.decode(*parts).to(device)
 
     def expected(self, x, ids, shares):
         x, ids, shares = (each.to(self.device) for each in (x, ids, shares))

@@ -30,8 +30,9 @@ def emit_whole(matrix: Node, origin: tuple[str, ...], target: Target) -> tuple[C
 
 
 def _source_for(matrix: Node, dtype: str, origin: tuple[str, ...], indexed: bool, target: Target) -> Source:
-    dtypes = (*(part.dtype for part in matrix.inputs), dtype)
-    return _source(ops.weight_format(matrix), dtypes, matrix.shape[1], origin, indexed, target.pdl)
+    weight_format, (first, *others) = ops.weight_format(matrix).on_card(target.fp8), matrix.inputs
+    dtypes = (weight_format.loaded_dtype or first.dtype, *(part.dtype for part in others), dtype)
+    return _source(weight_format, dtypes, matrix.shape[1], origin, indexed, target.pdl)
 
 
 @cache
@@ -46,4 +47,5 @@ def _source(
     block = power_of_two(k)
     signature = Signature("dequantise_rows" if indexed else "dequantise", parameters, pdl)
     values = {"format": weight_format, "dtype": dtypes[-1], "K": k, "block": block, "ragged": block > k}
-    return render("dequantise", signature, min(ceil_div(block, 1024), 16), origin=origin, indexed=indexed, **values)
+    values |= {"origin": origin, "indexed": indexed, "streams_weights": True}
+    return render("dequantise", signature, min(ceil_div(block, 1024), 16), **values)

@@ -10,6 +10,7 @@ from soar.runtime.artifact.plan import FILL_BLOCK, PROBE_BLOCK, RECEIVE_BLOCK, A
 from soar.runtime.artifact.state import VOCAB_CHUNK, mask_words
 from soar.runtime.backends.engine_reference import FILL_MULTIPLIERS
 from soar.runtime.engine.resident import layout as resident
+from soar.runtime.graph.dtypes import FP8
 from soar.targets import Target
 
 NUMBERS = ("max_length", "max_pages", "table_words", "slot_words")
@@ -56,12 +57,16 @@ def helpers(random_dtypes: Iterable[str], pdl: bool, tables: int, has_states: bo
     sources["probe"] = render("engine/probe", signature, 8, block=PROBE_BLOCK)
     sources[resident.CONTROL] = control(pdl, tables, has_states)
     for dtype in sorted(random_dtypes):
-        parameters = {"out_ptr": pointer_type(dtype), "count": "i64", "seed": "i32", "mean": "fp32", "reach": "fp32"}
-        signature = Signature("random_fill", parameters, False)
-        sources[f"fill:{dtype}"] = render(
-            "engine/random_fill", signature, 8, block=FILL_BLOCK, multipliers=FILL_MULTIPLIERS
-        )
+        sources[f"fill:{dtype}"] = _random_fill(dtype)
     return sources
+
+
+def _random_fill(dtype: str) -> Source:
+    """Returns the kernel that fills a tensor. It writes FP8 as bytes, since older cards have no such type."""
+    out = pointer_type("uint8" if dtype == FP8 else dtype)
+    parameters = {"out_ptr": out, "count": "i64", "seed": "i32", "mean": "fp32", "reach": "fp32"}
+    values = {"block": FILL_BLOCK, "multipliers": FILL_MULTIPLIERS, "is_fp8": dtype == FP8}
+    return render("engine/random_fill", Signature("random_fill", parameters, False), 8, **values)
 
 
 def control(pdl: bool, tables: int, has_states: bool) -> Source:

@@ -6,8 +6,7 @@ from soar.codegen.hooks import Fused
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.formats.base import DENSE
-from soar.runtime.errors import SoarError
-from soar.targets import Target, targets_with
+from soar.targets import Target
 
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[MatmulProblem]:
@@ -22,10 +21,7 @@ def as_stored(fused: Fused, rows: int, target: Target) -> MatmulProblem:
     """Returns the problem of multiplying by the weights in their own format."""
     assert fused.core
     hooks, _ = fused.translation
-    (n, k), weights = hooks.matrix, hooks.weight_format
-    if (feature := weights.needs) and not getattr(target, feature):
-        remedy = f"Use --target {targets_with(feature)}, or weights in 16 bits."
-        raise SoarError(f"{target.name} cannot read {feature.upper()}. {remedy}")
+    (n, k), weights = hooks.matrix, hooks.weight_format.on_card(target.fp8)
     casts_x = weights.is_quantised and fused.core.inputs[0].dtype != hooks.dtype
     return MatmulProblem(rows, n, k, hooks.dtype, bool(fused.prologue), weights, target.deterministic, casts_x)
 

@@ -77,19 +77,22 @@ class MatmulSchedule(Schedule[P, T]):
         assert fused.core
         hooks, operands = fused.translation
         arguments = list[Value](operands)
-        if hooks.weight_format != problem.weight_format:
+        if hooks.weight_format.is_quantised and not problem.weight_format.is_quantised:
             call, dense = dequantise.emit_whole(fused.core.inputs[1], hooks.origin, target)
             calls.append(call)
             arguments[hooks.weight_parts] = [dense]
-            hooks = _with_dense_weights(hooks)
-        product = Product(hooks, arguments, count_of_rows(fused.nodes[0]))
+        product = Product(_with_weights_in(problem.weight_format, hooks), arguments, count_of_rows(fused.nodes[0]))
         return calls + self.emit_product(product, problem, tiles, target)
 
     @abstractmethod
     def emit_product(self, product: Product, problem: P, tiles: T, target: Target) -> list[Call]: ...
 
 
-def _with_dense_weights(hooks: Hooks) -> Hooks:
+def _with_weights_in(weight_format: WeightFormat, hooks: Hooks) -> Hooks:
+    """Returns the hooks of a kernel that finds its weights dequantised, or in its card's variant of their format."""
+    if weight_format == hooks.weight_format:
+        return hooks
     pointers = list(hooks.pointers)
-    pointers[hooks.weight_parts] = [Pointer("weight", hooks.dtype)]
-    return replace(hooks, pointers=tuple(pointers), weight_format=DENSE)
+    others = pointers[hooks.weight_parts][1 : len(weight_format.roles)]
+    pointers[hooks.weight_parts] = [Pointer("weight", weight_format.loaded_dtype or hooks.dtype), *others]
+    return replace(hooks, pointers=tuple(pointers), weight_format=weight_format)
