@@ -17,9 +17,10 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from soar.models.conversion import Source, assemble
 from soar.models.files import check_present, read_json
 from soar.models.lazy import Assembly
+from soar.models.quantised.layout import QuantisedTensor
 from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.errors import SoarError
-from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+from soar.runtime.graph.dtypes import ITEM_BYTES
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -64,21 +65,28 @@ def read_checkpoint(folder: Path) -> dict[str, StoredTensor]:
 
 
 def bind_weights(
-    lm: PreTrainedModel, tensors: Mapping[str, StoredTensor], needed: Collection[str] | None = None
+    lm: PreTrainedModel,
+    tensors: Mapping[str, StoredTensor],
+    needed: Collection[str] | None = None,
+    is_spare: Callable[[str, StoredTensor], bool] | None = None,
 ) -> dict[str, Assembly]:
     """Returns how each name in `lm.state_dict()` is stored, or each of those that are `needed`. Tied names share one.
 
     A module of which nothing is needed, such as a vision tower, may be stored in any way, or not at all.
+    A tensor that the model lacks is refused, unless it `is_spare`.
     """
     state, groups = lm.state_dict(), _tied_groups(lm)
     wanted = set(state) if needed is None else state.keys() & needed
     wanted |= {name for names in groups if wanted.intersection(names) for name in names}
     idle = {path for name in state for path in _lineage(name)} - {path for name in wanted for path in _lineage(name)}
     stored = _convert(lm, tensors, lambda name: idle.isdisjoint(_lineage(name)))
-    if unused := _not_ignored(lm, stored.keys() - state.keys()):
+    foreign = {
+        name for name in stored.keys() - state.keys() if not (is_spare and is_spare(name, stored[name].parts[0]))
+    }
+    if unused := _not_ignored(lm, foreign):
         raise SoarError(
             f"The checkpoint holds {_some(unused)}, which {type(lm).__name__} would not use. "
-            "Check that config.json belongs to these weights, and that they are not quantised."
+            "Check that config.json belongs to these weights, and says how they are quantised, if they are."
         )
     for names in groups:
         if held := [stored[name] for name in names if name in stored]:
@@ -109,7 +117,7 @@ def _lineage(name: str) -> Iterator[str]:
 
 def _check_fits(name: str, assembly: Assembly, parameter: torch.Tensor) -> None:
     for part in assembly.parts:
-        if parameter.is_floating_point() and part.dtype not in (*FLOAT_DTYPES, FP8):
+        if parameter.is_floating_point() and part.dtype not in FLOAT_DTYPES and not isinstance(part, QuantisedTensor):
             raise SoarError(f"{name} is stored as {part.dtype}, which SOAR cannot read. Use the unquantised model.")
     if assembly.shape != tuple(parameter.shape):
         raise SoarError(

@@ -13,11 +13,10 @@ from transformers import AutoConfig, PreTrainedConfig
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE
 from soar.models.files import read_json
 from soar.models.kinds import WHAT_RUNS, check_kind
-from soar.models.quantised import is_fp8
+from soar.models.quantised.reader import SCHEME_KEYS
 from soar.runtime.checks import check_number
 from soar.runtime.errors import SoarError
 
-PUBLISHED_IN_FP8 = "published_in_fp8"  # in a config, for the quantization_config that transformers must not act on
 # These say how transformers is to run a model, and change nothing that it computes.
 RUN_SETTINGS = (
     "attn_implementation",
@@ -51,9 +50,6 @@ Statement = tuple[str, str, Any]  # a setting, the key that states it, and its v
 def read_config(file: Path, name: str) -> PreTrainedConfig:
     """Returns the checked config of the model that the user calls `name`."""
     settings = read_json(file)
-    for section in (settings.get("text_config"), settings):  # as in transformers, the outer scheme wins
-        if isinstance(section, dict) and is_fp8(section.get("quantization_config")):
-            settings[PUBLISHED_IN_FP8] = section.pop("quantization_config")
     _check_supported(settings, name)
     settings = _checked(settings, file)
     with tempfile.TemporaryDirectory() as clean:  # AutoConfig reads only files
@@ -80,7 +76,8 @@ def _checked(settings: dict[str, Any], file: Path) -> dict[str, Any]:
     if isinstance(text := settings.get("text_config"), dict):
         settings["text_config"] = _checked(text, file)
     settings.pop("auto_map", None)  # so that nothing later can reach the folder's code
-    return {key: value for key, value in settings.items() if key not in RUN_SETTINGS}
+    # SOAR reads a quantised checkpoint itself, and transformers must not act on its scheme.
+    return {key: value for key, value in settings.items() if key not in (*RUN_SETTINGS, *SCHEME_KEYS)}
 
 
 def _check_supported(settings: Mapping[str, Any], name: str) -> None:
@@ -94,11 +91,6 @@ def _check_supported(settings: Mapping[str, Any], name: str) -> None:
             f"transformers {transformers.__version__} does not know the model type '{kind}' of {name}. "
             f"If it is new, run `pip install -U transformers`. {WHAT_RUNS}"
         )
-    for section in (settings, settings.get("text_config")):
-        for key in ("quantization_config", "compression_config", "quantization"):
-            if isinstance(section, dict) and (scheme := section.get(key)):
-                method = scheme.get("quant_method", key) if isinstance(scheme, dict) else scheme
-                raise SoarError(f"{name} is quantised ({method}), which SOAR cannot read. Use the unquantised model.")
     if (file := settings.get("transformers_weights")) not in (None, WEIGHTS_FILE, INDEX_FILE):
         raise SoarError(f"{name} keeps its weights in {file}. Save it again with transformers' save_pretrained.")
 

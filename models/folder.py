@@ -4,18 +4,22 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from transformers import PreTrainedConfig
 
 from soar.models.checkpoint import INDEX_FILE, NOT_GGUF, WEIGHTS_FILE, read_checkpoint, tied_copies_differ
-from soar.models.config import PUBLISHED_IN_FP8, read_config
+from soar.models.config import read_config
 from soar.models.files import ADAPTER_FILE, CONFIG_FILE, find_files, read_json
 from soar.models.hub import Snapshot, explain_hub_errors
 from soar.models.kinds import is_multimodal, skeleton
-from soar.models.quantised import Fp8Tensors, split_scales
+from soar.models.quantised.matrices import ACTIVATION_SCALE, group_tensors
+from soar.models.quantised.reader import read_scheme
+from soar.models.quantised.scheme import Scheme
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
+from soar.runtime.options import DTYPES
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,15 @@ class ModelFolder:
 
     path: Path
     config: PreTrainedConfig
-    tensors: dict[str, StoredTensor]  # by checkpoint key
-    in_fp8: Fp8Tensors
+    tensors: dict[str, StoredTensor]  # by checkpoint key. The tensors of a quantised matrix are one `QuantisedTensor`.
+    scheme: Scheme | None  # how its config says that it is quantised
+
+    @property
+    def dtype(self) -> str:
+        """The dtype that transformers would choose: what the config says, else what the checkpoint holds."""
+        stated = [str(each.dtype).removeprefix("torch.") for each in (self.config, self.config.get_text_config())]
+        stored = (tensor.dtype for key, tensor in self.tensors.items() if not re.search(ACTIVATION_SCALE, key))
+        return next((dtype for dtype in chain(stated, stored) if dtype in DTYPES), "float32")
 
 
 def open_model(
@@ -35,7 +46,7 @@ def open_model(
     name, path = os.fspath(model), Path(model).expanduser()
     if name and path.is_dir():
         path = path.absolute()
-        config = _read_config(path, name)
+        config, scheme = _read_config(path, name), read_scheme(path, name)
         if weights:
             _refuse_adapter(path, name)
     elif path.is_file():
@@ -45,17 +56,18 @@ def open_model(
             snapshot = Snapshot.open(name, revision, download_dir)
             path, config = snapshot.path, _read_config(snapshot.path, name)
             snapshot.fetch_text_files(is_multimodal(config))
+            scheme = read_scheme(path, name)
             if weights:
                 _refuse_adapter(path, name)
                 snapshot.fetch_weights()
     else:
         raise SoarError(f"The folder '{name}' does not exist. Give a model folder, or a hub id like Qwen/Qwen3-0.6B.")
-    tensors, in_fp8 = split_scales(read_checkpoint(path) if weights else {}, getattr(config, PUBLISHED_IN_FP8, {}))
+    tensors = group_tensors(read_checkpoint(path), scheme or Scheme()) if weights else {}
     if weights:
         _check_one_set_of_weights(path, config)
     if _has_own_head(config, tensors):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return ModelFolder(path, config, tensors, in_fp8)
+    return ModelFolder(path, config, tensors, scheme)
 
 
 def _read_config(path: Path, name: str) -> PreTrainedConfig:

@@ -49,7 +49,7 @@ class Snapshot:
         tokenizer = files.TOKENIZER_FILE, files.TOKENIZER_CONFIG_FILE, *files.TEMPLATE_FILES
         older = files.ADDED_TOKENS_FILE, files.SPECIAL_TOKENS_FILE
         processor = [files.PROCESSOR_TEMPLATE_FILE] if has_processor else []
-        self._fetch(files.ADAPTER_FILE, files.GENERATION_CONFIG_FILE, *tokenizer, *processor)
+        self._fetch(files.ADAPTER_FILE, files.MODELOPT_FILE, files.GENERATION_CONFIG_FILE, *tokenizer, *processor)
         if not (self.path / files.TOKENIZER_FILE).exists():
             self._fetch(*files.VOCABULARY_FILES)
         try:

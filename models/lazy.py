@@ -46,7 +46,7 @@ class Assembly:
         return cls(shape, (stored,), Strided(0, ((math.prod(shape[:-1] or shape), 1),)), is_transposed)
 
     def tensor(self, read: Callable[[StoredTensor, bool], LazyTensor]) -> LazyTensor:
-        """Returns the rows in their order. `read` gives a part's, which may be its values or its scales."""
+        """Returns the rows in their order. `read` gives a part's, which may be its values or a plain part."""
         if len(self.parts[0].shape) < 2:  # the rows of vectors are their single values
             values = torch.cat([read(part, False).to_torch().flatten() for part in self.parts])
             return lazy(values[self.order.expand()].view(self.shape))
@@ -54,10 +54,7 @@ class Assembly:
         starts = np.cumsum([0, *(math.prod(part.shape[:-1]) for part in parts)])
 
         def rows(index: np.ndarray) -> Tensor:
-            places = self.order.expand()[index]
-            owners = np.searchsorted(starts, places, side="right") - 1
-            pieces = [parts[owner].rows(places[owners == owner] - starts[owner]) for owner in np.unique(owners)]
-            return _in_order(pieces, owners)
+            return joined_rows(lambda part, own: parts[part].rows(own), starts, self.order.expand()[index])
 
         return LazyTensor((*self.shape[:-1], parts[0].shape[-1]), rows)
 
@@ -80,6 +77,12 @@ def lazy(tensor: AnyTensor, transposed: bool = False) -> LazyTensor:
         return whole(tensor).reshape(-1, width).index_select(0, torch.from_numpy(index))
 
     return LazyTensor(shape, rows)
+
+
+def joined_rows(read: Callable[[int, np.ndarray], Tensor], starts: np.ndarray, index: np.ndarray) -> Tensor:
+    """Returns rows of some parts that lie one under another, each from its start. `read` gives a part's own rows."""
+    owners = np.searchsorted(starts, index, side="right") - 1
+    return _in_order([read(owner, index[owners == owner] - starts[owner]) for owner in np.unique(owners)], owners)
 
 
 def swapped(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -22,8 +22,10 @@ from scripts.tiny_configs import tiny_config
 from soar import model_sources, pipeline
 from soar.codegen.source import Source
 from soar.export import weights
+from soar.formats.fp8 import Fp8
 from soar.frontend.adapter import CausalLM
 from soar.options import CompileOptions
+from soar.passes.published_weights import Reading
 from soar.planning.bucket_shapes import bucket_shapes
 from soar.planning.language_model import engine_harness
 from soar.planning.plan_memory import sources_of
@@ -88,13 +90,13 @@ def read_config(model: str) -> PreTrainedConfig:
 
 def optimised_graph(case: Case) -> Graph:
     graph = model_sources.captured_graph(CausalLM(read_config(case.model), case.dtype), case.dtype)
-    grids = {}
+    published = {}
     if case.weight_format == "fp8-block":
         matrices = (node for node in graph.nodes() if node.op == "weight" and "_proj" in node.attrs["name"])
-        grids = {node.attrs["name"]: tuple(size // FP8_BLOCK for size in node.shape) for node in matrices}
-    weight_format = model_sources.weight_format("auto" if grids else case.weight_format, case.dtype, bool(grids))
+        published = {Reading.of(node): Fp8(FP8_BLOCK) for node in matrices}
+    weight_format = model_sources.weight_format("auto" if published else case.weight_format, case.dtype, published)
     options = CompileOptions(kv_cache_dtype=case.kv_cache_dtype, tensor_parallel_size=case.ranks)
-    return pipeline.optimise(graph, options, weights=pipeline.Weights({}, grids, weight_format))
+    return pipeline.optimise(graph, options, weights=pipeline.Weights({}, published, weight_format))
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:

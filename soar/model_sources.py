@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import os
 import shutil
 from collections import defaultdict
@@ -20,17 +19,15 @@ from soar.export.checkpoint import read_weights
 from soar.export.weights import write_weights
 from soar.formats import FORMATS
 from soar.formats.base import QuantisedFormat
-from soar.formats.fp8 import Fp8
 from soar.frontend.adapter import CausalLM
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
 from soar.frontend.own_module import OwnModule
-from soar.models.config import PUBLISHED_IN_FP8
 from soar.models.folder import ModelFolder, open_model
 from soar.models.text import export_text, export_tokenizer
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
-from soar.passes.published_weights import CODES, SCALES
+from soar.passes.published_weights import Published, parameter_sizes
 from soar.passes.recipes import Checkpoint
 from soar.passes.rewrite import Report
 from soar.runtime.artifact.reader import Artifact, ModelInfo, is_artifact
@@ -40,14 +37,12 @@ from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
 from soar.runtime.disk_cache.pruning import prune
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import LOGITS, Graph, in_order
-from soar.runtime.options import DTYPES
+from soar.runtime.graph import LOGITS, Graph
 from soar.runtime.progress import progress
 from soar.runtime.text.tokenizer import TEXT_FILES
 
 DEFAULT_MAX_LENGTH = 2048  # for a model that states none
 POSITIONLESS_MAX_LENGTH = 131_072  # for one that also has no attention and reads no positions
-NOT_CAPTURED = "_name_or_path", PUBLISHED_IN_FP8  # settings that leave a model's graph as it is
 
 logger = logging.getLogger("soar")
 
@@ -78,12 +73,11 @@ def optimise(model: str | os.PathLike[str] | nn.Module, options: CompileOptions,
 def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Optimised:
     """Captures and optimises a transformers model."""
     config = folder.config
-    dtype = _stored_dtype(folder) if options.dtype == "auto" else options.dtype
+    dtype = folder.dtype if options.dtype == "auto" else options.dtype
     model = CausalLM(config, dtype)
     graph = captured_graph(model, dtype)
-    needed = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
-    checkpoint, published = read_weights(model, folder, needed, options.tensor_parallel_size or 1)
-    weights = pipeline.Weights(checkpoint, published, weight_format(options.weight_format, dtype, bool(published)))
+    checkpoint, published = read_weights(model, folder, graph, options.tensor_parallel_size or 1)
+    weights = pipeline.Weights(checkpoint, published, weight_format(options.weight_format, dtype, published))
     graph = pipeline.optimise(graph, options, dump, weights)
     stated_length = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     info = _describe(graph, config.model_type, dtype, stated_length, options)
@@ -100,7 +94,7 @@ def from_module(module: nn.Module, options: CompileOptions, dump: Dump) -> Optim
     checkpoint = {} if options.random_weights else model.tensors()
     with progress("Capturing the model"):
         graph = model.graph()
-    weights = pipeline.Weights(checkpoint, {}, weight_format(options.weight_format, model.dtype, False))
+    weights = pipeline.Weights(checkpoint, {}, weight_format(options.weight_format, model.dtype, {}))
     graph = pipeline.optimise(graph, options, dump, weights)
     info = _describe(graph, type(module).__name__, model.dtype, model.max_length, options)
     tokenizer = None if options.tokenizer is None else Path(options.tokenizer).expanduser()
@@ -134,7 +128,7 @@ def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimis
 
 def captured_graph(model: CausalLM, dtype: str) -> Graph:
     """Returns a model's graph as lowered. Capture takes seconds and needs only the config, so the result is cached."""
-    config = {key: value for key, value in model.lm.config.to_dict().items() if key not in NOT_CAPTURED}
+    config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
     versions = soar_digest(), version("torch"), version("transformers")
     key = digest(json.loads(json.dumps(config, default=str)), dtype, *versions)
     place = cache_folder("graphs") / f"{key}.json"
@@ -148,24 +142,19 @@ def captured_graph(model: CausalLM, dtype: str) -> Graph:
     return graph
 
 
-def weight_format(asked: str, dtype: str, is_published_in_fp8: bool) -> QuantisedFormat | None:
-    """Returns the format in which matrices are stored, or None if they stay in `dtype`."""
-    if is_published_in_fp8 and asked not in ("auto", Fp8.name):
-        raise SoarError(f"This checkpoint is in FP8, and is not converted to {asked}. Leave out --weight-format.")
-    if asked == "auto":
-        return Fp8() if is_published_in_fp8 else None
+def weight_format(asked: str, dtype: str, published: Published) -> QuantisedFormat | None:
+    """Returns the format into which matrices are rounded, or None if they stay as the checkpoint has them."""
+    names = sorted({each.name for each in published.values() if not isinstance(each, str)})
+    if published and asked not in ("auto", *names):
+        held = f"in {' and '.join(names)}" if names else "quantised"
+        raise SoarError(f"This checkpoint is {held}, and is not converted to {asked}. Leave out --weight-format.")
+    if published or asked == "auto":
+        return None
     if dtype not in (suits := FORMATS[asked].dtypes):
         raise SoarError(
             f"{asked} is a format for {' or '.join(suits)}, and the dtype is {dtype}. Add --dtype {suits[0]}."
         )
     return FORMATS[asked]()
-
-
-def _stored_dtype(folder: ModelFolder) -> str:
-    """Returns the dtype that transformers would choose: what the config says, else what the checkpoint holds."""
-    stated = [str(each.dtype).removeprefix("torch.") for each in (folder.config, folder.config.get_text_config())]
-    stored = [tensor.dtype for tensor in folder.tensors.values()]
-    return next((dtype for dtype in stated + stored if dtype in DTYPES), "float32")
 
 
 def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, options: CompileOptions) -> ModelInfo:
@@ -177,9 +166,7 @@ def _describe(graph: Graph, name: str, dtype: str, stated_length: int | None, op
     if (fewest := min(rows["tokens"], default=vocab_size)) < vocab_size:
         raise SoarError(f"This model gives logits for {vocab_size} tokens, but has embeddings for only {fewest}.")
     length = min([stated_length or _default_length(graph), *rows["positions"]])
-    weights = {node.attrs["name"]: node.shape for node in in_order(graph.recipes.values()) if node.op == "weight"}
-    sizes = {name.removesuffix(CODES): math.prod(shape) for name, shape in weights.items() if not name.endswith(SCALES)}
-    parameters = sum(sizes.values())
+    parameters = sum(parameter_sizes(graph.recipes).values())
     ranks = options.tensor_parallel_size or 1
     return ModelInfo(name, dtype, vocab_size, length, parameters, cache_specs(graph), ranks, state_specs(graph))
 

@@ -185,6 +185,11 @@ def quantise(matrix: Node, weight_format: QuantisedFormat, role: str, part: Part
     return Node("quantise", [matrix], part.shape, part.dtype, weight_format.to_attrs() | {"role": role})
 
 
+def pack(plain: Node, weight_format: QuantisedFormat, role: str, part: Part) -> Node:
+    """The recipe of one stored part of a matrix, from the plain part that a checkpoint gives."""
+    return Node("pack", [plain], part.shape, part.dtype, weight_format.to_attrs() | {"role": role})
+
+
 def literal(tensor: Tensor) -> Node:
     """The recipe of a stored tensor that a pass has already computed."""
     return Node("literal", [], tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), {"tensor": tensor})

@@ -64,7 +64,7 @@ class Weights:
 
     checkpoint: Checkpoint = field(default_factory=dict)  # empty if they will be random
     published: Published = field(default_factory=dict)
-    weight_format: QuantisedFormat | None = None
+    weight_format: QuantisedFormat | None = None  # into which they are rounded, if none is published in one
     can_repack: bool = True  # False if kernels read them where their owner keeps them, and may change them
 
 
@@ -95,7 +95,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(fuse_pointwise),
         _optional(fuse_states),
         _optional(narrow_operands),
-        _required(quantise_weights, when=weight_format is not None, **quantising),
+        _required(quantise_weights, when=bool(weight_format or weights.published), **quantising),
         _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
         _optional(assign_block_tables),  # here, since the dtype decides the size of a layer's page
         # `optimise` runs those above, and an artifact stores their graph. `plan` runs the rest for each target.

@@ -35,6 +35,7 @@ OPS = {
     "constant": Op("static"),
     "literal": Op("static"),
     "quantise": Op("static"),
+    "pack": Op("static"),
     "dequantise": Op("static"),
     "transpose_heads": Op("static"),
     "shard": Op("static"),

@@ -195,6 +195,7 @@ REFERENCES: dict[str, Operation] = {
     "scatter": scatter,
     "linear": linear,
     "quantise": lambda node, matrix: format_of(node.attrs).encode(node.attrs["role"], matrix),
+    "pack": lambda node, plain: format_of(node.attrs).pack(node.attrs["role"], plain),
     "dequantise": lambda node, *parts: format_of(node.attrs).decode(*parts),
     "literal": lambda node: widened(node.attrs["tensor"]),
     "transpose_heads": lambda node, matrix: matrix.unflatten(0, (node.attrs["heads"], -1)).mT.flatten(0, 1),

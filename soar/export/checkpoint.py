@@ -2,51 +2,70 @@
 
 from collections.abc import Collection
 
-from soar.formats.fp8 import Fp8
+from soar.formats.base import QuantisedFormat
 from soar.frontend.adapter import CausalLM
 from soar.models.checkpoint import bind_weights
-from soar.models.config import PUBLISHED_IN_FP8
 from soar.models.folder import ModelFolder
-from soar.models.lazy import AnyTensor, Assembly, LazyTensor, lazy
-from soar.models.quantised import Fp8Tensors, Scheme, converted_matrices, stated_block
-from soar.passes.published_weights import CODES, SCALES, Published, published_format
+from soar.models.lazy import AnyTensor, Assembly, LazyTensor
+from soar.models.quantised.layout import QuantisedTensor, values_of
+from soar.models.quantised.matrices import is_spare, stated_layouts
+from soar.models.quantised.plain import common_format
+from soar.passes.published_weights import Published, Reading
 from soar.passes.recipes import Checkpoint
-from soar.runtime.artifact.tensor_file import StoredTensor
+from soar.runtime.graph import Graph
 
 
-def read_weights(
-    model: CausalLM, folder: ModelFolder, needed: Collection[str], ranks: int
-) -> tuple[Checkpoint, Published]:
-    """Returns the weights that are `needed`, unread, and the formats of those that are published in FP8.
+def read_weights(model: CausalLM, folder: ModelFolder, graph: Graph, ranks: int) -> tuple[Checkpoint, Published]:
+    """Returns the weights of a captured graph, unread, and the formats of those that are published quantised.
 
     If the folder was opened without its weights there are none, and the formats are those that its config states.
     """
+    readings = {Reading.of(node) for node in graph.nodes() if node.op == "weight"}
     if not folder.tensors:
-        return {}, _stated_formats(model, getattr(folder.config, PUBLISHED_IN_FP8, {}), needed, ranks)
-
-    def values(part: StoredTensor, transposed: bool) -> LazyTensor:
-        return folder.in_fp8[part].values(transposed) if part in folder.in_fp8 else lazy(part, transposed)
-
-    checkpoint, published = dict[str, AnyTensor](model.computed_buffers()), dict[str, Fp8]()
-    for name, assembly in bind_weights(model.lm, folder.tensors, needed).items():
-        is_as_stored = assembly == Assembly.of(stored := assembly.parts[0]) and stored not in folder.in_fp8
-        checkpoint[name] = stored if is_as_stored else assembly.tensor(values)
-        if all(part in folder.in_fp8 for part in assembly.parts):
-            blocks = {folder.in_fp8[part].block(assembly.is_transposed)[1] for part in assembly.parts}
-            published[name] = published_format(assembly.shape[-1], blocks, ranks)
-            checkpoint[name + CODES] = assembly.tensor(lazy)
-            checkpoint[name + SCALES] = _scales(assembly, folder.in_fp8, published[name])
+        return {}, _stated_formats(model, folder, readings, ranks)
+    is_quantised = folder.scheme or any(isinstance(each, QuantisedTensor) for each in folder.tensors.values())
+    needed = {reading.name for reading in readings}
+    bound = bind_weights(model.lm, folder.tensors, needed, is_spare if is_quantised else None)
+    checkpoint, published = dict[str, AnyTensor](model.computed_buffers()), dict[Reading, QuantisedFormat | str]()
+    for name, assembly in bound.items():
+        is_dense = not any(isinstance(part, QuantisedTensor) for part in assembly.parts)
+        is_as_stored = is_dense and assembly == Assembly.of(assembly.parts[0])
+        checkpoint[name] = assembly.parts[0] if is_as_stored else assembly.tensor(values_of)
+        for reading in () if is_dense else readings & {Reading(name, False), Reading(name, True)}:
+            published[reading], parts = _plain_parts(assembly, reading.is_transposed, ranks)
+            checkpoint |= {reading.part_name(role): part for role, part in parts.items()}
     return checkpoint, published
 
 
-def _scales(assembly: Assembly, in_fp8: Fp8Tensors, weight_format: Fp8) -> LazyTensor:
-    columns = weight_format.block or assembly.shape[-1]
-    return assembly.tensor(lambda part, transposed: in_fp8[part].scales(columns, transposed))
+def _plain_parts(
+    assembly: Assembly, transposed: bool, ranks: int
+) -> tuple[QuantisedFormat | str, dict[str, LazyTensor]]:
+    """Returns the format of a parameter or its transpose and the plain parts by role, or why it has none."""
+    if transposed:
+        if assembly != Assembly.of(assembly.parts[0], assembly.is_transposed):
+            return "it is transposed", {}
+        assembly = Assembly.of(assembly.parts[0], not assembly.is_transposed)
+    matrices = {}
+    for part in assembly.parts:
+        if not isinstance(part, QuantisedTensor):
+            return "only a part of it is quantised", {}
+        if (matrix := part.plain(assembly.is_transposed)) is None:
+            return "it is transposed", {}
+        matrices[part.path, part.offset] = matrix
+    held_as = common_format({each.weight_format for each in matrices.values()}, assembly.shape[-1], ranks)
+    if held_as is None:
+        return "its parts are not quantised alike", {}
+
+    def plain_part(role: str) -> LazyTensor:
+        return assembly.tensor(lambda part, _: matrices[part.path, part.offset].part(role, held_as))
+
+    return held_as, {role: plain_part(role) for role in held_as.roles}
 
 
-def _stated_formats(model: CausalLM, scheme: Scheme, needed: Collection[str], ranks: int) -> Published:
-    if not scheme:
-        return {}
-    blocks = [block[1]] if (block := stated_block(scheme)) else []
-    names = (name for name in converted_matrices(model.lm, scheme) if name in needed)
-    return {name: published_format(model.lm.get_parameter(name).shape[-1], blocks, ranks) for name in names}
+def _stated_formats(model: CausalLM, folder: ModelFolder, readings: Collection[Reading], ranks: int) -> Published:
+    layouts, published = stated_layouts(model.lm, folder.scheme) if folder.scheme else {}, {}
+    for reading in (each for each in readings if each.name in layouts):
+        width = model.lm.get_parameter(reading.name).shape[-2 if reading.is_transposed else -1]
+        if held_as := common_format([layouts[reading.name].stated_format(folder.dtype)], width, ranks):
+            published[reading] = held_as
+    return published

@@ -1,65 +1,83 @@
-"""Carries the scales of a checkpoint in FP8 through the merging, reordering and splitting of its matrices.
+"""Carries the parts of a quantised checkpoint through the merging, reordering and splitting of its matrices.
 
 In a recipe, a published matrix's own name stands for its dequantised values, so every recipe is right as it is. Its
-codes and its scales have names of their own, and this module rewrites a recipe to keep them.
+plain parts have names of their own, and this module rewrites a recipe to keep them.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from soar import ops
-from soar.formats.fp8 import MIN_BLOCK, Fp8
+from soar.formats.base import PlainPart, QuantisedFormat
 from soar.runtime.graph import Node, in_order
-from soar.runtime.graph.dtypes import FP8
 
-Published = Mapping[str, Fp8]  # the format of each matrix that a checkpoint has in FP8
-CODES, SCALES = ":codes", ":scales"  # after the matrix's name. The scales have a row for each of its rows.
 MOVES_ROWS = ("weight", "take", "concat", "shard", "shard_inputs")
 
 
-def published_format(width: int, blocks: Iterable[int], ranks: int) -> Fp8:
-    """Returns the format of rows of this width, in whose parts so many columns share a scale.
+class Reading(NamedTuple):
+    """A checkpoint's matrix, the way round in which a graph reads it."""
 
-    Kernels need whole blocks. So if a row or a rank's share of it ends within one, each block becomes several.
-    """
-    if not (blocks := [block for block in blocks if block < width]):
-        return Fp8()
-    block = math.gcd(*blocks, width, 1 << width.bit_length())  # a power of two
-    on_a_rank = math.gcd(block, width // math.gcd(width, ranks))
-    return Fp8(on_a_rank if on_a_rank >= MIN_BLOCK else block)
+    name: str
+    is_transposed: bool = False
 
+    @classmethod
+    def of(cls, weight: Node) -> "Reading":
+        return cls(weight.attrs["name"], bool(weight.attrs.get("transposed")))
 
-def published_formats(recipe: Node, published: Published) -> set[Fp8 | None]:
-    """Returns the formats of the weights that a recipe reads, with None for any that is not in FP8."""
-    return {published.get(name) for name in ops.weight_names(recipe)}
+    def part_name(self, role: str) -> str:
+        """Returns the name of a plain part, which has a row for each row that the graph reads."""
+        return f"{self.name}:{role}{'.T' * self.is_transposed}"
 
 
-def published_parts(recipe: Node, published: Published) -> tuple[Fp8, list[Node]] | str:
+Published = Mapping[Reading, QuantisedFormat | str]  # each quantised matrix's format, or why it cannot keep one
+
+
+def is_part(name: str) -> bool:
+    return ":" in name
+
+
+def parameter_sizes(recipes: Mapping[str, Node]) -> dict[str, int]:
+    """Returns the number of values in each of the checkpoint's parameters that some recipes read."""
+    sizes = {}
+    for node in (node for node in in_order(recipes.values()) if node.op == "weight"):
+        name, _, role = node.attrs["name"].partition(":")
+        if role.removesuffix(".T") in ("", "weight"):  # there is a code for each value
+            sizes[name] = math.prod(node.shape)
+    return sizes
+
+
+def published_formats(recipe: Node, published: Published) -> set[QuantisedFormat | str | None]:
+    """Returns the formats of the weights that a recipe reads, with None for any that is not quantised."""
+    return {published.get(Reading.of(step)) for step in in_order([recipe]) if step.op == "weight"}
+
+
+def published_parts(recipe: Node, published: Published) -> tuple[QuantisedFormat, list[Node]] | str:
     """Returns the format of a matrix that is made of published ones and the recipe of each part, or why it has none."""
     weight_format, *others = published_formats(recipe, published)
     if others or weight_format is None:
         return "it is merged with matrices that are not quantised alike"
-    steps, block = in_order([recipe]), weight_format.block
-    if any(step.op not in MOVES_ROWS or step.attrs.get("transposed") for step in steps):
+    if isinstance(weight_format, str):
+        return weight_format
+    if any(step.op not in MOVES_ROWS for step in in_order([recipe])):
         return "it is transposed"
-    if block and (block < MIN_BLOCK or recipe.shape[1] % block):
-        return f"its rows of {recipe.shape[1]} cannot be cut into blocks of {MIN_BLOCK} or more that share a scale"
-    return weight_format, [_codes(recipe), _scales(recipe, block)]
+    parts = weight_format.parts(recipe.shape, None)
+    if isinstance(parts, str):
+        return parts
+    # Packing pads and interleaves columns, so it comes after every other step.
+    return weight_format, [
+        ops.pack(_plain_part(recipe, role, plain), weight_format, role, part)
+        for (role, plain), part in zip(weight_format.plain_parts.items(), parts, strict=True)
+    ]
 
 
-def _codes(recipe: Node) -> Node:
+def _plain_part(recipe: Node, role: str, plain: PlainPart) -> Node:
+    """Returns a plain part, merged, reordered and split as the matrix is."""
+    shape = recipe.width, recipe.shape[1] // plain.span if plain.span else 1
     if recipe.op == "weight":
-        return ops.weight(recipe.attrs["name"] + CODES, recipe.shape, FP8)
-    return replace(recipe, inputs=[_codes(source) for source in recipe.inputs], dtype=FP8)
-
-
-def _scales(recipe: Node, block: int | None) -> Node:
-    """Returns the scales, merged, reordered and split as the matrix is."""
-    shape = recipe.width, recipe.shape[1] // block if block else 1
-    if recipe.op == "weight":
-        return ops.weight(recipe.attrs["name"] + SCALES, shape, "float32")
-    parts = [_scales(source, block) for source in recipe.inputs]
-    if recipe.op == "shard_inputs" and not block:  # every rank needs the row's one scale
-        return parts[0]
-    return replace(recipe, inputs=parts, shape=shape, dtype="float32")
+        return ops.weight(Reading.of(recipe).part_name(role), shape, plain.dtype)
+    sources = [_plain_part(source, role, plain) for source in recipe.inputs]
+    if recipe.op == "shard_inputs" and not plain.span:  # every rank needs the row's one number
+        return sources[0]
+    return replace(recipe, inputs=sources, shape=shape, dtype=plain.dtype)

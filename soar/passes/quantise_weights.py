@@ -1,6 +1,6 @@
 """Stores matrices in a weight format: a checkpoint's own, or the one that was asked for.
 
-Rounding a matrix here is the one thing by which a pass changes the results. A lossy format never takes the head or the
+Rounding a matrix here is the one thing by which a pass changes the results. It never rounds the head or the
 embedding: they are a small share of a large model, and errors in them cost the most. No format takes a router, whose
 smallest error can choose another expert.
 """
@@ -23,9 +23,9 @@ logger = logging.getLogger("soar")
 
 
 def quantise_weights(
-    graph: Graph, report: Report, weight_format: QuantisedFormat, checkpoint: Checkpoint, published: Published
+    graph: Graph, report: Report, weight_format: QuantisedFormat | None, checkpoint: Checkpoint, published: Published
 ) -> Graph:
-    """Replaces each matrix by a `dequantise` of its parts. If some are `published`, it rounds no others."""
+    """Replaces each matrix by a `dequantise` of its parts. It keeps those `published`, and rounds the others."""
     assert isinstance(graph, PackedGraph)
     fusion = Fusion(graph)
     routing = routers(fusion.nodes)
@@ -41,16 +41,17 @@ def quantise_weights(
             if any(published_formats(recipe, published)):
                 is_multiplied = all(user.op == "linear" for user in users)
                 outcome = published_parts(recipe, published) if is_multiplied else "its rows are looked up"
-            elif not published and (weight_format.is_lossless or _is_in_the_body(users)):
+            elif weight_format and (weight_format.is_lossless or _is_in_the_body(users)):
                 suited = weight_format.suited_to(recipe.shape[1], recipe.dtype)
                 recipes = part_recipes(recipe, suited, checkpoint)
                 outcome = recipes if isinstance(recipes, str) else (suited, recipes)
             if isinstance(outcome, tuple):
                 _replace(graph, matrix, users, *outcome)
             if outcome:
-                report.record(f"to_{weight_format.name}", users[0], outcome if isinstance(outcome, str) else None)
+                rule = f"to_{weight_format.name}" if weight_format else "keep_published"
+                report.record(rule, users[0], outcome if isinstance(outcome, str) else None)
             advance(1)
-    _explain_declined(report, weight_format, len(matrices), bool(published))
+    _explain_declined(report, weight_format, len(matrices))
     for number, lookup in enumerate(filter(ops.dequantises_rows, fusion.nodes), len(fusion.nodes)):
         lookup.kernel = number  # it has a template of its own
     return graph
@@ -89,12 +90,12 @@ def _replace(
         user.inputs = [dequantised if source is matrix else source for source in user.inputs]
 
 
-def _explain_declined(report: Report, weight_format: QuantisedFormat, matrices: int, is_published: bool) -> None:
+def _explain_declined(report: Report, weight_format: QuantisedFormat | None, matrices: int) -> None:
     kept = [f"{module}: {reason}" for (_, module), reason in report.declined.items()]
-    if kept and not report.fired and not is_published:
+    if kept and weight_format and not report.fired:
         raise SoarError(
             f"No matrix of this model suits {weight_format.name}, so leave that out. The first is in {kept[0]}."
         )
     if kept:
-        fate = "are dequantised to the model's dtype" if is_published else "stay as they are"
+        fate = "stay as they are" if weight_format else "are dequantised to the model's dtype"
         logger.warning("%d of %d matrices %s. The first is in %s.", len(kept), matrices, fate, kept[0])

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from soar.models.lazy import AnyTensor, lazy, whole
+from soar.models.lazy import AnyTensor, joined_rows, lazy, whole
 from soar.runtime.graph import Node, in_order, reference
 
 BLOCK_VALUES = 8 << 20
@@ -20,6 +19,9 @@ def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
         return
     if recipe.op == "quantise":
         yield from (reference.operation(recipe)(block.float()) for block in blocks(recipe.inputs[0], checkpoint))
+        return
+    if recipe.op == "pack":
+        yield from map(reference.operation(recipe), blocks(recipe.inputs[0], checkpoint))
         return
     if len(recipe.shape) == 1:
         steps = in_order([recipe])
@@ -48,13 +50,8 @@ def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:
         rows = _rows(source, np.arange(source.width).reshape(-1, matrix.shape[1])[heads].ravel(), checkpoint)
         return rows.unflatten(0, (len(heads), -1))[places, :, index % source.shape[1]]
     assert matrix.op == "concat"
-    block, first = torch.empty(len(index), matrix.shape[1], dtype=torch.float32), 0
-    for part in matrix.inputs:
-        own = (index >= first) & (index < first + part.width)
-        if own.any():  # a lazy tensor cannot give no rows
-            block[torch.from_numpy(own)] = _rows(part, index[own] - first, checkpoint).float()
-        first += part.width
-    return block
+    starts = np.cumsum([0, *(part.width for part in matrix.inputs)])
+    return joined_rows(lambda part, own: _rows(matrix.inputs[part], own, checkpoint), starts, index)
 
 
 def _stored(weight: Node, checkpoint: Checkpoint) -> Tensor:

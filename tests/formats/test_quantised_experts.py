@@ -102,13 +102,6 @@ def test_random_weights_take_the_format_that_the_config_states(tmp_path):
             soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
 
 
-def test_mxfp4_is_refused_by_name(tmp_path):
-    expert_config("gpt_oss").save_pretrained(tmp_path / "model")
-    edit_json(tmp_path / "model/config.json", quantization_config={"quant_method": "mxfp4"})
-    with pytest.raises(SoarError, match=r"quantised \(mxfp4\)"):
-        soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)
-
-
 @SLOW
 @pytest.mark.parametrize(("ranks", "backend", "blocks"), [(1, "interpreter", [64, 64]), (2, "cpu", [64, 32])])
 def test_published_experts_in_kernels_and_on_ranks_that_share_a_block(ranks, backend, blocks, tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ import soar
 from scripts.tiny_configs import tiny_config
 from soar import LLM, SamplingParams, SoarError
 from soar.models.checkpoint import WEIGHTS_FILE
-from soar.models.config import PUBLISHED_IN_FP8
 from soar.models.folder import open_model
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.ranks import start
@@ -145,10 +144,9 @@ def test_a_chat_starts_with_one_bos_token_as_the_processor_makes_it(start, tmp_p
 def test_fp8_may_be_stated_in_the_text_config(is_outside_too, tmp_path):
     stated = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [64, 64]}}
     settings = {"model_type": "llava", "text_config": {"model_type": "llama"} | stated}
-    config = open_model(
-        save_folder(tmp_path, config=settings | (stated if is_outside_too else {})), weights=False
-    ).config
-    assert getattr(config, PUBLISHED_IN_FP8) == stated["quantization_config"]
+    folder = open_model(save_folder(tmp_path, config=settings | (stated if is_outside_too else {})), weights=False)
+    assert folder.scheme.default.block == (64, 64)
+    assert not hasattr(folder.config.text_config, "quantization_config")
 
 
 @slow

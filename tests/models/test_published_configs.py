@@ -21,7 +21,7 @@ CONFIGS = {
     file.parent.name: file
     for file in (*ROOT.glob("benchmarks/configs/*/*.json"), *ROOT.glob("tests/data/configs/*/*.json"))
 }
-UNQUANTISED = sorted(name for name in CONFIGS if not name.endswith("fp8"))
+UNQUANTISED = sorted(name for name in CONFIGS if "quantization_config" not in CONFIGS[name].read_text())
 QUICK = ("gemma-3-1b", "llama-3.1-8b", "phi-3-mini-4k")
 BACKENDS = ["cpu", pytest.param("interpreter", marks=pytest.mark.slow)]
 SMALLER = {"moe_intermediate_size": 8, "num_global_key_value_heads": 1, "layer_types": BOTH_KINDS["layer_types"]}

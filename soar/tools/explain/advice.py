@@ -63,7 +63,7 @@ def card_table(sizing: Sizing, load: ServingLoad) -> Iterator[str]:
     yield _reads(sizing, load)
     yield f"  {'card':12}{'GB':>5}{'GB/s':>8}{'tokens/s':>11}{'sequences that fit':>21}"
     for card in CARDS.values():
-        if sizing.needs_fp8 and not TARGETS[card.target].fp8:
+        if sizing.has_fp8_cache and not TARGETS[card.target].fp8:
             continue
         most = sizing.most_sequences(card, load.context)
         limit = f"{sizing.token_limit(card, load):,.0f}" if most >= load.sequences else "-"

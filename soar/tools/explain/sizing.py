@@ -12,7 +12,7 @@ from soar.runtime.backends.cuda import GRAPH_RESERVE
 from soar.runtime.backends.weights import ALIGNMENT
 from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.sizing import CacheSize
-from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, pages_for
+from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, layers_in, pages_for
 from soar.runtime.cache.states import sequences_in
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import Graph, Node
@@ -65,7 +65,7 @@ class Sizing:
         self._multiplied = [node for node in weights if any(each.op != "lookup" for each in readers[node])]
         self._attended = [model.caches[layer] for layer in attention_layers(graph)]
         self.stacks = routed_weights(graph)
-        self.needs_fp8 = any(node.dtype == FP8 for node in users)
+        self.has_fp8_cache = bool(layers_in(model.caches, FP8))
 
     def weights_read(self, sequences: int) -> int:
         """Returns the bytes of weights that a decode step reads, if its tokens pick experts at random."""

@@ -18,7 +18,10 @@ from torch import Tensor
 from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
 from soar.models.folder import ModelFolder
 from soar.models.kinds import auto_class
+from soar.models.quantised.layout import QuantisedTensor
+from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
+from soar.runtime.graph.dtypes import STORED_DTYPES
 from soar.tools.verify.routes import Picks, Routes, watching_picks
 
 SCORED_ROWS = 128  # of each text, the last
@@ -134,17 +137,16 @@ def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
 
 
 def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
-    """Returns a copy with its FP8 matrices in float32, since transformers reads FP8 only with further packages."""
-    if not folder.in_fp8:
+    """Returns a copy with its quantised matrices in float32, since transformers reads few schemes unaided."""
+    if not any(isinstance(stored, QuantisedTensor) for stored in folder.tensors.values()):
         return folder
-    tensors = {key: stored.to_torch().clone() for key, stored in folder.tensors.items()}
-    for key, stored in folder.tensors.items():
-        if each := folder.in_fp8.get(stored):
-            (rows, columns), (height, width) = each.block(), stored.shape[-2:]
-            scales = each.grid().repeat_interleave(rows, -2).repeat_interleave(columns, -1)
-            tensors[key] = tensors[key].float() * scales[..., :height, :width]
+    tensors = {key: _copied(stored) for key, stored in folder.tensors.items() if stored.dtype in STORED_DTYPES}
     save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
     return replace(folder, path=place)
+
+
+def _copied(stored: StoredTensor) -> Tensor:
+    return stored.to_torch().contiguous() if isinstance(stored, QuantisedTensor) else stored.to_torch().clone()
 
 
 def with_plain_index(folder: ModelFolder, place: Path) -> ModelFolder:

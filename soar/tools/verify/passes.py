@@ -14,7 +14,7 @@ from soar.models.folder import ModelFolder
 from soar.models.lazy import whole
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
-from soar.passes.published_weights import CODES, SCALES
+from soar.passes.published_weights import is_part
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
 from soar.runtime.artifact.reader import Artifact
@@ -36,7 +36,7 @@ def check_passes(
         if is_quantising and options.weight_format in FORMATS and FORMATS[options.weight_format].is_lossless:
             _check_lossless(name, graph, oracle, findings)
             return
-        parts = _published_parts(folder, graph) if is_quantising else {}
+        parts = _published_parts(folder, graph, options) if is_quantising else {}
         oracle.weights |= parts
         is_lossy = name == quantise_cache.__name__ or (is_quantising and not parts)
         try:
@@ -66,14 +66,14 @@ def check_passes(
     return model_sources.from_model(folder, options, pipeline.Watcher(check))
 
 
-def _published_parts(folder: ModelFolder, graph: Graph) -> dict[str, Tensor]:
-    """Returns the FP8 codes and scales that a graph's recipes name. Transformers has only their products."""
+def _published_parts(folder: ModelFolder, graph: Graph, options: CompileOptions) -> dict[str, Tensor]:
+    """Returns the plain parts that a graph's recipes name. Transformers has only the values that they stand for."""
     assert isinstance(graph, PackedGraph)
-    names = {name for recipe in graph.recipes.values() for name in ops.weight_names(recipe)}
-    if not (parts := [name for name in names if name.endswith((CODES, SCALES))]):
+    if not (parts := {name for recipe in graph.recipes.values() for name in ops.weight_names(recipe) if is_part(name)}):
         return {}
-    needed = {name.removesuffix(CODES).removesuffix(SCALES) for name in names}
-    checkpoint, _ = read_weights(CausalLM(folder.config, "float32"), folder, needed, 1)
+    dtype = folder.dtype if options.dtype == "auto" else options.dtype
+    model = CausalLM(folder.config, dtype)
+    checkpoint, _ = read_weights(model, folder, model_sources.captured_graph(model, dtype), ranks=1)
     return {name: whole(checkpoint[name]) for name in parts}
 
 
