@@ -20,6 +20,7 @@ _LAST_QUARTER = tl.constexpr("""{ .reg .b32 moved, code;
 _SCALE = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, %s, $2, zero; }"
 _MULTIPLY_BFLOAT16 = tl.constexpr(_SCALE % "$1")
 _DECODE_WORD = tl.constexpr("{ .reg .b32 code; and.b32 code, $1, 0x87FF87FF; " + _SCALE % "code" + " }")
+_FOUR_WORDS, _FOUR_FLOATS = tl.constexpr([tl.int16] * 4), tl.constexpr([tl.bfloat16] * 4)
 _NIBBLES = tl.constexpr("""{ .reg .b32 moved; lop3.b32 $0, $4, 0x000F000F, $5, 0xEA;
     shr.u32 moved, $4, 4; lop3.b32 $1, moved, 0x000F000F, $5, 0xEA;
     shr.u32 moved, $4, 8; lop3.b32 $2, moved, 0x000F000F, $5, 0xEA;
@@ -68,14 +69,14 @@ def unpack(first: tl.tensor, second: tl.tensor, third: tl.tensor, scale: tl.tens
 def int4_quarters(words: tl.tensor, offset: tl.constexpr, dtype: tl.constexpr) -> tuple:
     """Returns each word's four nibbles, the lowest first, as the low bits of a float whose others are `offset`."""
     operands = [words, tl.cast(offset, tl.int16)]
-    return tl.inline_asm_elementwise(_NIBBLES, "=r,=r,=r,=r,r,r", operands, (dtype, dtype, dtype, dtype), True, 2)
+    quarters = tl.inline_asm_elementwise(_NIBBLES, "=r,=r,=r,=r,r,r", operands, _FOUR_WORDS, True, 2)
+    return [each.to(dtype, bitcast=True) for each in quarters]
 
 
 @triton.jit
 def e2m1_quarters(words: tl.tensor) -> tuple:
     """Returns the values of each word's four codes, times 2 ** -126. `soar.formats.fp4` has the bits."""
-    dtypes: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-    return tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [words], dtypes, True, 2)
+    return tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [words], _FOUR_FLOATS, True, 2)
 
 
 @triton.jit

@@ -28,7 +28,8 @@ class Int4(NibbleFormat):
     @property
     def plain_parts(self) -> dict[str, PlainPart]:
         parts = {"weight": PlainPart("uint8", 1), "weight_scale": PlainPart(self.scale_dtype, self.group)}
-        return parts | ({"weight_zero": PlainPart("uint8", self.group)} if self.has_zero_points else {})
+        # A step's zero points as bytes would be too few for a kernel to copy ahead.
+        return parts | ({"weight_zero": PlainPart("int16", self.group)} if self.has_zero_points else {})
 
     @property
     def label(self) -> str:

@@ -24,6 +24,10 @@ from soar.targets import Target
 MOST_SCANNED = 4096  # ids times a tile's rows. A program compares each with each, and more would spill its registers.
 SORT_BLOCK, SORT_WARPS = 8192, 16
 LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
+NIBBLE_SHAPES = (  # n, k, warps and stages, for up to 32 rows and for more
+    ((64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3), (128, 128, 4, 5), (128, 256, 4, 3), (128, 256, 8, 3), (256, 128, 8, 3), (256, 128, 4, 3)),
+    ((64, 128, 4, 3), (64, 64, 4, 4), (128, 128, 4, 3), (128, 64, 4, 4), (128, 128, 8, 3), (128, 64, 8, 4), (256, 64, 8, 4), (256, 128, 8, 3)),
+)
 SHORT_RINGS = (64, 2), (64, 3), (128, 2)  # n and stages
 
 
@@ -66,7 +70,11 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         if problem.dtype == "float32":
             return
         shapes = []
-        if m <= 64:
+        if problem.has_nibbles:
+            heights = (each for each in (m // 2, m, 2 * m if m == 128 else 0) if each >= 16)
+            shapes = [GroupedTiles(each, *shape) for each in heights for shape in NIBBLE_SHAPES[each > 32]]
+            shapes = [each for each in shapes if each.m * each.n <= 4096 * each.warps]
+        elif m <= 64:
             for (n, k, stages), tma in product(
                 ((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)
             ):
@@ -76,7 +84,7 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             if problem.k <= 1024:  # so shallow a tile is soon done, unless it is wide
                 shapes += [GroupedTiles(m, 256, 128, warps, 3, flipped=True, tma=True) for warps in (4, 8)]
             shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]
-        if m >= 64:
+        if m >= 64 and not problem.has_nibbles:
             for (height, n, warps, stages), flipped in product(LARGE_TILES, (False, True)):
                 shapes.append(GroupedTiles(height, n, 64, warps, stages, flipped=flipped, tma=True))
         for tiles, sorts_first in product(shapes, (False, True) if problem.assignments >= 256 else (False,)):

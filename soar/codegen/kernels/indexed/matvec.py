@@ -67,8 +67,8 @@ class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
 
 
 def _sums_picks(problem: IndexedProblem) -> bool:
-    """Whether a program adds up the picks. A format's exceptions can be read only for neighbouring rows."""
-    return problem.indexing.is_summed and not problem.weight_format.has_exceptions
+    """Whether a program adds up the picks. Packed weights need all of a tile's rows to share their x."""
+    return problem.indexing.is_summed and not problem.weight_format.is_packed
 
 
 @cache

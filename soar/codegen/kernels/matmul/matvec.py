@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 import sympy
 
@@ -26,7 +26,7 @@ class MatvecTiles:
     n: int
     k: int
     warps: int = 4
-    norm_first: ClassVar[bool] = False
+    norm_first: bool = False
 
 
 T = TypeVar("T", bound=MatvecTiles)
@@ -47,6 +47,10 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
         k = problem.k
         if target.is_interpreted:
             return fit(MatvecTiles(min(power_of_two(problem.n), 1024), min(power_of_two(k), 1024)), problem)
+        if problem.has_nibbles:  # the work on x would be much of the whole, unless many rows share it
+            warps = min(power_of_two(ceil_div(k, 4 * PACKED_WARP_COLUMNS)) * (1 if problem.n > 8192 else 2), 8)
+            warps = min(warps, power_of_two(ceil_div(k, PACKED_WARP_COLUMNS)))
+            return fit(MatvecTiles(8, PACKED_WARP_COLUMNS * warps, warps), problem)
         if problem.weight_format.is_packed:
             warps = min(power_of_two(ceil_div(k, PACKED_WARP_COLUMNS)), 4)
             return fit(MatvecTiles(4, PACKED_WARP_COLUMNS * warps, warps), problem)
@@ -58,7 +62,7 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
 
     def candidates(self, problem: MatmulProblem, target: Target) -> Iterator[MatvecTiles]:
         if problem.weight_format.is_packed:
-            for n, warps in product((2, 4, 8), (1, 2, 4, 8)):
+            for n, warps in product((4, 8, 16) if problem.has_nibbles else (2, 4, 8), (1, 2, 4, 8)):
                 if problem.k <= 8192 * warps and 512 * warps < max(problem.k, 1024):
                     yield fit(MatvecTiles(n, PACKED_WARP_COLUMNS * warps, warps), problem)
             return
@@ -77,7 +81,11 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
 
 def fit(tiles: T, problem: MatmulProblem) -> T:
     """Returns tiles whose step takes whole groups of columns, and whole blocks that share a scale."""
-    return replace(tiles, k=max(tiles.k, problem.weight_format.column_group, problem.weight_format.scale_block or 1))
+    weights = problem.weight_format
+    # Packed weights may meet x on the tensor cores, where a row that is not yet normalised could overflow float16.
+    norm_first = tiles.norm_first or (weights.is_packed and problem.dtype == "float16")
+    depth = max(tiles.k, weights.column_group, weights.scale_block or 1)
+    return replace(tiles, k=depth, norm_first=problem.normed and norm_first)
 
 
 @cache

@@ -36,6 +36,11 @@ class MatmulProblem:
         return self.weight_format.bits / 8 if self.weight_format.bits else ITEM_BYTES[self.dtype]
 
     @property
+    def has_nibbles(self) -> bool:
+        """Whether the weights take 4 bits. They are read so soon that the rest of a tile's work counts for more."""
+        return self.weight_format.bits == 4
+
+    @property
     def key(self) -> str:
         """The problem's name in tables of tiles."""
         words = {

@@ -45,6 +45,7 @@ MANY_ROW_TILES = (
     BlockTiles(64, 64, 128, stages=6, tma=True),
     BlockTiles(64, 32, 128, stages=6, tma=True),
 )
+NIBBLE_SHAPES = (64, 256, 4, 3), (64, 256, 4, 5), (128, 256, 8, 3), (128, 256, 8, 5), (128, 256, 4, 3), (32, 256, 2, 4)
 NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5, split=2)
 
 
@@ -150,7 +151,8 @@ def worth_timing(problem: MatmulProblem, target: Target) -> Iterator[BlockTiles]
         shapes = chain(shapes, [NARROW_TILES])
     for tiles, split in product(shapes, (1, 2, 4, 8)):
         programs = tiles.count(problem) * split
-        fits = programs <= 2 * target.sms and problem.k >= 4 * split * tiles.k and not tiles.persistent
+        room, least_steps = (4, 2) if problem.has_nibbles else (2, 4)
+        fits = programs <= room * target.sms and problem.k >= least_steps * split * tiles.k and not tiles.persistent
         if (split == 1 or fits) and (3 * programs >= target.sms or tiles.n <= 32):
             yield fit(replace(tiles, split=split), problem, target)
             yield fit(replace(tiles, split=split, norm_first=True), problem, target)
@@ -197,6 +199,9 @@ def _dense_shapes(rows: int) -> Iterator[BlockTiles]:
 def _quantised_shapes(problem: MatmulProblem) -> Iterator[BlockTiles]:
     """Yields only flipped tiles: weights are dequantised in registers, where only the first operand can be."""
     m = min(power_of_two(max(problem.rows, 16)), 128)
+    if problem.rows <= 64 and problem.has_nibbles:
+        yield from (BlockTiles(m, *shape, flipped=True, tma=tma) for shape in NIBBLE_SHAPES for tma in (False, True))
+        return
     if problem.rows <= 64:
         deepest = 512 if problem.weight_format.is_packed else 256
         for (k, stages), tma in product(((256, 4), (128, 4), (deepest, 3)), (False, True)):
