@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.pytorch_utils import Conv1D
 
 from soar.models.conversion import Source, assemble
 from soar.models.files import check_present, read_json
@@ -96,7 +97,7 @@ def bind_weights(
             f"The checkpoint lacks {_some(missing)}. Check that it is a whole language model, "
             "and that config.json (tie_word_embeddings, for a missing head) belongs to it."
         )
-    bound = {name: stored[name] for name in state if name in wanted}
+    bound = {name: _as_the_module_has_it(lm, name, stored[name]) for name in state if name in wanted}
     for name, assembly in bound.items():
         _check_fits(name, assembly, state[name])
     return bound
@@ -113,6 +114,14 @@ def tied_copies_differ(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor])
 def _lineage(name: str) -> Iterator[str]:
     """Yields the path of each module that holds a parameter, and then its own."""
     return accumulate(name.split("."), "{}.{}".format)
+
+
+def _as_the_module_has_it(lm: PreTrainedModel, name: str, assembly: Assembly) -> Assembly:
+    part = assembly.parts[0]
+    is_linear = isinstance(part, QuantisedTensor) and part.layout.is_always_linear
+    if is_linear and isinstance(lm.get_submodule(name.rpartition(".")[0]), Conv1D):
+        return Assembly.of(part, is_transposed=True)
+    return assembly
 
 
 def _check_fits(name: str, assembly: Assembly, parameter: torch.Tensor) -> None:

@@ -36,7 +36,8 @@ class ModelFolder:
         """The dtype that transformers would choose: what the config says, else what the checkpoint holds."""
         stated = [str(each.dtype).removeprefix("torch.") for each in (self.config, self.config.get_text_config())]
         stored = (tensor.dtype for key, tensor in self.tensors.items() if not re.search(ACTIVATION_SCALE, key))
-        return next((dtype for dtype in chain(stated, stored) if dtype in DTYPES), "float32")
+        unstated = "bfloat16" if self.scheme else "float32"  # gpt-oss states none, and is stored in bfloat16
+        return next((dtype for dtype in chain(stated, stored) if dtype in DTYPES), unstated)
 
 
 def open_model(
@@ -55,8 +56,9 @@ def open_model(
         with explain_hub_errors(name, revision):
             snapshot = Snapshot.open(name, revision, download_dir)
             path, config = snapshot.path, _read_config(snapshot.path, name)
-            snapshot.fetch_text_files(is_multimodal(config))
+            snapshot.fetch_scheme()
             scheme = read_scheme(path, name)
+            snapshot.fetch_text_files(is_multimodal(config))
             if weights:
                 _refuse_adapter(path, name)
                 snapshot.fetch_weights()

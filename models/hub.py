@@ -45,11 +45,14 @@ class Snapshot:
                 return download(files.ADAPTER_FILE)
             raise
 
+    def fetch_scheme(self) -> None:
+        self._fetch(files.MODELOPT_FILE)
+
     def fetch_text_files(self, has_processor: bool) -> None:
         tokenizer = files.TOKENIZER_FILE, files.TOKENIZER_CONFIG_FILE, *files.TEMPLATE_FILES
         older = files.ADDED_TOKENS_FILE, files.SPECIAL_TOKENS_FILE
         processor = [files.PROCESSOR_TEMPLATE_FILE] if has_processor else []
-        self._fetch(files.ADAPTER_FILE, files.MODELOPT_FILE, files.GENERATION_CONFIG_FILE, *tokenizer, *processor)
+        self._fetch(files.ADAPTER_FILE, files.GENERATION_CONFIG_FILE, *tokenizer, *processor)
         if not (self.path / files.TOKENIZER_FILE).exists():
             self._fetch(*files.VOCABULARY_FILES)
         try:

@@ -106,7 +106,7 @@ def _in_order(pieces: list[Tensor], owners: np.ndarray) -> Tensor:
     if len(pieces) == 1:
         return pieces[0]
     dtype = reduce(torch.promote_types, {piece.dtype for piece in pieces})
-    joined = torch.empty(len(owners), pieces[0].shape[1], dtype=dtype)
-    for owner, piece in zip(np.unique(owners), pieces, strict=True):
-        joined[np.flatnonzero(owners == owner)] = piece.to(dtype)
-    return joined
+    joined = torch.cat([piece.to(dtype) for piece in pieces])
+    if (np.diff(owners) >= 0).all():
+        return joined
+    return joined.index_select(0, torch.from_numpy(owners.argsort(kind="stable").argsort()))

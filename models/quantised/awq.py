@@ -16,6 +16,8 @@ NIBBLE_OF_OUTPUT = 0, 4, 1, 5, 2, 6, 3, 7
 
 @dataclass(frozen=True)
 class Awq(Layout):
+    is_always_linear = True
+
     group: int | None
 
     def key_of(self, key: str, tensor: StoredTensor) -> str | None:

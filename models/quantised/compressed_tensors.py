@@ -109,7 +109,7 @@ def read_scheme(settings: Settings) -> Scheme:
         for group in groups
         for target in group.get("targets") or [None]
     }
-    # As in the library, a name wins over a pattern, and that over a class. Each stands for one module, not its children.
+    # As in the library, a name wins over a pattern, and that over a class. A name leaves out a module's children.
     named = sorted(filter(None, targets.keys() - {EVERY_LINEAR}), key=lambda target: ("re:" in target, target))
     found = [*rules(settings.get("ignore"), None, takes_children=False)]
     found += [rule for name in named for rule in rules([name], targets[name], takes_children=False)]

@@ -31,6 +31,8 @@ ONE_IN_EACH_NIBBLE = 0x11111111
 
 @dataclass(frozen=True)
 class Gptq(Layout):
+    is_always_linear = True
+
     group: int | None
     is_symmetric: bool
     # Version 1 stores each zero point less 1, so a 0 wraps to 15. GPTQModel subtracts from whole words, where that

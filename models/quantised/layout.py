@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -21,6 +22,8 @@ Members = Mapping[str, StoredTensor]  # the tensors of one matrix, by what they 
 
 class Layout(ABC):
     """How a matrix lies in a checkpoint. A subclass is a frozen dataclass of what only the config can tell."""
+
+    is_always_linear: ClassVar[bool] = False  # whether it gives [outputs, inputs] even for a Conv1D, as in GPT-2
 
     @abstractmethod
     def key_of(self, key: str, tensor: StoredTensor) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.pytorch_utils import Conv1D
 
 from soar.models.quantised.fp8 import Fp8Layout
 from soar.models.quantised.layout import CODES, Layout, QuantisedTensor
@@ -38,8 +39,8 @@ def group_tensors(tensors: Mapping[str, StoredTensor], scheme: Scheme) -> dict[s
             grouped.pop(name, None)
         if key in grouped:
             raise SoarError(f"The checkpoint holds {key} twice, once as {stored_key}. Remove one.")
-        place = vars(codes) | {"shape": layout.shape(members)}
-        grouped[key] = QuantisedTensor(**place, key=key, layout=layout, members=members)
+        place = codes.path, codes.dtype, layout.shape(members), codes.offset, codes.nbytes
+        grouped[key] = QuantisedTensor(*place, key, layout, members)
     return grouped
 
 
@@ -59,7 +60,7 @@ def stated_layouts(lm: PreTrainedModel, scheme: Scheme) -> dict[str, Layout]:
     layouts = {}
     for path, module in lm.named_modules():
         for name, parameter in module.named_parameters(path, recurse=False):
-            is_matrix = parameter.ndim == (2 if isinstance(module, torch.nn.Linear) else 3)
+            is_matrix = parameter.ndim == (2 if isinstance(module, torch.nn.Linear | Conv1D) else 3)
             if not is_matrix or isinstance(module, torch.nn.Conv1d) or name in lm.all_tied_weights_keys:
                 continue
             saved = name  # a config may have the checkpoint's names, under which each expert is a module

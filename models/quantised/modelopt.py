@@ -50,6 +50,7 @@ def read_scheme(settings: Settings) -> Scheme:
     settings = {**settings.get("quantization", {}), **settings}
     left_out = [*rules(settings.get("ignore") or settings.get("exclude_modules"), None)]
     if str(settings["quant_algo"]).upper() != "MIXED_PRECISION":
+        # Early releases never quantised the head, and listed nothing. Later ones list it if they leave it out.
         return Scheme(left_out, _layout(settings), default_takes_head=bool(left_out))
     layers = settings["quantized_layers"].items()
     return Scheme([*left_out, *(rule for name, own in layers for rule in rules([name], _layout(own)))])

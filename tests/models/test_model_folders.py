@@ -439,6 +439,13 @@ def test_refusal_comes_before_the_download(hub, sharded, changes, message):
     assert [file.name for file in hub.iterdir()] == ["config.json"]
 
 
+def test_a_scheme_beside_the_config_is_refused_before_the_download(hub, sharded):
+    (sharded / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(SoarError, match="W4A8_AWQ"):
+        open_model("org/name")
+    assert {file.name for file in hub.iterdir()} == {"config.json", "hf_quant_config.json"}
+
+
 @pytest.mark.parametrize("has_config", [True, False])
 def test_an_adapter_on_the_hub_is_refused_with_its_base(hub, sharded, has_config):
     (sharded / "adapter_config.json").write_text(ADAPTER)
