@@ -9,6 +9,7 @@ from soar.models.lazy import AnyTensor, joined_rows, lazy, whole
 from soar.runtime.graph import Node, in_order, reference
 
 BLOCK_VALUES = 8 << 20
+PACKED_TOGETHER = 1 << 20  # packing makes many passes, which are twice as fast while the values stay in cache
 Checkpoint = Mapping[str, AnyTensor]
 
 
@@ -21,7 +22,8 @@ def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
         yield from (reference.operation(recipe)(block.float()) for block in blocks(recipe.inputs[0], checkpoint))
         return
     if recipe.op == "pack":
-        yield from map(reference.operation(recipe), blocks(recipe.inputs[0], checkpoint))
+        for block in blocks(recipe.inputs[0], checkpoint):
+            yield from map(reference.operation(recipe), block.split(max(1, PACKED_TOGETHER // block.shape[1])))
         return
     if len(recipe.shape) == 1:
         steps = in_order([recipe])

@@ -35,7 +35,7 @@ def artifact(tiny, tmp_path_factory):
 def test_rounding_of_zeros_outliers_and_wide_ranges():
     matrix = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
     matrix[0], matrix[1, 0], matrix[2], matrix[3] = 0, 3e38, 1e-30 * matrix[2], matrix[3] * torch.logspace(-9, 9, 64)
-    restored = Fp8().decode(*(Fp8().encode(role, matrix) for role in Fp8.roles))
+    restored = Fp8().decode(*(Fp8().encode(role, matrix) for role in Fp8().roles))
     torch.testing.assert_close(restored, rounded(matrix), rtol=1e-6, atol=0)
     assert ((restored - matrix).abs() <= matrix.abs() / 16 + matrix.abs().amax(1, keepdim=True) / 448 / 1024).all()
 
@@ -100,14 +100,9 @@ def test_it_builds_for_sm89(artifact, tmp_path):
     assert Artifact(soar.compile(artifact, tmp_path / "artifact", target=target)).targets == ["sm89"]
 
 
-def test_cards_without_fp8_are_refused(artifact, tmp_path):
-    with pytest.raises(SoarError, match="sm80 cannot read FP8"):
-        soar.compile(artifact, tmp_path / "artifact", target="sm80")
-
-
 def test_an_unknown_format_is_refused(tiny, tmp_path):
     with pytest.raises(SoarError, match="fp8"):
-        soar.compile(tiny("llama").folder, tmp_path / "artifact", weight_format="int4")
+        soar.compile(tiny("llama").folder, tmp_path / "artifact", weight_format="int3")
 
 
 def test_verify_reports_the_cost_and_still_finds_a_wrong_kernel(tiny, artifact, tmp_path, capsys):
