@@ -9,7 +9,7 @@ from soar.models.lazy import AnyTensor, joined_rows, lazy, whole
 from soar.runtime.graph import Node, in_order, reference
 
 BLOCK_VALUES = 8 << 20
-PACKED_TOGETHER = 1 << 20  # packing makes many passes, which are twice as fast while the values stay in cache
+PACKED_TOGETHER = 1 << 20  # packing makes many passes, which are quicker while the values stay in cache
 Checkpoint = Mapping[str, AnyTensor]
 
 
