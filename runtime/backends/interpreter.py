@@ -25,7 +25,6 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 from soar.formats import exact12_codec
 from soar.formats.fp4 import Mxfp4
-from soar.formats.int4 import Int4
 from soar.runtime.artifact.plan import Kernel
 from soar.runtime.backends.device import Action, Buffer, Loop, Matrix, run_all
 from soar.runtime.errors import SoarError
@@ -47,13 +46,11 @@ TWINS = SimpleNamespace(
     round_to_bfloat16=lambda x: x.to(tl.bfloat16).to(tl.float32),
     unpack=lambda *operands: _unpack(*operands),
     int4_quarters=lambda words, offset, dtype: [
-        (codes | offset).to(dtype, bitcast=True) for codes in Int4().to_quarters(words)
+        (byte & mask | offset).to(dtype, bitcast=True) for byte in (words, words >> 8) for mask in (0x0F, 0xF0)
     ],
-    e2m1_quarters=lambda words: [
-        ((codes & 8) << 12 | (codes & 7) << 6).to(tl.bfloat16, bitcast=True) for codes in Mxfp4().to_quarters(words)
-    ],
-    multiply_pairs=lambda a, b: (a.to(tl.float32) * tl.cast(b, tl.float32)).to(a.dtype),
-    subtract_pairs=lambda a, b: (a.to(tl.float32) - tl.cast(b, tl.float32)).to(a.dtype),
+    e2m1_quarters=lambda words: [_place_e2m1(codes) for codes in Mxfp4().to_quarters(words)],
+    multiply_pairs=lambda a, b: _multiply_add(a, b, -0.0),
+    multiply_add_pairs=lambda *operands: _multiply_add(*operands),
     e4m3_to_float16=lambda codes: codes.to(tl.float8e4nv, bitcast=True).to(tl.float16),
     e4m3_to_bfloat16=lambda codes: codes.to(tl.float8e4nv, bitcast=True).to(tl.bfloat16),
     finished=lambda product: product,
@@ -215,6 +212,14 @@ def _around(original: Callable[..., Any], fix: Callable[..., Any]) -> Callable[.
 
 def _elementwise(function: np.ufunc, x: Any) -> Any:
     return tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
+
+
+def _place_e2m1(codes: Any) -> Any:
+    return ((codes & 8) << 12 | (codes & 7) << 6).to(tl.bfloat16, bitcast=True)
+
+
+def _multiply_add(a: Any, b: Any, c: Any) -> Any:
+    return (tl.cast(a, tl.float32) * tl.cast(b, tl.float32) + tl.cast(c, tl.float32)).to(a.dtype)
 
 
 def _unpack(*operands: Any) -> tuple[Any, ...]:

@@ -40,6 +40,7 @@ class Load:
     row_index: Pointer | None = None  # the row to read for each of the tile's
     padding: tuple[int, float] | None = None  # the innermost loop has only so many values, and then this one
     index_width: int = 1  # the rows that `row_index` names for each of the tile's. Columns run through them in turn.
+    is_own_expert: bool = False  # whether the row is that of the tile's expert. Columns then count within its pick.
 
 
 @dataclass(frozen=True)

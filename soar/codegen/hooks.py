@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from soar import ops
 from soar.codegen.expr import (
     CacheStore,
@@ -240,8 +242,22 @@ class Translator:
 
     def _lookup(self, node: Node, paired: bool, columns: Columns | None = None) -> Expr:
         table, index = map(ops.stored_as, node.inputs)
-        pointer, rows = self.pointer(table, "table"), self.pointer(index, index.attrs.get("name", "index"))
+        pointer = self.pointer(table, "table")
+        if (own := self._of_own_expert(node, columns)) is not None:
+            ids = self._pointers["ids"]
+            return Load("entry", pointer, self._columns(node, own), table.shape[1], paired, ids, is_own_expert=True)
+        rows = self.pointer(index, index.attrs.get("name", "index"))
         return Load("entry", pointer, self._columns(node, columns), table.shape[1], paired, rows, None, index.width)
+
+    def _of_own_expert(self, lookup: Node, columns: Columns | None) -> Columns | None:
+        """Returns the columns within a pick, if each pick of the matmul reads its own expert's row, as of biases."""
+        core = self.fused.core
+        if not (core and ops.is_indexed(core) and ops.picks_apart(core) > 1):
+            return None
+        if lookup.inputs[1] is not core.inputs[2] or lookup.width != core.width:
+            return None
+        within = ops.columns_of_one_pick(core, np.arange(lookup.width) if columns is None else columns.index)
+        return None if within is None else Columns(within)
 
     def _columns(self, source: Node, columns: Columns | None) -> Strided | Pointer:
         return _in_order(source.width) if columns is None else columns.strided or self.pointer(columns, "columns")

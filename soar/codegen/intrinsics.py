@@ -21,10 +21,9 @@ _SCALE = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, %s, $2, 
 _MULTIPLY_BFLOAT16 = tl.constexpr(_SCALE % "$1")
 _DECODE_WORD = tl.constexpr("{ .reg .b32 code; and.b32 code, $1, 0x87FF87FF; " + _SCALE % "code" + " }")
 _FOUR_WORDS, _FOUR_FLOATS = tl.constexpr([tl.int16] * 4), tl.constexpr([tl.bfloat16] * 4)
-_NIBBLES = tl.constexpr("""{ .reg .b32 moved; lop3.b32 $0, $4, 0x000F000F, $5, 0xEA;
-    shr.u32 moved, $4, 4; lop3.b32 $1, moved, 0x000F000F, $5, 0xEA;
-    shr.u32 moved, $4, 8; lop3.b32 $2, moved, 0x000F000F, $5, 0xEA;
-    shr.u32 moved, $4, 12; lop3.b32 $3, moved, 0x000F000F, $5, 0xEA; }""")
+_NIBBLES = tl.constexpr("""{ .reg .b32 high; shr.u32 high, $4, 8;
+    lop3.b32 $0, $4, 0x000F000F, $5, 0xEA; lop3.b32 $1, $4, 0x00F000F0, $5, 0xEA;
+    lop3.b32 $2, high, 0x000F000F, $5, 0xEA; lop3.b32 $3, high, 0x00F000F0, $5, 0xEA; }""")
 _E2M1 = tl.constexpr("""{ .reg .b32 moved, code; and.b32 $0, $4, 0x81C081C0;
     shl.b32 moved, $4, 3; and.b32 $1, moved, 0x81C081C0;
     shl.b32 moved, $4, 6; and.b32 $2, moved, 0x81C081C0;
@@ -36,7 +35,6 @@ _E4M3 = """{{ .reg .b32 wide; prmt.b32 wide, $2, 0, 0x9180; shl.b32 wide, wide, 
     prmt.b32 wide, $2, 0, 0xB3A2; shl.b32 wide, wide, {0}; and.b32 $1, wide, {1}; }}"""
 _E4M3_IN_FLOAT16 = tl.constexpr(_E4M3.format(7, "0xBF80BF80"))
 _E4M3_IN_BFLOAT16 = tl.constexpr(_E4M3.format(4, "0x87F087F0"))
-_SUBTRACT_BFLOAT16 = tl.constexpr("{ .reg .b32 minus; mov.b32 minus, 0xBF80BF80; fma.rn.bf16x2 $0, $2, minus, $1; }")
 # Given two casts, the compiler does the arithmetic around them in 16 bits, and may fuse the rounding away.
 _ROUND = "{ .reg .b16 narrow; cvt.rn.TYPE.f32 narrow, $1; cvt.f32.TYPE $0, narrow; }"
 _ROUND_TO_FLOAT16 = tl.constexpr(_ROUND.replace("TYPE", "f16"))
@@ -66,8 +64,8 @@ def unpack(first: tl.tensor, second: tl.tensor, third: tl.tensor, scale: tl.tens
 
 
 @triton.jit
-def int4_quarters(words: tl.tensor, offset: tl.constexpr, dtype: tl.constexpr) -> tuple:
-    """Returns each word's four nibbles, the lowest first, as the low bits of a float whose others are `offset`."""
+def int4_quarters(words: tl.tensor, offset: tl.constexpr, dtype: tl.constexpr) -> list:
+    """Returns each word's four nibbles, the lowest first, each in its place in the low byte of a float `offset`."""
     operands = [words, tl.cast(offset, tl.int16)]
     quarters = tl.inline_asm_elementwise(_NIBBLES, "=r,=r,=r,=r,r,r", operands, _FOUR_WORDS, True, 2)
     return [each.to(dtype, bitcast=True) for each in quarters]
@@ -87,9 +85,9 @@ def multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def subtract_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    code: tl.constexpr = _SUBTRACT_BFLOAT16 if a.dtype == tl.bfloat16 else "sub.rn.f16x2 $0, $1, $2;"
-    return tl.inline_asm_elementwise(code, "=r,r,r", [a, tl.cast(b, a.dtype)], a.dtype, True, 2)
+def multiply_add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    code: tl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;" if a.dtype == tl.bfloat16 else "fma.rn.f16x2 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, tl.cast(b, a.dtype), tl.cast(c, a.dtype)], a.dtype, True, 2)
 
 
 @triton.jit

@@ -162,6 +162,8 @@ class Printer:
 
     def _load(self, load: Load) -> str:
         (rows, live), (lane, inside) = self._rows(load.paired), self._lane(load.paired)
+        if load.is_own_expert:
+            rows, live, lane = "expert", None, f"own_{lane}"
         if isinstance(load.columns, Pointer):
             column = self._bind("source_col", f"tl.load({load.columns} + {lane}{mask_arguments(inside, other=0)})")
         else:
@@ -176,7 +178,7 @@ class Printer:
             at = f"{load.row_index} + {rows} * {load.index_width} + {column} // {load.stride}"
             row = self._bind(load.row_index.role, f"tl.load({at}{mask_arguments(live, *masks, other=0)})")
             column = f"{column} % {load.stride}"
-        elif load.row_index:
+        elif load.row_index and not load.is_own_expert:
             row = self._row_values(load.row_index, load.row_index.role, load.paired)
         terms = [str(load.pointer), column]
         if load.stride is not None:

@@ -42,6 +42,7 @@ class WeightFormat:
     bits: ClassVar[int | None] = None  # of one weight; None for those of the dtype
     loaded_dtype: ClassVar[str | None] = None  # as which kernels load the first part, if not as its own
     planes: ClassVar[int] = 1  # the runs of words, side by side in a row, over which each weight's bits are spread
+    word_columns: ClassVar[int] = 1  # the columns that have bits in one word of a plane
     column_group: ClassVar[int] = 1  # the columns that are stored together, and so are loaded together
     has_exceptions: ClassVar[bool] = False  # whether its parts `starts`, `columns` and `values` list outliers
     is_column_major: ClassVar[bool] = False  # whether the matrix is stored transposed
@@ -70,6 +71,11 @@ class WeightFormat:
     def scale_block(self) -> int | None:
         """The columns that share a scale, if a row has several scales."""
         return None
+
+    @property
+    def least_fast_step(self) -> int:
+        """The fewest columns whose scales a tiled kernel can copy ahead, as it does the weights."""
+        return 1
 
     @property
     def label(self) -> str:

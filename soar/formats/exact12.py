@@ -23,6 +23,7 @@ class Exact12(QuantisedFormat):
     roles = ("weight", "weight_scale", "starts", "columns", "values")
     bits = 12
     planes = 3
+    word_columns = 4
     column_group = 64
     has_exceptions = True
     is_lossless = True

@@ -26,8 +26,6 @@ E4M3_MAX, E4M3_ONE = 448.0, 0x38  # the second is a byte
 class Fp4(NibbleFormat):
     code_macros = "fp4.j2"
     group: ClassVar[int]
-    scale_mantissa_bits: ClassVar[int]
-    scale_bias: ClassVar[int]  # of its exponent
     largest_scale: ClassVar[int]  # as a byte. Kernels would misread a larger one.
 
     def to_words(self, quarters: "list[Tensor]") -> "Tensor":
@@ -61,7 +59,6 @@ class Mxfp4(Fp4):
     name = "mxfp4"
     summary = "4-bit floats with a power of two for each 32, lossy"
     group = 32
-    scale_mantissa_bits, scale_bias = 0, E8M0_BIAS
     largest_scale = E8M0_BIAS + 33
 
     @property
@@ -89,7 +86,6 @@ class Nvfp4(Fp4):
     name = "nvfp4"
     summary = "4-bit floats with an FP8 scale for each 16, lossy"
     group = 16
-    scale_mantissa_bits, scale_bias = 3, 7
     largest_scale = 0x7E
 
     @property
@@ -99,6 +95,13 @@ class Nvfp4(Fp4):
             "weight_scale": PlainPart("uint8", self.group),
             "weight_factor": PlainPart("float32", None),
         }
+
+    @property
+    def stored_dtypes(self) -> dict[str, str]:
+        return super().stored_dtypes | {"weight_scale": "int16"}
+
+    def pack(self, role: str, rows: "Tensor") -> "Tensor":
+        return super().pack(role, rows[:, ::2].short() | rows[:, 1::2].short() << 8 if role == "weight_scale" else rows)
 
     def round(self, rows: "Tensor") -> "dict[str, Tensor]":
         import torch
@@ -113,7 +116,7 @@ class Nvfp4(Fp4):
         import torch
 
         scales, factors = numbers
-        return self.scaled(codes, scales.byte().view(torch.float8_e4m3fn).float()) * factors
+        return self.scaled(codes, scales.short().contiguous().view(torch.float8_e4m3fn).float()) * factors
 
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
-        return [ANY_WORD, Fill(E4M3_ONE, 3), Fill(deviation / CODE_DEVIATION)]
+        return [ANY_WORD, Fill(E4M3_ONE << 8 | E4M3_ONE, 3), Fill(deviation / CODE_DEVIATION)]

@@ -21,6 +21,7 @@ ANY_WORD = Fill(0, 2**15 - 1)
 @dataclass(frozen=True)
 class NibbleFormat(QuantisedFormat):
     bits = 4
+    word_columns = 4
     column_group = 32
     macros = "nibbles.j2"
     code_macros: ClassVar[str]  # the file that says what its codes and scales mean
@@ -31,7 +32,7 @@ class NibbleFormat(QuantisedFormat):
 
     @abstractmethod
     def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
-        """Returns the matrix in float32, from its plain parts."""
+        """Returns the matrix in float32, from its codes and the other parts without their padding."""
 
     @abstractmethod
     def to_words(self, quarters: "list[Tensor]") -> "Tensor":
@@ -41,20 +42,31 @@ class NibbleFormat(QuantisedFormat):
     def to_quarters(self, words: "Tensor") -> "list[Tensor]":
         """Undoes `to_words`."""
 
+    @property
+    def stored_span(self) -> int:
+        """The columns that share an entry of the stored scales. Those of smaller groups lie side by side in one."""
+        return max(self.plain_parts["weight_scale"].span or 0, self.column_group)
+
+    @property
+    def stored_dtypes(self) -> dict[str, str]:
+        return {role: part.dtype for role, part in self.plain_parts.items()} | {"weight": "int16"}
+
+    @property
+    def least_fast_step(self) -> int:
+        return self.stored_span * (4 if self.stored_dtypes["weight_scale"] == "uint8" else 2)  # a copy takes 4 bytes
+
     def stored_width(self, role: str, columns: int) -> int:
         """Returns the entries in a row of one part, of a matrix with so many columns."""
         if role == "weight":
-            return columns // 4
-        span = self.plain_parts[role].span
-        return -(-columns // (span * GROUPS_TOGETHER)) * GROUPS_TOGETHER if span else 1
+            return columns // self.word_columns
+        groups = columns // self.stored_span
+        return groups + -groups % GROUPS_TOGETHER if self.plain_parts[role].span else 1
 
     def parts(self, shape: Shape, blocks: "Iterable[Tensor] | None") -> list[Part] | str:
         rows, columns = shape
-        least = max(self.column_group, *(part.span or 1 for part in self.plain_parts.values()))
-        if columns % least:
-            return f"its {columns} columns are no multiple of {least}"
-        dtypes = {role: part.dtype for role, part in self.plain_parts.items()} | {"weight": "int16"}
-        return [Part(dtypes[role], (rows, self.stored_width(role, columns))) for role in self.roles]
+        if columns % self.stored_span:
+            return f"its {columns} columns are no multiple of {self.stored_span}"
+        return [Part(dtype, (rows, self.stored_width(role, columns))) for role, dtype in self.stored_dtypes.items()]
 
     def encode(self, role: str, rows: "Tensor") -> "Tensor":
         return self.pack(role, self.round(rows)[role])
@@ -63,7 +75,8 @@ class NibbleFormat(QuantisedFormat):
         import torch
 
         if role == "weight":
-            return self.to_words(list(rows.short().unflatten(1, (-1, 4, 8)).unbind(2))).flatten(1)
+            eights = rows.byte().contiguous().view(torch.int64)  # moving 8 codes at a time is twice as fast
+            return self.to_words([eights[:, quarter::4].contiguous().view(torch.uint8).short() for quarter in range(4)])
         has_groups = self.plain_parts[role].span is not None
         return torch.nn.functional.pad(rows, (0, -rows.shape[1] % GROUPS_TOGETHER)) if has_groups else rows
 
@@ -72,8 +85,7 @@ class NibbleFormat(QuantisedFormat):
 
         words, *numbers = parts
         codes = torch.stack(self.to_quarters(words.short().unflatten(1, (-1, 8))), 2).flatten(1)
-        counts = (codes.shape[1] // (self.plain_parts[role].span or codes.shape[1]) for role in self.roles[1:])
-        return self.values(codes, *(padded[:, :count] for padded, count in zip(numbers, counts, strict=True)))
+        return self.values(codes, *(padded[:, : codes.shape[1] // self.stored_span] for padded in numbers))
 
 
 def in_groups(rows: "Tensor", group: int) -> "Tensor":

@@ -64,7 +64,9 @@ def worst_errors(case, width, columns, target, buckets, is_normed=True):
     dense = ops.weight("matrix", (width, columns), dtype)
     product = ops.linear(replace(gained(norm(x)), dtype=dtype) if is_normed else x, dense)
     graph = pipeline.optimise(Graph({"y": product}))
-    parts = [ops.weight(name, tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in stored.items()]
+    parts = [
+        ops.weight(name, tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in stored.items()
+    ]
     graph.outputs["y"].inputs[1] = ops.dequantise(parts, weight_format, dense.shape, dtype)
     gain = (1 + 0.3 * torch.randn(columns)).to(getattr(torch, dtype)).float()
     stored |= {"gain": gain.to(getattr(torch, graph.recipes["gain"].dtype))} if is_normed else {}
@@ -74,5 +76,7 @@ def worst_errors(case, width, columns, target, buckets, is_normed=True):
             given = torch.randn(rows, columns).to(getattr(torch, dtype)).float()
             normed = torch.nn.functional.rms_norm(given, [columns], gain, 1e-3) if is_normed else given
             wrong = (kernels(x=given)["y"].float() - normed @ matrix.T) / matrix.norm(dim=1)
-            errors[rows] = float(max(wrong.square().mean(axis).max() for axis in ((0, 1) if rows > 15 else (1,))).sqrt())
+            errors[rows] = float(
+                max(wrong.square().mean(axis).max() for axis in ((0, 1) if rows > 15 else (1,))).sqrt()
+            )
     return errors

@@ -10,6 +10,4 @@ def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[Indexe
     """Returns the one problem. Its weights are never dequantised first, since a step may read few of them."""
     hooks, _ = fused.translation
     assert hooks.indexing
-    has_biases = any(node.op == "lookup" for node in fused.nodes)
-    stored = matmul.as_stored(fused, rows, target)
-    return [IndexedProblem(**vars(stored), indexing=hooks.indexing, has_biases=has_biases)]
+    return [IndexedProblem(**vars(matmul.as_stored(fused, rows, target)), indexing=hooks.indexing)]

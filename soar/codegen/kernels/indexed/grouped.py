@@ -24,10 +24,13 @@ from soar.targets import Target
 MOST_SCANNED = 4096  # ids times a tile's rows. A program compares each with each, and more would spill its registers.
 SORT_BLOCK, SORT_WARPS = 8192, 16
 LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
-NIBBLE_SHAPES = (  # n, k, warps and stages, for up to 32 rows and for more
-    ((64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3), (128, 128, 4, 5), (128, 256, 4, 3), (128, 256, 8, 3), (256, 128, 8, 3), (256, 128, 4, 3)),
-    ((64, 128, 4, 3), (64, 64, 4, 4), (128, 128, 4, 3), (128, 64, 4, 4), (128, 128, 8, 3), (128, 64, 8, 4), (256, 64, 8, 4), (256, 128, 8, 3)),
-)
+NIBBLE_SHAPES = (
+    (128, 128, 4, 3),
+    (128, 128, 4, 4),
+    (128, 256, 4, 3),
+    (64, 256, 4, 3),
+    (256, 128, 8, 3),
+)  # n, k, warps, stages
 SHORT_RINGS = (64, 2), (64, 3), (128, 2)  # n and stages
 
 
@@ -52,13 +55,17 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             return fit(GroupedTiles(64, n, k, sorts_first=problem.rows > 64), problem, target)
         if problem.dtype == "float32":
             tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
+        elif m <= 64 and problem.has_nibbles:  # each warp takes 32 rows of the weights, which share its work on x
+            depth = max(problem.weight_format.least_fast_step, 128)
+            warps, stages = 4 if m * depth <= 8192 else 8, 4 if m * depth <= 4096 else 3
+            tiles = GroupedTiles(m, 128, depth, warps, stages, flipped=True, tma=True)
         elif m <= 32 and problem.weight_format.scale_block:  # each step waits for its product, so it needs a wide one
             tiles = GroupedTiles(m, 256 if problem.k <= 512 else 128, 128, stages=3, flipped=True, tma=True)
         elif m <= 32:
             tiles = GroupedTiles(m, 64, 128, stages=4, flipped=True, tma=True)
         elif m == 64:
             tiles = GroupedTiles(m, 128, 128, stages=3, flipped=True, tma=True)
-        elif target.wgmma and not (problem.weight_format.is_quantised or problem.has_biases):  # those would spill
+        elif target.wgmma and not problem.weight_format.is_quantised:  # those would spill
             tiles = GroupedTiles(m, 256, 64, warps=8, stages=4, tma=True)
         else:
             tiles = GroupedTiles(m, 128, 64, warps=8, stages=3, tma=True)
@@ -70,10 +77,11 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         if problem.dtype == "float32":
             return
         shapes = []
-        if problem.has_nibbles:
-            heights = (each for each in (m // 2, m, 2 * m if m == 128 else 0) if each >= 16)
-            shapes = [GroupedTiles(each, *shape) for each in heights for shape in NIBBLE_SHAPES[each > 32]]
-            shapes = [each for each in shapes if each.m * each.n <= 4096 * each.warps]
+        if m <= 64 and problem.has_nibbles:
+            heights = (
+                each for each in (m // 2, m, 2 * m) if 16 <= each <= min(64, power_of_two(max(problem.rows, 16)))
+            )
+            shapes += [GroupedTiles(each, *shape, tma=True) for each in heights for shape in NIBBLE_SHAPES]
         elif m <= 64:
             for (n, k, stages), tma in product(
                 ((64, 128, 4), (64, 256, 3), (128, 128, 3), (128, 64, 4)), (False, True)
@@ -84,7 +92,7 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             if problem.k <= 1024:  # so shallow a tile is soon done, unless it is wide
                 shapes += [GroupedTiles(m, 256, 128, warps, 3, flipped=True, tma=True) for warps in (4, 8)]
             shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]
-        if m >= 64 and not problem.has_nibbles:
+        if m >= 64:
             for (height, n, warps, stages), flipped in product(LARGE_TILES, (False, True)):
                 shapes.append(GroupedTiles(height, n, 64, warps, stages, flipped=flipped, tma=True))
         for tiles, sorts_first in product(shapes, (False, True) if problem.assignments >= 256 else (False,)):
@@ -100,7 +108,7 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         hooks, arguments, count = product
         arguments = [*arguments, count]
         if tiles.tma:
-            arguments[1] = Descriptor.of(arguments[1], problem.k)
+            arguments[1] = Descriptor.of(arguments[1], problem.k // problem.weight_format.word_columns)
         experts, scanned = problem.indexing.experts, 0
         if problem.indexing.ids == "constant":
             row_tiles = problem.indexing.picks * ceil_div(problem.rows, tiles.m)
@@ -118,7 +126,10 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
 def _height(problem: IndexedProblem) -> int:
     """Returns the rows of a tile that holds all of most experts' rows, so that their weights are read once."""
     usual = ceil_div(problem.assignments, problem.indexing.experts)
-    return max(16, min(power_of_two(min(3 * usual // 2, problem.rows)), 128))
+    most = 3 * usual // 2
+    if problem.has_nibbles and usual <= 32:  # decoding a few experts twice costs less than a taller tile
+        most = min(most, 32)
+    return max(16, min(power_of_two(min(most, problem.rows)), 128))
 
 
 def fit(tiles: GroupedTiles, problem: IndexedProblem, target: Target) -> GroupedTiles:
@@ -128,7 +139,7 @@ def fit(tiles: GroupedTiles, problem: IndexedProblem, target: Target) -> Grouped
         tiles,
         n=min(tiles.n, power_of_two(problem.n)),
         flipped=tiles.flipped or weights.is_quantised,
-        tma=tiles.tma and not weights.is_packed,
+        tma=tiles.tma and weights.planes == 1,
         sorts_first=(tiles.sorts_first or problem.assignments * tiles.m > MOST_SCANNED)
         and problem.indexing.ids != "constant",
     )
@@ -159,7 +170,8 @@ def _source(hooks: Hooks, tiles: GroupedTiles, scanned: int, pdl: bool) -> Sourc
     renamed |= {"weight_ptr": "weight_desc"} if tiles.tma else {}
     parameters = {renamed.get(name, name): kind for name, kind in pointer_parameters(hooks.pointers).items()}
     if tiles.tma:
-        parameters["weight_desc"] = descriptor_type(hooks.pointers[1].dtype, tiles.n, tiles.k)
+        words = tiles.k // hooks.weight_format.word_columns
+        parameters["weight_desc"] = descriptor_type(hooks.pointers[1].dtype, tiles.n, words)
     signature = Signature(name_of("grouped_matmul", hooks), parameters | {"count_ptr": "*i32"}, pdl)
     values = template_values(hooks, tiles.n, tiles.k, Scope(("BLOCK_M", "BLOCK_N"), "live"))
     values |= {"tiles": tiles, "many_row_tiles": False, "streams_weights": bool(scanned), "scanned": scanned}

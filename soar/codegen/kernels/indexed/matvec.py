@@ -36,6 +36,8 @@ class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
         tiles = PickTiles(**vars(Matvec().default(problem, target)))
         if target.is_interpreted:
             return replace(tiles, n=min(tiles.n, 64))
+        if problem.has_nibbles:
+            return tiles
         k = power_of_two(problem.k)
         if _sums_picks(problem):  # a step takes two loads a thread, unless that would unroll over eight steps
             return fit(PickTiles(1, min(max(2048 // power_of_two(problem.indexing.picks), k // 8), k)), problem)

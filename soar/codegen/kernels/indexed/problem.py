@@ -14,7 +14,10 @@ class IndexedProblem(MatmulProblem):
     op: ClassVar[str] = "indexed_linear"
 
     indexing: Indexing = field(kw_only=True)
-    has_biases: bool = False  # whether its epilogue looks them up, which takes an id and an address for each value
+
+    @property
+    def outputs(self) -> int:
+        return self.n * self.indexing.picks
 
     @property
     def assignments(self) -> int:
@@ -25,4 +28,4 @@ class IndexedProblem(MatmulProblem):
     def key(self) -> str:
         indexing = self.indexing
         matrices = f"{indexing.picks} of {indexing.experts} {'heads' if indexing.ids == 'constant' else 'experts'}"
-        return f"{matrices}{' summed' * indexing.is_summed}{' biased' * self.has_biases} {super().key}"
+        return f"{matrices}{' summed' * indexing.is_summed} {super().key}"

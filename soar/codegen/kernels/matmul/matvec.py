@@ -47,10 +47,8 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
         k = problem.k
         if target.is_interpreted:
             return fit(MatvecTiles(min(power_of_two(problem.n), 1024), min(power_of_two(k), 1024)), problem)
-        if problem.has_nibbles:  # the work on x would be much of the whole, unless many rows share it
-            warps = min(power_of_two(ceil_div(k, 4 * PACKED_WARP_COLUMNS)) * (1 if problem.n > 8192 else 2), 8)
-            warps = min(warps, power_of_two(ceil_div(k, PACKED_WARP_COLUMNS)))
-            return fit(MatvecTiles(8, PACKED_WARP_COLUMNS * warps, warps), problem)
+        if problem.has_nibbles:
+            return fit(_for_nibbles(problem, target), problem)
         if problem.weight_format.is_packed:
             warps = min(power_of_two(ceil_div(k, PACKED_WARP_COLUMNS)), 4)
             return fit(MatvecTiles(4, PACKED_WARP_COLUMNS * warps, warps), problem)
@@ -62,9 +60,10 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
 
     def candidates(self, problem: MatmulProblem, target: Target) -> Iterator[MatvecTiles]:
         if problem.weight_format.is_packed:
-            for n, warps in product((4, 8, 16) if problem.has_nibbles else (2, 4, 8), (1, 2, 4, 8)):
+            for n, warps in product((4, 8) if problem.has_nibbles else (2, 4, 8), (1, 2, 4, 8)):
                 if problem.k <= 8192 * warps and 512 * warps < max(problem.k, 1024):
-                    yield fit(MatvecTiles(n, PACKED_WARP_COLUMNS * warps, warps), problem)
+                    for norm_first in False, problem.has_nibbles:
+                        yield fit(MatvecTiles(n, PACKED_WARP_COLUMNS * warps, warps, norm_first), problem)
             return
         for n, (k, warps) in product((2, 4, 8), DEPTHS_AND_WARPS):
             if k <= max(power_of_two(problem.k), 512) and n * k <= 64 * 32 * warps and problem.k <= 16 * k:
@@ -77,6 +76,18 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: MatvecTiles, target: Target) -> list[Call]:
         programs = sympy.Integer(ceil_div(problem.n, tiles.n))
         return [Call(_source(product.hooks, tiles, target.pdl), programs, tuple(product.arguments))]
+
+
+def _for_nibbles(problem: MatmulProblem, target: Target) -> MatvecTiles:
+    """Returns the widest step that pads little or is needed to fill the GPU. Its 8 rows share the work on x."""
+
+    def suits(warps: int) -> bool:
+        padding = -problem.k % (PACKED_WARP_COLUMNS * warps)
+        is_needed = problem.outputs // 8 * (warps // 2) < 8 * target.sms
+        return 7 * padding <= problem.k or (is_needed and 2 * padding < problem.k)
+
+    warps = next(filter(suits, (8, 4, 2)), 1)
+    return MatvecTiles(8, PACKED_WARP_COLUMNS * warps, warps)
 
 
 def fit(tiles: T, problem: MatmulProblem) -> T:

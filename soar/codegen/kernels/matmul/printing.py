@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from soar.codegen.expr import Section
+from soar.codegen.expr import Load, Section, walk
 from soar.codegen.hooks import Hooks
 from soar.codegen.kernels.describe import PrintedSection, between, formulas, uses_pairs
 from soar.codegen.printer import Printer, Scope, print_stores, strides
@@ -51,6 +51,8 @@ def _section(section: Section, hooks: Hooks, block_n: int, scope: Scope) -> Prin
     first = "first_out" if hooks.indexing else "first_col"
     width, first = (block_n // 2, "half_col") if scope.accumulator == "half" else (block_n, first)
     origin = f"{first} - {start}" if start else first
+    values = walk(*(store.value for store in section.stores))
+    reads_own_expert = any(isinstance(each, Load) and each.is_own_expert for each in values)
     lines, masks = [], {}
     for lane, mask, step, is_used in (
         ("col", "inside", 1, section.columns.step == 1),
@@ -65,7 +67,7 @@ def _section(section: Section, hooks: Hooks, block_n: int, scope: Scope) -> Prin
         if is_used and tests:
             lines.append(f"{mask} = {tests}")
         if is_used and by_pick:
-            lines.append(f"{lane} += pick * {n // step}")
+            lines += [f"own_{lane} = {lane}"] * reads_own_expert + [f"{lane} += pick * {n // step}"]
     scope = replace(scope, inside=masks["inside"], pair_inside=masks["pair_inside"])
     guard = between(first, start // width * width, stop, ceil_div(n, block_n) * block_n - width + 1)
     return PrintedSection(guard, lines + print_stores(section, scope))

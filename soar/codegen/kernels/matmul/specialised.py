@@ -129,7 +129,7 @@ def _source(hooks: Hooks, tiles: RingTiles, pdl: bool) -> Source:
     weights, stored = hooks.weight_format, hooks.pointers[1].dtype
     assert weights.bits
     weight_bytes = tiles.n * tiles.k * weights.bits // 8
-    words = weight_bytes // (tiles.n * weights.planes * ITEM_BYTES[stored])  # of one plane, in a step
+    words = tiles.k // weights.word_columns  # of one plane, in a step
     descriptors = {"x_desc": _block(hooks.dtype, tiles.m, tiles.k), "weight_desc": _block(stored, tiles.n, words)}
     if weights.has_exceptions:
         descriptors["gathered_desc"] = descriptors["x_desc"]

@@ -45,7 +45,7 @@ MANY_ROW_TILES = (
     BlockTiles(64, 64, 128, stages=6, tma=True),
     BlockTiles(64, 32, 128, stages=6, tma=True),
 )
-NIBBLE_SHAPES = (64, 256, 4, 3), (64, 256, 4, 5), (128, 256, 8, 3), (128, 256, 8, 5), (128, 256, 4, 3), (32, 256, 2, 4)
+NIBBLE_SHAPES = (64, 256, 4, 3), (64, 512, 4, 3), (128, 256, 4, 3)  # n, k, warps and stages
 NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5, split=2)
 
 
@@ -56,6 +56,10 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
     if rows > 64 and problem.dtype != "float32" and not weights.is_quantised:
         return fit(_fewest_loads(problem, target), problem, target)
     m = min(power_of_two(max(rows, 16)), 64)
+    if problem.has_nibbles and rows <= 32 and problem.dtype != "float32":
+        tiles = BlockTiles(m, 64, 256, stages=3, flipped=True, tma=True)
+        split = min(3 * target.sms // tiles.count(problem), problem.k // 1024, 4)
+        return fit(replace(tiles, split=max(split, 1)), problem, target)
     if problem.dtype == "float32":
         tiles = BlockTiles(m, 64, 32, stages=3)
     elif rows > 64:

@@ -71,12 +71,15 @@ def _descriptors(hooks: Hooks, tiles: BlockTiles) -> tuple[dict[str, _Described]
         return {}, 0
     n, k = hooks.matrix
     descriptors = {"x_desc": _Described(0, k, (tiles.m - tiles.tail, tiles.k))}
-    if hooks.weight_format.is_packed:  # a step has few words of each plane, and exceptions gather from x
+    weights = hooks.weight_format
+    if weights.planes > 1:  # a step has few words of each plane, and exceptions gather from x
         return descriptors, 0
-    if hooks.weight_format.is_column_major:
+    if weights.is_column_major:
         descriptors["weight_desc"] = _Described(1, n, (tiles.k, tiles.n))
     else:
-        descriptors["weight_desc"] = _Described(1, k, (tiles.n, tiles.k))
+        descriptors["weight_desc"] = _Described(
+            1, k // weights.word_columns, (tiles.n, tiles.k // weights.word_columns)
+        )
     if tiles.tail:
         descriptors["tail_desc"] = _Described(0, k, (tiles.tail, tiles.k))
     return descriptors, 2
