@@ -20,6 +20,7 @@ from tests.support.folders import edit_json
 from tests.support.fp8 import COMPRESSED, publish, rounded, with_fp8_weights
 from tests.support.gate import GATE, failing
 from tests.support.planted import edit_kernel, texts_of
+from tests.support.small_graphs import assert_generates_like
 from tests.support.sweeps import AWKWARD, saved, sweep
 from tests.support.variants import FEW
 
@@ -95,9 +96,18 @@ def test_random_weights_are_the_same_on_each_backend(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_it_builds_for_sm89(artifact, tmp_path):
-    target = replace(TARGETS["sm89"], decode_buckets=(1,), mixed_buckets=(8192,))
-    assert Artifact(soar.compile(artifact, tmp_path / "artifact", target=target)).targets == ["sm89"]
+@pytest.mark.parametrize("name", ["sm80", "sm89"])
+def test_it_builds_for_older_cards(name, tiny, tmp_path):
+    target = replace(TARGETS[name], decode_buckets=(1, 16), mixed_buckets=(8192,))
+    options = {"target": target, "dtype": "bfloat16", "random_weights": True} | FP8
+    assert Artifact(soar.compile(tiny("llama").folder, tmp_path / "artifact", **options)).targets == [name]
+
+
+def test_a_card_that_cannot_convert_fp8_reads_it_as_bytes(tiny, tmp_path):
+    llama = tiny("llama")
+    artifact = soar.compile(llama.folder, tmp_path / "artifact", target=replace(TARGETS["cpu"], fp8=False), **FP8)
+    assert not any("fp8e4nv" in str(each.parameters) for each in Artifact(artifact).plan("cpu").kernels.values())
+    assert_generates_like(with_fp8_weights(llama.model), artifact, "interpreter")
 
 
 def test_an_unknown_format_is_refused(tiny, tmp_path):

@@ -4,11 +4,13 @@ import fcntl
 import gc
 import os
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from cuda.bindings import driver as cu
+from triton.backends.nvidia.compiler import get_ptxas
 
 from soar.codegen.build import cubins
 from soar.runtime.backends import choose_backend, cuda
@@ -75,9 +77,30 @@ def oracle_device():
 
 
 @pytest.fixture
+def card(request, tmp_path, monkeypatch):
+    """The target that the test names. An older card's PTX is assembled for the card at hand, which then runs it."""
+    here = TARGETS[choose_backend("cuda")[1]]
+    older = TARGETS[getattr(request, "param", None) or here.name]
+    if older.capability > here.capability:
+        pytest.skip(f"this card is older than {older.name}")
+    if older == here:
+        return here
+    ptxas = tmp_path / "ptxas"
+    gpu_name = f"--gpu-name=sm_{here.capability}"
+    ptxas.write_text(f'#!/bin/bash\nexec "{get_ptxas(older.capability).path}" "${{@/#--gpu-name=*/{gpu_name}}}"\n')
+    ptxas.chmod(0o755)
+    for name in "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH":
+        monkeypatch.setenv(name, str(ptxas))
+    monkeypatch.setenv(
+        "SOAR_CACHE", f"{os.environ['SOAR_CACHE']}/as-{here.name}"
+    )  # the keys are the older card's
+    return replace(older, name=here.name, shared_bytes=min(here.shared_bytes, older.shared_bytes))
+
+
+@pytest.fixture
 def reads_fp8():
     if not TARGETS[choose_backend("cuda")[1]].fp8:
-        pytest.skip("this card cannot read FP8")
+        pytest.skip("this card cannot read an FP8 cache")
 
 
 @pytest.fixture

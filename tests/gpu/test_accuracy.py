@@ -2,7 +2,6 @@
 
 import os
 from contextlib import closing
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,8 +11,6 @@ from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import soar
 from soar import LLM, SamplingParams
-from soar.runtime.backends import choose_backend
-from soar.targets import TARGETS
 from tests.support.families import greedy
 from tests.support.fp8 import publish, with_fp8_weights
 from tests.support.gate import GATE, Sweep, failing
@@ -36,7 +33,7 @@ def test_every_bucket_at_real_widths(name, tmp_path, oracle_device):
 
 
 @pytest.mark.gate
-def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, reads_fp8):
+def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device):
     model = publish(
         wide_model("qwen3", tmp_path / "plain", oracle_device, vocab_size=16_000), tmp_path / "model", (128, 128)
     )
@@ -45,7 +42,7 @@ def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, read
 
 @pytest.mark.gate
 @pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("qwen3", "bfloat16"), ("gpt2", "float16")])
-def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device, reads_fp8):
+def test_every_bucket_with_fp8_weights(name, dtype, tmp_path, oracle_device):
     """The oracle is transformers with the same rounded weights."""
     model = with_fp8_weights(wide_model(name, tmp_path / "model", oracle_device))
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype=dtype, weight_format="fp8")
@@ -125,14 +122,10 @@ def test_bits_do_not_depend_on_buffer_reuse_overlap_or_graphs(name, tmp_path, or
 
 
 @pytest.mark.gate
-@pytest.mark.parametrize("older", ["sm80", "sm86", "sm89"])
-def test_kernels_chosen_for_older_cards(older, tmp_path, oracle_device):
-    """Builds their source and tiles, without PDL or TMA and within their shared memory, for the card at hand."""
-    here = TARGETS[choose_backend("cuda")[1]]
-    limit = min(here.shared_bytes, TARGETS[older].shared_bytes)
-    target = replace(TARGETS[older], name=here.name, capability=here.capability, shared_bytes=limit)
+@pytest.mark.parametrize("card", ["sm80", "sm86", "sm89"], indirect=True)
+def test_kernels_chosen_for_older_cards(card, tmp_path, oracle_device):
     model = wide_model("qwen3", tmp_path / "model", oracle_device, vocab_size=16_000)
-    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", target=target)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", target=card)
     assert_passes(sweep(artifact).ratios(model))
 
 

@@ -37,7 +37,14 @@ def results_of_100_loads(artifact):
 @pytest.mark.gate
 @pytest.mark.parametrize(
     ("name", "weight_format"),
-    [("llama", "auto"), ("qwen3", "exact12"), ("gemma3", "fp8"), ("gpt2", "auto"), ("glm4_moe_lite", "auto")],
+    [
+        ("llama", "auto"),
+        ("qwen3", "exact12"),
+        ("gemma3", "fp8"),
+        ("qwen3", "int4"),
+        ("gpt2", "auto"),
+        ("glm4_moe_lite", "auto"),
+    ],
 )
 def test_one_set_of_logprobs_in_100_loads(name, weight_format, always, tmp_path, oracle_device):
     model = wide_model(name, tmp_path / "model", oracle_device, vocab_size=16_000)

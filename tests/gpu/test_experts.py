@@ -37,7 +37,7 @@ def target():
     ],
 )
 def test_every_bucket_with_the_routing_forced(
-    width, inner, experts, picks, dtype, weight_format, biased, target, oracle_device, reads_fp8
+    width, inner, experts, picks, dtype, weight_format, biased, target, oracle_device
 ):
     layer = ForcedLayer(width, inner, experts, picks, dtype, weight_format, biased, oracle_device)
     buckets = sorted({*target.decode_buckets, *target.mixed_buckets})
@@ -80,7 +80,7 @@ def test_every_bucket_at_real_widths(name, tmp_path, oracle_device):
 
 
 @pytest.mark.gate
-def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device, reads_fp8):
+def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device):
     model = publish(wide_model("qwen3_moe", tmp_path / "plain", oracle_device), tmp_path / "model", (128, 128))
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")
     assert_passes(sweep(artifact).routed_ratios(model))

@@ -60,7 +60,7 @@ def lose_the_recurrent_state(runner):
 
 @pytest.mark.gate
 @pytest.mark.parametrize("name", WIDE_HYBRIDS)
-def test_every_bucket_and_a_long_text_at_real_widths(name, tmp_path, oracle_device, reads_fp8):
+def test_every_bucket_and_a_long_text_at_real_widths(name, tmp_path, oracle_device):
     """The model with experts and gated delta is in FP8, as it is published."""
     model = wide_hybrid(name, tmp_path / "model", oracle_device)
     if name == "qwen3_5_moe":
@@ -77,7 +77,7 @@ def test_every_bucket_and_a_long_text_at_real_widths(name, tmp_path, oracle_devi
         assert failing(lost, GATE) == lost
 
 
-def test_bits_do_not_depend_on_buffer_reuse_or_on_what_runs_together(tmp_path, oracle_device, target, reads_fp8):
+def test_bits_do_not_depend_on_buffer_reuse_or_on_what_runs_together(tmp_path, oracle_device, target):
     """State is read before the wait, and a shared expert and the gates run beside other launches."""
     model = wide_hybrid("qwen3_5_moe", tmp_path / "plain", oracle_device)
     publish(model, tmp_path / "model", (128, 128), left_out=r"in_proj_[ab]\.")

@@ -18,7 +18,6 @@ def test_edge_values_give_the_numbers_of_torch(function, tmp_path):
     assert_has_the_logits_of(module, artifact, "cuda")
 
 
-@pytest.mark.usefixtures("reads_fp8")
 def test_the_same_functions_run_after_a_matmul_of_narrow_weights(tmp_path):
     """On sm90 that kernel is in Gluon, which has no interpreter."""
     module, (prompt,) = AfterAMatmul().bfloat16().requires_grad_(False), random_prompts([100])

@@ -17,6 +17,7 @@ CASES = {  # a format and the model's dtype
     "int4": (Int4(128, False, "bfloat16"), "bfloat16"),
     "int4 with zero points": (Int4(32, True, "float16"), "float16"),
     "int4 with other scales": (Int4(64, True, "float16"), "bfloat16"),
+    "int4 with wider scales": (Int4(32, False, "float32"), "float16"),
     "int4 in float32": (Int4(64, True, "float32"), "float32"),
     "mxfp4": (Mxfp4(), "bfloat16"),
     "mxfp4 in float16": (Mxfp4(), "float16"),

@@ -1,4 +1,4 @@
-"""The schedule for one row. It reads the weights at the memory's full speed, and needs no tensor cores."""
+"""The schedule for one row. It reads the weights at the memory's full speed, straight into registers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
