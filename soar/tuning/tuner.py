@@ -46,6 +46,7 @@ from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
 
 CONTESTS_AT_A_TIME = 64  # their kernels are built together, and the time is checked between such rounds
 TOLERANCE = 0.05  # a wrong kernel is off by about 1, and another order of rounding by about 0.005
+TIED_ROWS = 1 / 4  # the share that a near tie may send to another expert, which changes a row by a third
 CHECKED_BYTES = 1 << 17  # at each end of the result
 FINALISTS, FINAL_ROUNDS = 3, 6
 TIMED_SECONDS = 0.002  # a short program is repeated for about this long
@@ -119,10 +120,20 @@ def _buildable(some: list[Contest], target: Target) -> dict[tuple[Problem, Tiles
     return {key: bucket for key, bucket in entries.items() if all(call.source.key in usable for call in bucket.calls)}
 
 
+def agree(rows: np.ndarray, expected: np.ndarray, is_deterministic: bool, routes: bool) -> bool:
+    """Returns whether a candidate's rows are the present kernel's, but for rounding."""
+    errors = np.sort(np.linalg.norm(rows - expected, axis=1))
+    if is_deterministic or not np.isfinite(errors).all():
+        return not errors.any()
+    kept = len(errors) - int(routes * TIED_ROWS * len(errors))
+    return bool(np.linalg.norm(errors[:kept]) <= TOLERANCE * np.linalg.norm(expected))
+
+
 class _Judge:
     def __init__(self, runner: ModelRunner, device: CudaDevice, graph: Graph, deterministic: bool) -> None:
         self.runner, self.device, self._deterministic = runner, device, deterministic
         self._outputs = {name: node for node, name in lasting_values(graph).items()}
+        self._routes = any(node.op == "topk" for node in graph.nodes())
         # Layers may share memory. FP8 goes last, since it is finite when read in 16 bits, and not the other way round.
         for layer, spec in sorted(enumerate(runner.model.caches), key=lambda each: -ITEM_BYTES[each[1].dtype]):
             self._fill(cache_buffer(layer), spec.dtype, reach=1.7)
@@ -160,10 +171,9 @@ class _Judge:
         """Returns each entry's seconds in the step that last ran. A wrong result counts as infinitely slow."""
         results = {tiles: self._result(graph, present, step) for tiles, graph in graphs.items()}
         expected, seconds = next(iter(results.values())), {}
-        tolerance = 0 if self._deterministic else TOLERANCE
         repeats = max(2, int(TIMED_SECONDS / min(self.device.time(next(iter(graphs.values())), 2))))
         for tiles, graph in graphs.items():
-            if np.linalg.norm(results[tiles] - expected) <= tolerance * np.linalg.norm(expected):
+            if agree(results[tiles], expected, self._deterministic, self._routes):
                 seconds[tiles] = median(self.device.time(graph, repeats))
             else:
                 logger.warning("%s gives a wrong result for %s, and is passed over.", tiles, problem.key)
@@ -176,11 +186,13 @@ class _Judge:
         return seconds | {tiles: median(runs) for tiles, runs in finalists.items()}
 
     def _result(self, graph: Action, program: Program, step: StepShape) -> np.ndarray:
-        """Returns the first and the last values that a program computes."""
+        """Returns the first and the last rows that a program computes."""
         name = "logits" if program.stage == "head" else "hidden:0"
         dtype = self._outputs[name].dtype
-        nbytes = step.sequences * step.tokens * self._outputs[name].width * ITEM_BYTES[dtype]
-        size, address = min(nbytes, CHECKED_BYTES), self.runner.buffers[name].address
+        width, address = self._outputs[name].width, self.runner.buffers[name].address
+        row_bytes = width * ITEM_BYTES[dtype]
+        nbytes = step.sequences * step.tokens * row_bytes
+        size = min(nbytes, max(CHECKED_BYTES // row_bytes, 1) * row_bytes)
         ends = Buffer(address, size), Buffer(address + nbytes - size, size)
         for end in ends:
             self.device.upload(end.address, np.zeros(size, np.uint8))
@@ -188,4 +200,4 @@ class _Judge:
             self._clear_slots()
         graph()
         data = np.concatenate([self.device.download(end) for end in ends])
-        return torch.from_numpy(data).view(getattr(torch, dtype)).float().numpy()
+        return torch.from_numpy(data).view(getattr(torch, dtype)).float().view(-1, width).numpy()
