@@ -73,11 +73,6 @@ class WeightFormat:
         return None
 
     @property
-    def least_fast_step(self) -> int:
-        """The fewest columns whose scales a tiled kernel can copy ahead, as it does the weights."""
-        return 1
-
-    @property
     def label(self) -> str:
         """The name, with whatever else tells its kernels apart."""
         return self.name if self.scale_block is None else f"{self.name}/{self.scale_block}"

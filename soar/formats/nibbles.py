@@ -51,10 +51,6 @@ class NibbleFormat(QuantisedFormat):
     def stored_dtypes(self) -> dict[str, str]:
         return {role: part.dtype for role, part in self.plain_parts.items()} | {"weight": "int16"}
 
-    @property
-    def least_fast_step(self) -> int:
-        return self.stored_span * (4 if self.stored_dtypes["weight_scale"] == "uint8" else 2)  # a copy takes 4 bytes
-
     def stored_width(self, role: str, columns: int) -> int:
         """Returns the entries in a row of one part, of a matrix with so many columns."""
         if role == "weight":

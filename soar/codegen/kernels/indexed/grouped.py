@@ -24,13 +24,7 @@ from soar.targets import Target
 MOST_SCANNED = 4096  # ids times a tile's rows. A program compares each with each, and more would spill its registers.
 SORT_BLOCK, SORT_WARPS = 8192, 16
 LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
-NIBBLE_SHAPES = (
-    (128, 128, 4, 3),
-    (128, 128, 4, 4),
-    (128, 256, 4, 3),
-    (64, 256, 4, 3),
-    (256, 128, 8, 3),
-)  # n, k, warps, stages
+NIBBLE_SHAPES = (128, 64, 4, 4), (128, 128, 4, 3), (128, 128, 4, 4), (128, 256, 4, 3)  # n, k, warps and stages
 SHORT_RINGS = (64, 2), (64, 3), (128, 2)  # n and stages
 
 
@@ -56,9 +50,7 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         if problem.dtype == "float32":
             tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
         elif m <= 64 and problem.has_nibbles:  # each warp takes 32 rows of the weights, which share its work on x
-            depth = max(problem.weight_format.least_fast_step, 128)
-            warps, stages = 4 if m * depth <= 8192 else 8, 4 if m * depth <= 4096 else 3
-            tiles = GroupedTiles(m, 128, depth, warps, stages, flipped=True, tma=True)
+            tiles = GroupedTiles(m, 128, 128 if m <= 32 else 64, stages=4, flipped=True, tma=True)
         elif m <= 32 and problem.weight_format.scale_block:  # each step waits for its product, so it needs a wide one
             tiles = GroupedTiles(m, 256 if problem.k <= 512 else 128, 128, stages=3, flipped=True, tma=True)
         elif m <= 32:
@@ -127,8 +119,8 @@ def _height(problem: IndexedProblem) -> int:
     """Returns the rows of a tile that holds all of most experts' rows, so that their weights are read once."""
     usual = ceil_div(problem.assignments, problem.indexing.experts)
     most = 3 * usual // 2
-    if problem.has_nibbles and usual <= 32:  # decoding a few experts twice costs less than a taller tile
-        most = min(most, 32)
+    if problem.has_nibbles and usual <= 128:  # decoding some experts twice costs less than a taller tile
+        most = min(most, 32 if usual <= 32 else 64)
     return max(16, min(power_of_two(min(most, problem.rows)), 128))
 
 

@@ -16,10 +16,6 @@ class IndexedProblem(MatmulProblem):
     indexing: Indexing = field(kw_only=True)
 
     @property
-    def outputs(self) -> int:
-        return self.n * self.indexing.picks
-
-    @property
     def assignments(self) -> int:
         """The number of products of a row and an expert."""
         return self.rows * self.indexing.picks

@@ -48,7 +48,7 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
         if target.is_interpreted:
             return fit(MatvecTiles(min(power_of_two(problem.n), 1024), min(power_of_two(k), 1024)), problem)
         if problem.has_nibbles:
-            return fit(_for_nibbles(problem, target), problem)
+            return fit(_for_nibbles(problem), problem)
         if problem.weight_format.is_packed:
             warps = min(power_of_two(ceil_div(k, PACKED_WARP_COLUMNS)), 4)
             return fit(MatvecTiles(4, PACKED_WARP_COLUMNS * warps, warps), problem)
@@ -78,16 +78,11 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
         return [Call(_source(product.hooks, tiles, target.pdl), programs, tuple(product.arguments))]
 
 
-def _for_nibbles(problem: MatmulProblem, target: Target) -> MatvecTiles:
-    """Returns the widest step that pads little or is needed to fill the GPU. Its 8 rows share the work on x."""
-
-    def suits(warps: int) -> bool:
-        padding = -problem.k % (PACKED_WARP_COLUMNS * warps)
-        is_needed = problem.outputs // 8 * (warps // 2) < 8 * target.sms
-        return 7 * padding <= problem.k or (is_needed and 2 * padding < problem.k)
-
-    warps = next(filter(suits, (8, 4, 2)), 1)
-    return MatvecTiles(8, PACKED_WARP_COLUMNS * warps, warps)
+def _for_nibbles(problem: MatmulProblem) -> MatvecTiles:
+    """Returns tiles whose warps take several steps, since adding up their lanes costs as much as one."""
+    pads_little = 7 * (-problem.k % (2 * PACKED_WARP_COLUMNS)) <= problem.k
+    warps = 4 if problem.k > 16384 else 2 if pads_little or problem.k > 4096 else 1
+    return MatvecTiles(8, PACKED_WARP_COLUMNS * warps, warps, norm_first=True)
 
 
 def fit(tiles: T, problem: MatmulProblem) -> T:

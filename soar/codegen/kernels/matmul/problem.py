@@ -36,11 +36,6 @@ class MatmulProblem:
         return self.weight_format.bits / 8 if self.weight_format.bits else ITEM_BYTES[self.dtype]
 
     @property
-    def outputs(self) -> int:
-        """The products that one row of x has."""
-        return self.n
-
-    @property
     def has_nibbles(self) -> bool:
         """Whether the weights take 4 bits. Decoding them takes longer than reading them."""
         return self.weight_format.bits == 4

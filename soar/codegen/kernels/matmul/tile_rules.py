@@ -53,13 +53,11 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
     rows, weights = problem.rows, problem.weight_format
     if _is_narrow(problem) and NARROW_TILES.count(problem) * NARROW_TILES.split <= target.sms:
         return fit(NARROW_TILES, problem, target)
+    if rows <= 32 and problem.dtype != "float32" and problem.has_nibbles:
+        return fit(_few_rows_of_nibbles(problem, target), problem, target)
     if rows > 64 and problem.dtype != "float32" and not weights.is_quantised:
         return fit(_fewest_loads(problem, target), problem, target)
     m = min(power_of_two(max(rows, 16)), 64)
-    if problem.has_nibbles and rows <= 32 and problem.dtype != "float32":
-        tiles = BlockTiles(m, 64, 256, stages=3, flipped=True, tma=True)
-        split = min(3 * target.sms // tiles.count(problem), problem.k // 1024, 4)
-        return fit(replace(tiles, split=max(split, 1)), problem, target)
     if problem.dtype == "float32":
         tiles = BlockTiles(m, 64, 32, stages=3)
     elif rows > 64:
@@ -84,6 +82,14 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
 def _is_narrow(problem: MatmulProblem) -> bool:
     """Whether it has as few outputs as a router. The usual tiles would leave so long a sum to one or two programs."""
     return problem.n <= 256 and problem.k >= 1024 and not problem.weight_format.is_quantised
+
+
+def _few_rows_of_nibbles(problem: MatmulProblem, target: Target) -> BlockTiles:
+    """Returns tiles of which each SM gets up to three, so that some decode while others multiply."""
+    m = power_of_two(max(problem.rows, 16))
+    n = 128 if m > 16 and problem.n >= 128 * target.sms else 64
+    tiles = BlockTiles(m, n, 256, stages=3, flipped=True, tma=True)
+    return replace(tiles, split=max(1, min(3 * target.sms // tiles.count(problem), problem.k // 1024, 4)))
 
 
 def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
