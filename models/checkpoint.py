@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from soar.models.conversion import Source, assemble
+from soar.models.conversion import Source, assemble, missing_stack_rules
 from soar.models.files import check_present, read_json
 from soar.models.lazy import Assembly
 from soar.models.quantised.layout import QuantisedTensor
@@ -111,6 +111,16 @@ def tied_copies_differ(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor])
     return any(not _equal(copies[0], other) for copies in groups for other in copies[1:])
 
 
+def beyond_transformers(lm: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Assembly]:
+    """Returns the parameters that from_pretrained could not make of these tensors, even if they were dequantised."""
+    stacks = tuple(target for rule in missing_stack_rules(lm) for target in rule.target_patterns)
+    conv1ds = {f"{path}.weight" for path, module in lm.named_modules() if isinstance(module, Conv1D)}
+    names = conv1ds | {name for name in lm.state_dict() if name.endswith(stacks)}
+    stored = _convert(lm, tensors, names.__contains__)
+    bound = {name: _as_the_module_has_it(lm, name, assembly) for name, assembly in stored.items()}
+    return {name: each for name, each in bound.items() if len(each.parts) > 1 or each != stored[name]}
+
+
 def _lineage(name: str) -> Iterator[str]:
     """Yields the path of each module that holds a parameter, and then its own."""
     return accumulate(name.split("."), "{}.{}".format)
@@ -145,6 +155,7 @@ def _remedy_for_no_weights(folder: Path) -> str:
     remedies = {
         "adapter_model.*": "is a LoRA adapter: merge it into its base model (peft's merge_and_unload) and save that.",
         "*.gguf": "is GGUF, which SOAR does not read: use the safetensors model that it was made from.",
+        "gptq_model*.safetensors": f"has AutoGPTQ's name for it: rename it to {WEIGHTS_FILE}.",
         "model-*.safetensors": "is a shard, which needs its index: download that too.",
         "pytorch_model*.bin": f"is a pickle, which can run code when read: {resave}",
     }
@@ -160,7 +171,7 @@ def _convert(
     """Returns the tensors under those of the model's names that matter, by transformers' own rules."""
     rules, state, prefix = get_model_conversion_mapping(lm), lm.state_dict(), lm.base_model_prefix
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)] + missing_stack_rules(lm)
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     found: list[tuple[str, str, Assembly]] = []  # a name, a key that it comes from, and how
     sources: dict[str, list[Source]] = defaultdict(list)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from soar.models.lazy import Assembly
 from soar.runtime.artifact.tensor_file import StoredTensor
@@ -29,6 +30,23 @@ class Source(NamedTuple):
     key: str
     pattern: str  # which of the rule's it matched
     tensor: StoredTensor
+
+
+def missing_stack_rules(lm: PreTrainedModel) -> list[WeightConverter]:
+    """Returns rules that stack a model's experts, if transformers has none, as for Gemma 4 and Qwen3-VL.
+
+    Such a model is published with its experts stacked. Quantisers save each expert as three linear modules.
+    """
+    steps = (step for rule in get_model_conversion_mapping(lm) for step in getattr(rule, "operations", ()))
+    experts = [module for module in lm.modules() if hasattr(module, "is_transposed")]  # of the experts interface
+    is_gate_over_up = all(each.has_gate and each.is_concatenated and not each.is_transposed for each in experts)
+    if not experts or not is_gate_over_up or any(isinstance(step, MergeModulelist) for step in steps):
+        return []
+    gate, up, down = (f".experts.*.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(dim=0), Concatenate(dim=1)]),
+        WeightConverter([down], ".experts.down_proj", [MergeModulelist(dim=0)]),
+    ]
 
 
 def assemble(lm: PreTrainedModel, name: str, rule: WeightConverter, sources: Sequence[Source]) -> dict[str, Assembly]:

@@ -15,10 +15,10 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_index
+from soar.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, beyond_transformers, read_index
 from soar.models.folder import ModelFolder
-from soar.models.kinds import auto_class
-from soar.models.quantised.layout import QuantisedTensor
+from soar.models.kinds import auto_class, skeleton
+from soar.models.quantised.layout import QuantisedTensor, values_of
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
 from soar.runtime.graph.dtypes import STORED_DTYPES
@@ -138,9 +138,13 @@ def first_layers(folder: ModelFolder, layers: int) -> ModelFolder:
 
 def dequantised(folder: ModelFolder, place: Path) -> ModelFolder:
     """Returns a copy with its quantised matrices in float32, since transformers reads few schemes unaided."""
-    if not any(isinstance(stored, QuantisedTensor) for stored in folder.tensors.values()):
+    assembled = beyond_transformers(skeleton(folder.config), folder.tensors)
+    if not assembled and not any(isinstance(stored, QuantisedTensor) for stored in folder.tensors.values()):
         return folder
-    tensors = {key: _copied(stored) for key, stored in folder.tensors.items() if stored.dtype in STORED_DTYPES}
+    parts = {part for assembly in assembled.values() for part in assembly.parts}
+    rest = {key: each for key, each in folder.tensors.items() if each.dtype in STORED_DTYPES and each not in parts}
+    tensors = {key: _copied(stored) for key, stored in rest.items()}
+    tensors |= {name: assembly.tensor(values_of).to_torch().contiguous() for name, assembly in assembled.items()}
     save_file(tensors, place / WEIGHTS_FILE, {"format": "pt"})
     return replace(folder, path=place)
 
