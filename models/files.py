@@ -9,7 +9,8 @@ from soar.runtime.errors import SoarError
 
 CONFIG_FILE = "config.json"
 ADAPTER_FILE = "adapter_config.json"
-MODELOPT_FILE = "hf_quant_config.json"  # where alone some checkpoints state how they are quantised
+# Some checkpoints state how they are quantised only in one of these.
+MODELOPT_FILE, GPTQ_FILE, AWQ_FILE = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"

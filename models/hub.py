@@ -14,6 +14,7 @@ from huggingface_hub.utils import tqdm
 
 from soar.models import files
 from soar.models.checkpoint import INDEX_FILE, NOT_GGUF, WEIGHTS_FILE, read_index
+from soar.models.quantised.reader import scheme_files
 from soar.runtime.errors import SoarError
 
 
@@ -46,7 +47,8 @@ class Snapshot:
             raise
 
     def fetch_scheme(self) -> None:
-        self._fetch(files.MODELOPT_FILE)
+        if names := scheme_files(self.path):
+            self._fetch(*names)
 
     def fetch_text_files(self, has_processor: bool) -> None:
         tokenizer = files.TOKENIZER_FILE, files.TOKENIZER_CONFIG_FILE, *files.TEMPLATE_FILES

@@ -16,6 +16,8 @@ NIBBLE_OF_OUTPUT = 0, 4, 1, 5, 2, 6, 3, 7
 
 @dataclass(frozen=True)
 class Awq(Layout):
+    """It has zero points even if the config's `zero_point` is false, by which writers mean that it is symmetric."""
+
     is_always_linear = True
 
     group: int | None
@@ -54,7 +56,6 @@ def read_scheme(settings: Settings) -> Scheme:
             raise Unreadable(f"the version {version}")
     if settings.get("backend") == "llm-awq":
         raise Unreadable("the packing of llm-awq")
-    if not settings.get("zero_point", True):
-        raise Unreadable("no zero points")
     bits, size = settings.get("bits", settings.get("w_bit")), settings.get("group_size", settings.get("q_group_size"))
-    return Scheme([*rules(settings.get("modules_to_not_convert"), None)], Awq(int4_group(bits, size)))
+    left_out = [*rules(settings.get("modules_to_not_convert"), None)]
+    return Scheme(left_out, Awq(int4_group(bits, size)), default_takes_head=bool(settings.get("lm_head")))

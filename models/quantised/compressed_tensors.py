@@ -128,7 +128,7 @@ def _layout(weights: Settings | None, stored_as: str | None) -> Layout | None:
 def _kind(weights: Settings) -> tuple[Layout, tuple[str, ...]]:
     """Returns the layout of such weights, and the library's names for it."""
     kind, bits, size = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("group_size")
-    is_symmetric, strategy = weights.get("symmetric", True), weights.get("strategy")
+    is_symmetric, strategy = bool(weights.get("symmetric", True)), weights.get("strategy")
     if weights.get("actorder") not in (None, False, "weight", "static"):  # those two leave the groups in order
         raise Unreadable("act-order groups (actorder)")
     if kind == "int":

@@ -58,14 +58,14 @@ class Gptq(Layout):
         codes = matrix.member(CODES, ["int32"], (inputs // IN_A_WORD, outputs))
         groups = nibbles.count_groups(inputs, self.group)
         scales = matrix.member(SCALES, SCALE_DTYPES, (groups, outputs))
-        zeros = self._zero_points(matrix.member(ZERO_POINTS, ["int32"], (groups, -(-outputs // IN_A_WORD))), outputs)
+        zeros = matrix.member(ZERO_POINTS, ["int32"], (groups, -(-outputs // IN_A_WORD)))
         nibbles.check_groups_in_order(matrix, self.group)
         parts = {"weight": nibbles.along_rows(codes, transposed=True), "weight_scale": lazy(scales, transposed=True)}
         if not self.is_symmetric:
-            parts["weight_zero"] = zeros
-        elif (zeros.to_torch() != MIDDLE_CODE).any():
+            parts["weight_zero"] = self._zero_points(zeros, outputs)
+        elif not _are_all_the_middle_code(zeros, outputs):
             raise nibbles.not_symmetric(matrix)
-        weight_format = replace(self.stated_format(scales.dtype), scale_dtype=scales.dtype)
+        weight_format = Int4(self.group or WHOLE_ROW, not self.is_symmetric, scales.dtype)
         return None if transposed else PlainMatrix(matrix.key, weight_format, parts)
 
     def _zero_points(self, stored: StoredTensor, outputs: int) -> LazyTensor:
@@ -78,15 +78,22 @@ class Gptq(Layout):
         return replace(zeros, rows=lambda index: zeros.rows(index) + 1 & 15) if self.less_one_in == "nibbles" else zeros
 
 
+def _are_all_the_middle_code(zeros: StoredTensor, outputs: int) -> bool:
+    """Takes either version's form of it. Qwen3.5's checkpoints state version 1, and have version 2's."""
+    stored = nibbles.split(zeros.to_torch())[:, :outputs]
+    return any((stored == middle).all() for middle in (MIDDLE_CODE - 1, MIDDLE_CODE))
+
+
 def read_scheme(settings: Settings) -> Scheme:
-    found = [*rules(settings.get("modules_to_not_convert"), None)]
+    takes_head = bool(settings.get("lm_head"))  # no rule of `dynamic` overrides that
+    found = [*rules(settings.get("modules_to_not_convert"), None), *rules([] if takes_head else ["lm_head"], None)]
     for pattern, changes in (settings.get("dynamic") or {}).items():
         layout = None if pattern.startswith("-:") else _layout({**settings, **changes})
         found.append(Rule(re.compile(re.sub("^[-+]:", "", pattern)), layout))
     if chosen := settings.get("modules_in_block_to_quantize"):
         names = [name for each in chosen for name in ([each] if isinstance(each, str) else each)]
-        return Scheme([*found, *rules(names + ["lm_head"] * bool(settings.get("lm_head")), _layout(settings))])
-    return Scheme(found, _layout(settings), default_takes_head=bool(settings.get("lm_head")))
+        return Scheme([*found, *rules([*names, "lm_head"], _layout(settings))])
+    return Scheme(found, _layout(settings), default_takes_head=takes_head)
 
 
 def _layout(settings: Settings) -> Gptq:

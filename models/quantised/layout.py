@@ -1,5 +1,6 @@
 """A quantised matrix in a checkpoint: the tensors that hold it, and what a scheme must say of them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from soar.models.lazy import LazyTensor, lazy
 from soar.models.quantised.plain import PlainMatrix
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
+from soar.runtime.graph.dtypes import ITEM_BYTES
 
 CODES, SCALES, ZERO_POINTS, FACTORS, GROUP_INDICES = "codes", "scales", "zero points", "tensor scales", "group indices"
 SCALE_DTYPES = ("float32", "float16", "bfloat16")
@@ -76,7 +78,9 @@ class QuantisedTensor(StoredTensor):
         if kind not in self.members:
             raise SoarError(f"{self.key} is quantised, and the checkpoint has no {kind} for it. {MISMATCH}")
         tensor = self.members[kind]
-        if tensor.dtype not in dtypes or not tensor.nbytes or (shapes and tensor.shape not in shapes):
+        # A header's sizes were checked only for the dtypes that SOAR stores. Layouts' other dtypes have one byte.
+        is_whole = 0 < tensor.nbytes == math.prod(tensor.shape) * ITEM_BYTES.get(tensor.dtype, 1)
+        if tensor.dtype not in dtypes or not is_whole or (shapes and tensor.shape not in shapes):
             raise self.unreadable(kind)
         return tensor
 

@@ -58,7 +58,8 @@ def check_groups_in_order(matrix: QuantisedTensor, group: int | None) -> None:
         return
     width = matrix.shape[-1]
     indices = matrix.member(GROUP_INDICES, ["int32"], (width,)).to_torch()
-    if not torch.equal(indices, torch.arange(width, dtype=torch.int32) // (group or width)):
+    is_unset = (indices == -1).all()  # as compressed-tensors makes it
+    if not is_unset and not torch.equal(indices, torch.arange(width, dtype=torch.int32) // (group or width)):
         raise SoarError(
             f"The g_idx of {matrix.key} does not give groups of {group or width} neighbouring columns. SOAR cannot "
             f"read act-order groups: use a checkpoint without them. {MISMATCH}"

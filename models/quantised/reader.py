@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from soar.models.files import CONFIG_FILE, MODELOPT_FILE, read_json, read_optional_json
+from soar.models.files import AWQ_FILE, CONFIG_FILE, GPTQ_FILE, MODELOPT_FILE, read_json, read_optional_json
 from soar.models.quantised import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt
 from soar.models.quantised.scheme import Scheme, Settings, Unreadable
 from soar.runtime.errors import SoarError
@@ -19,13 +19,23 @@ READERS: dict[str, Callable[[Settings], Scheme]] = {  # by quant_method
     "modelopt": modelopt.read_scheme,
     "mxfp4": gpt_oss.read_scheme,
 }
+OWN_KEYS = {"desc_act": "gptq", "w_bit": "awq"}  # they show the method of settings from before there was a quant_method
+
+
+def scheme_files(folder: Path) -> tuple[str, ...]:
+    """Returns the files beside config.json that may say more of its scheme."""
+    method, _ = _stated(read_json(folder / CONFIG_FILE))
+    return {None: (MODELOPT_FILE, GPTQ_FILE, AWQ_FILE), "modelopt": (MODELOPT_FILE,)}.get(method, ())
 
 
 def read_scheme(folder: Path, name: str) -> Scheme | None:
     """Returns the scheme of the model that the user calls `name`, or None if it states none."""
     method, settings = _stated(read_json(folder / CONFIG_FILE))
-    if method in (None, "modelopt") and (beside := read_optional_json(folder / MODELOPT_FILE)):
-        method, settings = "modelopt", beside | settings
+    for file in scheme_files(folder):
+        beside = read_optional_json(folder / file)
+        if own_method := "modelopt" if beside and file == MODELOPT_FILE else _method(beside):
+            method, settings = own_method, beside | settings
+            break
     if method is None:
         return None
     remedy = "which SOAR cannot read. Use the unquantised model, or one in FP8, grouped int4, MXFP4 or NVFP4."
@@ -48,9 +58,14 @@ def _stated(config: Settings) -> tuple[str | None, dict[str, Any]]:
     key, settings = next(((key, each[key]) for each in sections for key in SCHEME_KEYS if each.get(key)), (None, {}))
     if not isinstance(settings, dict):
         return f"{key}: {settings}", {}
-    method = str(settings.get("quant_method")).lower()
-    if key == "compression_config" or method == "compressed_tensors":
-        return "compressed-tensors", settings
+    return "compressed-tensors" if key == "compression_config" else _method(settings) or key, settings
+
+
+def _method(settings: Settings) -> str | None:
+    """Returns the method that some settings name or show, as READERS spells it."""
+    method = str(settings.get("quant_method") or "").lower()
+    if method == "compressed_tensors":
+        return "compressed-tensors"
     if method.startswith("modelopt") or "quant_algo" in settings:
-        return "modelopt", settings
-    return (method if "quant_method" in settings else key), settings
+        return "modelopt"
+    return method or next((shown for key, shown in OWN_KEYS.items() if key in settings), None)

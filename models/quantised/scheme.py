@@ -43,7 +43,7 @@ def rules(names: Any, layout: Layout | None, takes_children: bool = True) -> Ite
     if not isinstance(names, list | None) or not all(isinstance(name, str) for name in names or ()):
         raise SoarError(f"The config has a bad list of modules to quantise or leave out ({names}). Mend it.")
     for name in names or ():
-        glob = ".*".join(map(re.escape, name.rstrip(".").split("*")))
+        glob = ".*".join(map(re.escape, name.strip(".").split("*")))
         end = r"(\.|$)" if takes_children else "$"
         try:
             yield Rule(re.compile(name[3:] if name.startswith("re:") else rf"(.*\.)?{glob}{end}"), layout)

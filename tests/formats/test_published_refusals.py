@@ -47,7 +47,6 @@ def scheme_of(settings, folder):
         (AWQ | {"version": "GEMV"}, "version gemv"),
         (AWQ | {"format": "marlin"}, "version marlin"),
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
-        (AWQ | {"zero_point": False}, "no zero points"),
         (AWQ | {"group_size": 16}, "groups of 16"),
         (AWQ | {"modules_to_not_convert": "gate"}, "bad list"),
         (GPTQ | {"desc_act": True}, "act-order"),

@@ -439,11 +439,19 @@ def test_refusal_comes_before_the_download(hub, sharded, changes, message):
     assert [file.name for file in hub.iterdir()] == ["config.json"]
 
 
-def test_a_scheme_beside_the_config_is_refused_before_the_download(hub, sharded):
-    (sharded / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
-    with pytest.raises(SoarError, match="W4A8_AWQ"):
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "W4A8_AWQ"}}', "W4A8_AWQ"),
+        ("quantize_config.json", '{"bits": 4, "group_size": 128, "desc_act": true}', "act-order"),
+        ("quant_config.json", '{"w_bit": 4, "q_group_size": 128, "version": "GEMV"}', "gemv"),
+    ],
+)
+def test_a_scheme_beside_the_config_is_refused_before_the_download(hub, sharded, name, text, cause):
+    (sharded / name).write_text(text)
+    with pytest.raises(SoarError, match=cause):
         open_model("org/name")
-    assert {file.name for file in hub.iterdir()} == {"config.json", "hf_quant_config.json"}
+    assert {file.name for file in hub.iterdir()} == {"config.json", name}
 
 
 @pytest.mark.parametrize("has_config", [True, False])
