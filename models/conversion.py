@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
+from soar.models.files import CHECK_CONFIG
 from soar.models.lazy import Assembly
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
@@ -21,7 +22,6 @@ from soar.runtime.graph.columns import Columns
 
 STACK = "MergeModulelist"
 MOVES_ROWS = frozenset({STACK, "Concatenate", "Chunk", "Split", "Interleave"})  # by name, as releases lack some
-CHECK_CONFIG = "Check that the download is whole, and that config.json belongs to these weights."
 
 
 class Source(NamedTuple):

@@ -23,6 +23,8 @@ SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.mod
 # Transformers makes a tokenizer from these, for a folder with no tokenizer.json.
 VOCABULARY_FILES = (*SENTENCEPIECE_FILES, "tiktoken.model", "tekken.json", "vocab.json", "vocab.txt", "merges.txt")
 
+CHECK_CONFIG = "Check that the download is whole, and that config.json belongs to these weights."
+
 
 def find_files(folder: Path, *patterns: str) -> list[Path]:
     """Returns the matching files, broken links too. A copied hub snapshot has them, and must not pass for whole."""

@@ -9,6 +9,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from soar.formats.base import QuantisedFormat, Shape
+from soar.models.files import CHECK_CONFIG
 from soar.models.lazy import LazyTensor, lazy
 from soar.models.quantised.plain import PlainMatrix
 from soar.runtime.artifact.tensor_file import StoredTensor
@@ -17,7 +18,6 @@ from soar.runtime.graph.dtypes import ITEM_BYTES
 
 CODES, SCALES, ZERO_POINTS, FACTORS, GROUP_INDICES = "codes", "scales", "zero points", "tensor scales", "group indices"
 SCALE_DTYPES = ("float32", "float16", "bfloat16")
-MISMATCH = "Check that the download is whole, and that config.json belongs to these weights."
 
 Members = Mapping[str, StoredTensor]  # the tensors of one matrix, by what they hold
 
@@ -76,7 +76,7 @@ class QuantisedTensor(StoredTensor):
     def member(self, kind: str, dtypes: Sequence[str], *shapes: Shape) -> StoredTensor:
         """Returns one of the tensors, which must have one of these dtypes, and one of the shapes if any is given."""
         if kind not in self.members:
-            raise SoarError(f"{self.key} is quantised, and the checkpoint has no {kind} for it. {MISMATCH}")
+            raise SoarError(f"{self.key} is quantised, and the checkpoint has no {kind} for it. {CHECK_CONFIG}")
         tensor = self.members[kind]
         # A header's sizes were checked only for the dtypes that SOAR stores. Layouts' other dtypes have one byte.
         is_whole = 0 < tensor.nbytes == math.prod(tensor.shape) * ITEM_BYTES.get(tensor.dtype, 1)
@@ -86,7 +86,7 @@ class QuantisedTensor(StoredTensor):
 
     def unreadable(self, kind: str) -> SoarError:
         facts = f"{self.members[kind].dtype} {self.members[kind].shape}, for a matrix of {self.shape}"
-        return SoarError(f"SOAR cannot read the {kind} of {self.key}, which are {facts}. {MISMATCH}")
+        return SoarError(f"SOAR cannot read the {kind} of {self.key}, which are {facts}. {CHECK_CONFIG}")
 
 
 def values_of(tensor: StoredTensor, transposed: bool) -> LazyTensor:

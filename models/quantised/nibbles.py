@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from soar.models.files import CHECK_CONFIG
 from soar.models.lazy import LazyTensor, lazy
-from soar.models.quantised.layout import GROUP_INDICES, MISMATCH, QuantisedTensor
+from soar.models.quantised.layout import GROUP_INDICES, QuantisedTensor
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.errors import SoarError
 
@@ -62,9 +63,9 @@ def check_groups_in_order(matrix: QuantisedTensor, group: int | None) -> None:
     if not is_unset and not torch.equal(indices, torch.arange(width, dtype=torch.int32) // (group or width)):
         raise SoarError(
             f"The g_idx of {matrix.key} does not give groups of {group or width} neighbouring columns. SOAR cannot "
-            f"read act-order groups: use a checkpoint without them. {MISMATCH}"
+            f"read act-order groups: use a checkpoint without them. {CHECK_CONFIG}"
         )
 
 
 def not_symmetric(matrix: QuantisedTensor) -> SoarError:
-    return SoarError(f"The config says that {matrix.key} is symmetric, but it has other zero points. {MISMATCH}")
+    return SoarError(f"The config says that {matrix.key} is symmetric, but it has other zero points. {CHECK_CONFIG}")

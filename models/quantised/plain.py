@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from soar.formats.base import QuantisedFormat
-from soar.formats.fp4 import Nvfp4
 from soar.formats.fp8 import MIN_BLOCK, Fp8
 from soar.formats.int4 import MIDDLE_CODE, Int4
 from soar.formats.nibbles import NibbleFormat
@@ -53,14 +52,8 @@ class PlainMatrix:
         held_as = common_format([self.weight_format], shape[-1], ranks=1)
         assert held_as is not None
         parts = [self.part(role, held_as) for role in held_as.roles]
-        return LazyTensor(shape, lambda index: _values(held_as, *(part.rows(index) for part in parts)))
-
-
-def _values(held_as: QuantisedFormat, codes: Tensor, *numbers: Tensor) -> Tensor:
-    if isinstance(held_as, Nvfp4):  # it stores its scales in pairs, and a published row may have an odd number
-        scales, factors = numbers
-        return held_as.scaled(codes, scales.view(torch.float8_e4m3fn).float()) * factors
-    return held_as.values(codes, *numbers) if isinstance(held_as, NibbleFormat) else held_as.decode(codes, *numbers)
+        values = held_as.values if isinstance(held_as, NibbleFormat) else held_as.decode
+        return LazyTensor(shape, lambda index: values(*(part.rows(index) for part in parts)))
 
 
 def common_format(formats: Collection[QuantisedFormat], width: int, ranks: int) -> QuantisedFormat | None:

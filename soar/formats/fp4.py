@@ -112,11 +112,17 @@ class Nvfp4(Fp4):
         codes = self.nearest_codes(rows, scales.float() * factors)
         return {"weight": codes, "weight_scale": scales.view(torch.uint8), "weight_factor": factors}
 
+    def decode(self, *parts: "Tensor") -> "Tensor":
+        import torch
+
+        words, pairs, factors = parts
+        return super().decode(words, pairs.short().contiguous().view(torch.uint8), factors)
+
     def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
         import torch
 
         scales, factors = numbers
-        return self.scaled(codes, scales.short().contiguous().view(torch.float8_e4m3fn).float()) * factors
+        return self.scaled(codes, scales.view(torch.float8_e4m3fn).float()) * factors
 
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
         return [ANY_WORD, Fill(E4M3_ONE << 8 | E4M3_ONE, 3), Fill(deviation / CODE_DEVIATION)]

@@ -32,7 +32,7 @@ class NibbleFormat(QuantisedFormat):
 
     @abstractmethod
     def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
-        """Returns the matrix in float32, from its codes and the other parts without their padding."""
+        """Returns the matrix in float32, from its plain parts."""
 
     @abstractmethod
     def to_words(self, quarters: "list[Tensor]") -> "Tensor":
@@ -43,9 +43,14 @@ class NibbleFormat(QuantisedFormat):
         """Undoes `to_words`."""
 
     @property
+    def span(self) -> int:
+        """The columns that share a scale."""
+        return self.plain_parts["weight_scale"].span or 0
+
+    @property
     def stored_span(self) -> int:
         """The columns that share an entry of the stored scales. Those of smaller groups lie side by side in one."""
-        return max(self.plain_parts["weight_scale"].span or 0, self.column_group)
+        return max(self.span, self.column_group)
 
     @property
     def stored_dtypes(self) -> dict[str, str]:
@@ -81,7 +86,8 @@ class NibbleFormat(QuantisedFormat):
 
         words, *numbers = parts
         codes = torch.stack(self.to_quarters(words.short().unflatten(1, (-1, 8))), 2).flatten(1)
-        return self.values(codes, *(padded[:, : codes.shape[1] // self.stored_span] for padded in numbers))
+        groups = codes.shape[1] // self.span
+        return self.values(codes, *(padded[:, :groups] for padded in numbers))
 
 
 def in_groups(rows: "Tensor", group: int) -> "Tensor":

@@ -91,9 +91,7 @@ def card(request, tmp_path, monkeypatch):
     ptxas.chmod(0o755)
     for name in "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH":
         monkeypatch.setenv(name, str(ptxas))
-    monkeypatch.setenv(
-        "SOAR_CACHE", f"{os.environ['SOAR_CACHE']}/as-{here.name}"
-    )  # the keys are the older card's
+    monkeypatch.setenv("SOAR_CACHE", f"{os.environ['SOAR_CACHE']}/as-{here.name}")  # the keys are the older card's
     return replace(older, name=here.name, shared_bytes=min(here.shared_bytes, older.shared_bytes))
 
 
