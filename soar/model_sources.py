@@ -145,7 +145,7 @@ def captured_graph(model: CausalLM, dtype: str) -> Graph:
 def weight_format(asked: str, dtype: str, published: Published) -> QuantisedFormat | None:
     """Returns the format into which matrices are rounded, or None if they stay as the checkpoint has them."""
     names = sorted({each.name for each in published.values() if not isinstance(each, str)})
-    if published and asked not in ("auto", *names):
+    if published and asked != "auto" and names != [asked]:
         held = f"in {' and '.join(names)}" if names else "quantised"
         raise SoarError(f"This checkpoint is {held}, and is not converted to {asked}. Leave out --weight-format.")
     if published or asked == "auto":

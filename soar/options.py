@@ -32,7 +32,7 @@ class CompileOptions(ModelOptions):
     )
     weight_format: str = option(
         "auto",
-        f"How matrices are stored: auto (as the dtype), {FORMAT_SUMMARIES}.",
+        f"How matrices are stored: auto (a quantised checkpoint's format, or else the dtype), {FORMAT_SUMMARIES}.",
         one_of("auto", *FORMATS),
     )
     deterministic: bool | None = option(

@@ -5,13 +5,14 @@ its value times 2 ** -126. So a word has three codes that one shift brings there
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, ClassVar
 
 from soar.formats.base import Fill, PlainPart, Shape
-from soar.formats.nibbles import ANY_WORD, NibbleFormat, in_groups
+from soar.formats.nibbles import ANY_WORD, NibbleFormat, divisors, in_groups
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,17 +40,22 @@ class Fp4(NibbleFormat):
         last = words >> 11 & 8 | words >> 13 & 1 | words >> 9 & 6
         return [*(words >> shift + 6 & 8 | words >> shift & 7 for shift in (6, 3, 0)), last]
 
-    def scaled(self, codes: "Tensor", scales: "Tensor") -> "Tensor":
-        """Returns the codes' values times those of their groups' scales."""
+    @abstractmethod
+    def multipliers(self, *numbers: "Tensor") -> "tuple[Tensor, Tensor | float]":
+        """Returns the value of each group's scale, and the factor that then multiplies each row."""
+
+    def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
+        scales, factors = self.multipliers(*numbers)
         table = scales.new_tensor([*MAGNITUDES, *(-each for each in MAGNITUDES)])
-        return (in_groups(table[codes.int()], self.group) * scales[:, :, None]).flatten(1)
+        return (in_groups(table[codes.int()], self.group) * scales[:, :, None]).flatten(1).mul_(factors)
 
-    def nearest_codes(self, rows: "Tensor", scales: "Tensor") -> "Tensor":
-        import torch
-
-        scaled = (in_groups(rows, self.group) / scales.where(scales > 0, 1)[:, :, None]).flatten(1)
-        halfway = rows.new_tensor([(low + high) / 2 for low, high in pairwise(MAGNITUDES)])
-        return torch.bucketize(scaled.abs(), halfway) + 8 * (scaled < 0)
+    def nearest_codes(self, rows: "Tensor", *numbers: "Tensor") -> "Tensor":
+        scales, factors = self.multipliers(*numbers)
+        sizes = (in_groups(rows, self.group) / divisors(scales * factors)[:, :, None]).flatten(1).abs_()
+        codes = 8 * (rows < 0).byte()
+        for low, high in pairwise(MAGNITUDES):
+            codes += sizes > (low + high) / 2
+        return codes
 
 
 @dataclass(frozen=True)
@@ -65,14 +71,13 @@ class Mxfp4(Fp4):
     def plain_parts(self) -> dict[str, PlainPart]:
         return {"weight": PlainPart("uint8", 1), "weight_scale": PlainPart("uint8", self.group)}
 
-    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
+    def numbers_for(self, rows: "Tensor") -> "list[Tensor]":
         """Takes the least power with which a group's largest value still rounds to a code."""
         largest = in_groups(rows, self.group).abs().amax(2)
-        powers = (largest / (MAGNITUDES[-1] + 1)).log2().ceil().clamp(1 - E8M0_BIAS, self.largest_scale - E8M0_BIAS)
-        return {"weight": self.nearest_codes(rows, powers.exp2()), "weight_scale": powers + E8M0_BIAS}
+        return [((largest / (MAGNITUDES[-1] + 1)).log2().ceil() + E8M0_BIAS).clamp(1, self.largest_scale)]
 
-    def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
-        return self.scaled(codes, (numbers[0].float() - E8M0_BIAS).exp2())
+    def multipliers(self, *numbers: "Tensor") -> "tuple[Tensor, float]":
+        return (numbers[0].float() - E8M0_BIAS).exp2(), 1.0
 
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
         """Mixes the two nearest powers."""
@@ -103,26 +108,24 @@ class Nvfp4(Fp4):
     def pack(self, role: str, rows: "Tensor") -> "Tensor":
         return super().pack(role, rows[:, ::2].short() | rows[:, 1::2].short() << 8 if role == "weight_scale" else rows)
 
-    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
-        import torch
-
-        wanted = in_groups(rows, self.group).abs().amax(2) / MAGNITUDES[-1]
-        factors = (wanted.amax(1, keepdim=True) / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
-        scales = (wanted / factors).to(torch.float8_e4m3fn)
-        codes = self.nearest_codes(rows, scales.float() * factors)
-        return {"weight": codes, "weight_scale": scales.view(torch.uint8), "weight_factor": factors}
-
     def decode(self, *parts: "Tensor") -> "Tensor":
         import torch
 
         words, pairs, factors = parts
         return super().decode(words, pairs.short().contiguous().view(torch.uint8), factors)
 
-    def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
+    def numbers_for(self, rows: "Tensor") -> "list[Tensor]":
+        import torch
+
+        wanted = in_groups(rows, self.group).abs().amax(2) / MAGNITUDES[-1]
+        factors = (wanted.amax(1, keepdim=True) / E4M3_MAX).clamp(min=torch.finfo(torch.float32).tiny)
+        return [(wanted / factors).to(torch.float8_e4m3fn).view(torch.uint8), factors]
+
+    def multipliers(self, *numbers: "Tensor") -> "tuple[Tensor, Tensor]":
         import torch
 
         scales, factors = numbers
-        return self.scaled(codes, scales.view(torch.float8_e4m3fn).float()) * factors
+        return scales.view(torch.float8_e4m3fn).float(), factors
 
     def random_fills(self, shape: Shape, part_shapes: Sequence[Shape], deviation: float) -> list[Fill]:
         return [ANY_WORD, Fill(E4M3_ONE << 8 | E4M3_ONE, 3), Fill(deviation / CODE_DEVIATION)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from soar.formats.base import Fill, PlainPart, Shape
-from soar.formats.nibbles import ANY_WORD, NibbleFormat, in_groups
+from soar.formats.nibbles import ANY_WORD, NibbleFormat, divisors, in_groups
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,19 +38,19 @@ class Int4(NibbleFormat):
     def suited_to(self, columns: int, dtype: str) -> Self:
         return replace(self, group=max(math.gcd(self.group, columns), self.column_group), scale_dtype=dtype)
 
-    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
+    def numbers_for(self, rows: "Tensor") -> "list[Tensor]":
         """Spreads the codes over each group's range, which always takes in zero."""
         import torch
 
-        groups, dtype = in_groups(rows, self.group), getattr(torch, self.scale_dtype)
-        low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-        reach = high - low if self.has_zero_points else 2 * torch.maximum(high, -low)
-        scales = (reach / LARGEST_CODE).to(dtype).float()
-        divisors = scales.where(scales > 0, 1)
-        zeros = (-low / divisors).round() if self.has_zero_points else torch.full_like(low, MIDDLE_CODE)
-        zeros = zeros.clamp(max=LARGEST_CODE)
-        codes = ((groups / divisors).round() + zeros).clamp(0, LARGEST_CODE)
-        return {"weight": codes.flatten(1), "weight_scale": scales.flatten(1), "weight_zero": zeros.flatten(1)}
+        assert self.has_zero_points, "only a checkpoint gives a symmetric matrix"
+        groups = in_groups(rows, self.group)
+        low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+        scales = ((high - low) / LARGEST_CODE).to(getattr(torch, self.scale_dtype)).float()
+        return [scales, (-low / divisors(scales)).round().clamp(max=LARGEST_CODE)]
+
+    def nearest_codes(self, rows: "Tensor", *numbers: "Tensor") -> "Tensor":
+        scales, zeros = (each[:, :, None] for each in numbers)
+        return ((in_groups(rows, self.group) / divisors(scales)).round() + zeros).clamp(0, LARGEST_CODE).flatten(1)
 
     def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
         scales, *zeros = (each.float()[:, :, None] for each in numbers)

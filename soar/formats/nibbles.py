@@ -27,8 +27,12 @@ class NibbleFormat(QuantisedFormat):
     code_macros: ClassVar[str]  # the file that says what its codes and scales mean
 
     @abstractmethod
-    def round(self, rows: "Tensor") -> "dict[str, Tensor]":
-        """Returns the plain parts, by role, that come nearest to some rows."""
+    def numbers_for(self, rows: "Tensor") -> "list[Tensor]":
+        """Returns the plain parts after the codes, such as scales, that suit some rows."""
+
+    @abstractmethod
+    def nearest_codes(self, rows: "Tensor", *numbers: "Tensor") -> "Tensor":
+        """Returns the codes whose values, with those parts, come nearest to the rows."""
 
     @abstractmethod
     def values(self, codes: "Tensor", *numbers: "Tensor") -> "Tensor":
@@ -70,7 +74,9 @@ class NibbleFormat(QuantisedFormat):
         return [Part(dtype, (rows, self.stored_width(role, columns))) for role, dtype in self.stored_dtypes.items()]
 
     def encode(self, role: str, rows: "Tensor") -> "Tensor":
-        return self.pack(role, self.round(rows)[role])
+        numbers = self.numbers_for(rows)
+        plain = self.nearest_codes(rows, *numbers) if role == "weight" else numbers[self.roles[1:].index(role)]
+        return self.pack(role, plain)
 
     def pack(self, role: str, rows: "Tensor") -> "Tensor":
         import torch
@@ -92,3 +98,8 @@ class NibbleFormat(QuantisedFormat):
 
 def in_groups(rows: "Tensor", group: int) -> "Tensor":
     return rows.unflatten(1, (-1, group))
+
+
+def divisors(scales: "Tensor") -> "Tensor":
+    """A group of zeros has a scale of zero."""
+    return scales.where(scales > 0, 1)

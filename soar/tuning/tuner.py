@@ -46,7 +46,8 @@ from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
 
 CONTESTS_AT_A_TIME = 64  # their kernels are built together, and the time is checked between such rounds
 TOLERANCE = 0.05  # a wrong kernel is off by about 1, and another order of rounding by about 0.005
-TIED_ROWS = 1 / 4  # the share that a near tie may send to another expert, which changes a row by a third
+TIED_ROWS = 1 / 4  # the share that a near tie may send to another expert
+TIED_ERROR = 0.7  # that changes a row by about a third
 CHECKED_BYTES = 1 << 17  # at each end of the result
 FINALISTS, FINAL_ROUNDS = 3, 6
 TIMED_SECONDS = 0.002  # a short program is repeated for about this long
@@ -122,11 +123,13 @@ def _buildable(some: list[Contest], target: Target) -> dict[tuple[Problem, Tiles
 
 def agree(rows: np.ndarray, expected: np.ndarray, is_deterministic: bool, routes: bool) -> bool:
     """Returns whether a candidate's rows are the present kernel's, but for rounding."""
-    errors = np.sort(np.linalg.norm(rows - expected, axis=1))
-    if is_deterministic or not np.isfinite(errors).all():
+    errors = np.linalg.norm(rows - expected, axis=1)
+    if is_deterministic:
         return not errors.any()
-    kept = len(errors) - int(routes * TIED_ROWS * len(errors))
-    return bool(np.linalg.norm(errors[:kept]) <= TOLERANCE * np.linalg.norm(expected))
+    may_be_tied = np.flatnonzero(errors <= TIED_ERROR * np.linalg.norm(expected, axis=1))
+    worst_first = may_be_tied[np.argsort(-errors[may_be_tied])]
+    errors[worst_first[: int(routes * TIED_ROWS * len(errors))]] = 0
+    return bool(np.linalg.norm(errors) <= TOLERANCE * np.linalg.norm(expected))
 
 
 class _Judge:

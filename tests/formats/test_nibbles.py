@@ -5,9 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+import soar
 from soar.formats import FORMATS
+from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from tests.support.experts import ROUNDING, ForcedLayer
+from tests.support.families import tiny_config
 from tests.support.gate import failing
 from tests.support.nibbles import CASES, arbitrary, packed, worst_errors
 from tests.support.variants import GROUPED, MATMULS, SMALL, every_variant
@@ -47,6 +50,12 @@ def test_the_usual_kernels(case):
     assert not failing(errors, ROUNDING[CASES[case][1]])
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_one_long_row(case):
+    """In 16 bits it is added up by the tensor cores."""
+    assert not failing(worst_errors(case, 20, 2432, TARGETS["cpu"], (1,)), ROUNDING[CASES[case][1]])
+
+
 @SLOW
 @pytest.mark.parametrize("case", CASES)
 def test_every_variant_at_awkward_shapes(case):
@@ -68,3 +77,12 @@ def test_every_variant_of_experts(name):
         layer = ForcedLayer(160, 96, 5, 3, "bfloat16", name, biased=True)
         errors = layer.worst_errors(INTERPRETED, (1, *GROUPED), [(rows, "even") for rows in (1, *GROUPED)])
     assert not failing(errors, ROUNDING["bfloat16"])
+
+
+@SLOW
+@pytest.mark.parametrize(("name", "card"), [("int4", "sm90"), ("mxfp4", "sm80"), ("nvfp4", "sm89")])
+def test_it_builds(name, card, tmp_path):
+    tiny_config("qwen3_moe", hidden_size=1024).save_pretrained(tmp_path / "model")
+    target = replace(TARGETS[card], decode_buckets=(1, 16), mixed_buckets=(8192,))
+    options = {"target": target, "dtype": "bfloat16", "weight_format": name, "random_weights": True}
+    assert Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)).targets == [card]

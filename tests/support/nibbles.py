@@ -56,26 +56,26 @@ def packed(weight_format, plain):
     ]
 
 
-def worst_errors(case, width, columns, target, buckets, is_normed=True):
+def worst_errors(case, width, columns, target, buckets):
     """Multiplies each bucket's rows, and returns the largest relative error in any row or column of each product."""
     weight_format, dtype = CASES[case]
     plain, matrix = arbitrary(weight_format, width, columns)
     stored = dict(zip(weight_format.tensor_names("matrix"), packed(weight_format, plain), strict=True))
     x = ops.graph_input("x", columns, dtype)
     dense = ops.weight("matrix", (width, columns), dtype)
-    product = ops.linear(replace(gained(norm(x)), dtype=dtype) if is_normed else x, dense)
+    product = ops.linear(replace(gained(norm(x)), dtype=dtype), dense)
     graph = pipeline.optimise(Graph({"y": product}))
     parts = [
         ops.weight(name, tuple(each.shape), str(each.dtype).removeprefix("torch.")) for name, each in stored.items()
     ]
     graph.outputs["y"].inputs[1] = ops.dequantise(parts, weight_format, dense.shape, dtype)
     gain = (1 + 0.3 * torch.randn(columns)).to(getattr(torch, dtype)).float()
-    stored |= {"gain": gain.to(getattr(torch, graph.recipes["gain"].dtype))} if is_normed else {}
+    stored["gain"] = gain.to(getattr(torch, graph.recipes["gain"].dtype))
     errors = {}
     with closing(Kernels(graph, stored, target, buckets)) as kernels:
         for rows in buckets:
             given = torch.randn(rows, columns).to(getattr(torch, dtype)).float()
-            normed = torch.nn.functional.rms_norm(given, [columns], gain, 1e-3) if is_normed else given
+            normed = torch.nn.functional.rms_norm(given, [columns], gain, 1e-3)
             wrong = (kernels(x=given)["y"].float() - normed @ matrix.T) / matrix.norm(dim=1)
             errors[rows] = float(
                 max(wrong.square().mean(axis).max() for axis in ((0, 1) if rows > 15 else (1,))).sqrt()

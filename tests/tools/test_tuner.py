@@ -21,6 +21,8 @@ def changed(rows, by):
         (changed(1, 0.3), False, False, False),
         (changed(1, 0.3), False, True, True),
         (changed(4, 0.3), False, True, False),
+        (changed(1, -1), False, True, False),
+        (changed(1, np.nan), True, False, False),
         (changed(1, np.nan), False, True, False),
     ],
 )

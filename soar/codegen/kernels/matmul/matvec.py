@@ -62,7 +62,7 @@ class Matvec(MatmulSchedule[MatmulProblem, MatvecTiles]):
         if problem.weight_format.is_packed:
             for n, warps in product((4, 8) if problem.has_nibbles else (2, 4, 8), (1, 2, 4, 8)):
                 if problem.k <= 8192 * warps and 512 * warps < max(problem.k, 1024):
-                    for norm_first in False, problem.has_nibbles:
+                    for norm_first in (False, True) if problem.has_nibbles else (False,):
                         yield fit(MatvecTiles(n, PACKED_WARP_COLUMNS * warps, warps, norm_first), problem)
             return
         for n, (k, warps) in product((2, 4, 8), DEPTHS_AND_WARPS):
