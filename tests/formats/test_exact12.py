@@ -149,7 +149,7 @@ def test_what_does_not_combine_is_refused(tiny, tmp_path):
     for folder, options, cause in (
         (tiny("llama").folder, {"dtype": "auto"}, "Add --dtype bfloat16"),
         (tiny("llama").folder, {"tensor_parallel_size": 2}, "tensor_parallel_size"),
-        (tmp_path / "fp8", {}, "is in FP8"),
+        (tmp_path / "fp8", {}, "is in fp8"),
     ):
         with pytest.raises(SoarError, match=cause):
             soar.compile(folder, tmp_path / "artifact", target="cpu", **EXACT12 | options)
