@@ -138,6 +138,7 @@ def modelopt() -> None:
     ]
     cases = {
         "modelopt-fp8": ("llama", {}, mtq.FP8_DEFAULT_CFG),
+        "modelopt-by-channel": ("llama", {}, mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG),
         "modelopt-nvfp4": ("llama", {}, mtq.NVFP4_DEFAULT_CFG),
         "modelopt-mixed": ("qwen3_moe", EXPERTS | {"moe_intermediate_size": 32}, mixed),
         "modelopt-stacked": ("gpt_oss", EXPERTS | {"intermediate_size": 32}, mtq.NVFP4_MLP_ONLY_CFG),
@@ -152,7 +153,7 @@ def modelopt() -> None:
                 stem = key if key.endswith("weight") else f"{key}_weight"
                 if codes.dtype == torch.float8_e4m3fn and f"{stem}_scale" in tensors and "scale" not in key:
                     quantised = FP8QTensor(codes.shape, torch.float32, codes)
-                    values[key] = quantised.dequantize(scale=tensors[f"{stem}_scale"])
+                    values[key] = quantised.dequantize(scale=tensors[f"{stem}_scale"].view(-1, 1))
                 elif codes.dtype == torch.uint8:
                     turn: Callable[..., Any] = (lambda x: x.mT.contiguous()) if codes.ndim == 3 else (lambda x: x)
                     codes, scales = turn(codes), turn(tensors[f"{stem}_scale"])

@@ -11,7 +11,7 @@ from soar.models.quantised.plain import PlainMatrix
 from soar.models.quantised.scheme import Scheme, Settings, Unreadable, rules
 from soar.runtime.artifact.tensor_file import StoredTensor
 
-FP8_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "W8A16_FP8")
+FP8_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 NVFP4_ALGORITHMS = ("NVFP4", "W4A16_NVFP4")
 UNREADABLE_SETTINGS = ("pre_quant_scale", "has_zero_point", "weight_scale_encoding")
 

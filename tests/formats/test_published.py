@@ -40,6 +40,7 @@ OUTSIDE = {
     "gptqmodel": "int4/32z dense int4/32z int4/64 int4/32z",
     "gptqmodel-v2": "int4/32z int4/32z int4/32z int4/32z dense",
     "modelopt-fp8": "fp8 fp8 fp8 fp8 dense",
+    "modelopt-by-channel": "fp8 fp8 fp8 fp8 dense",
     "modelopt-nvfp4": "nvfp4 nvfp4 nvfp4 nvfp4 dense",
     "modelopt-mixed": "fp8 fp8 nvfp4 nvfp4 nvfp4",
     "modelopt-stacked": "dense dense nvfp4 nvfp4 dense",
