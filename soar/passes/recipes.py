@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
+from soar.formats import format_of
 from soar.models.lazy import AnyTensor, joined_rows, lazy, whole
+from soar.runtime.errors import SoarError
 from soar.runtime.graph import Node, in_order, reference
 
 BLOCK_VALUES = 8 << 20
@@ -19,7 +21,10 @@ def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
         yield recipe.attrs["tensor"]
         return
     if recipe.op == "quantise":
-        yield from (reference.operation(recipe)(block.float()) for block in blocks(recipe.inputs[0], checkpoint))
+        for block in blocks(recipe.inputs[0], checkpoint):
+            if not format_of(recipe.attrs).is_lossless and not block.isfinite().all():
+                raise _not_finite(recipe, checkpoint)
+            yield reference.operation(recipe)(block.float())
         return
     if recipe.op == "pack":
         for block in blocks(recipe.inputs[0], checkpoint):
@@ -33,6 +38,12 @@ def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
     height = max(1, BLOCK_VALUES // recipe.shape[1])
     for first in range(0, recipe.width, height):
         yield _rows(recipe, np.arange(first, min(first + height, recipe.width)), checkpoint)
+
+
+def _not_finite(recipe: Node, checkpoint: Checkpoint) -> SoarError:
+    names = (step.attrs["name"] for step in in_order([recipe]) if step.op == "weight")
+    name = next(each for each in names if not whole(checkpoint[each]).isfinite().all())
+    return SoarError(f"{name} has an infinite or NaN weight, which {recipe.attrs['format']} cannot hold.")
 
 
 def _rows(matrix: Node, index: np.ndarray, checkpoint: Checkpoint) -> Tensor:

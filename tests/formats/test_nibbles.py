@@ -10,7 +10,7 @@ from soar.formats import FORMATS
 from soar.runtime.artifact.reader import Artifact
 from soar.targets import TARGETS
 from tests.support.experts import ROUNDING, ForcedLayer
-from tests.support.families import tiny_config
+from tests.support.families import random_model, tiny_config
 from tests.support.gate import failing
 from tests.support.nibbles import CASES, arbitrary, packed, worst_errors
 from tests.support.variants import GROUPED, MATMULS, SMALL, every_variant
@@ -36,6 +36,19 @@ def test_rounding_is_near_and_keeps_zeros(name):
     rounded = weight_format.decode(*(weight_format.encode(role, matrix) for role in weight_format.roles))
     assert ((rounded - matrix).norm(dim=1) < 0.15 * matrix.norm(dim=1)).all()
     assert not rounded[matrix == 0].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("mxfp4", "nan"), *(pytest.param(name, "inf", marks=SLOW) for name in (*NAMES, "fp8"))],
+)
+def test_a_weight_that_is_not_finite_is_refused(name, value, tmp_path):
+    model = random_model(tiny_config("llama", num_hidden_layers=1))
+    model.model.layers[0].self_attn.v_proj.weight.data[3, 5] = float(value)
+    model.save_pretrained(tmp_path / "model")
+    with pytest.raises(soar.SoarError, match=rf"layers\.0\.self_attn\.v_proj\.weight has .* which {name} cannot"):
+        soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", weight_format=name)
+    assert not (tmp_path / "artifact").exists()
 
 
 @pytest.mark.parametrize("name", NAMES)
