@@ -21,8 +21,9 @@ def blocks(recipe: Node, checkpoint: Checkpoint) -> Iterator[Tensor]:
         yield recipe.attrs["tensor"]
         return
     if recipe.op == "quantise":
+        rounds_codes = recipe.attrs["role"] == "weight" and not format_of(recipe.attrs).is_lossless
         for block in blocks(recipe.inputs[0], checkpoint):
-            if not format_of(recipe.attrs).is_lossless and not block.isfinite().all():
+            if rounds_codes and not block.isfinite().all():
                 raise _not_finite(recipe, checkpoint)
             yield reference.operation(recipe)(block.float())
         return
