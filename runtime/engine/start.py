@@ -1,5 +1,6 @@
 """Starts an engine: opens its backend, and chooses its stepper."""
 
+import gc
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -48,6 +49,8 @@ def start_engine(
         on_failure.callback(stepper.close)
         engine = Engine(backend, stepper, options, artifact.model.vocab_size, eos_token_ids, tokenizer)
         on_failure.pop_all()
+    if name == "cuda":  # loading leaves Python a full collection due, which would soon hold up a step for 40 ms
+        gc.collect()
     return engine
 
 
