@@ -105,7 +105,7 @@ def read_scheme(settings: Settings) -> Scheme:
         raise Unreadable(f"sparsity in the format {sparsity}")
     groups = (settings.get("config_groups") or {}).values()
     targets = {
-        target: _layout(group.get("weights"), group.get("format") or settings.get("format"))
+        target: _layout(group, group.get("format") or settings.get("format"))
         for group in groups
         for target in group.get("targets") or [None]
     }
@@ -116,12 +116,15 @@ def read_scheme(settings: Settings) -> Scheme:
     return Scheme(found, targets.get(EVERY_LINEAR, targets.get(None)), default_takes_head=EVERY_LINEAR in targets)
 
 
-def _layout(weights: Settings | None, stored_as: str | None) -> Layout | None:
-    if not weights:  # the group quantises only activations
+def _layout(group: Settings, stored_as: str | None) -> Layout | None:
+    if not (weights := group.get("weights")):  # the group quantises only activations
         return None
     layout, formats = _kind(weights)
     if stored_as not in (*formats, MIXED):
         raise Unreadable(f"the format {stored_as}")
+    inputs = group.get("input_activations") or {}
+    if isinstance(layout, Fp8Layout) and (inputs.get("type"), inputs.get("num_bits", 8)) == ("float", 8):
+        return replace(layout, has_fp8_input=True)
     return layout
 
 

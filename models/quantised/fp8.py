@@ -23,6 +23,7 @@ Block = tuple[int, int]  # the rows and the columns that share a scale
 @dataclass(frozen=True)
 class Fp8Layout(Layout):
     block: Block | None = None  # if the config states one. Only then may it be cut short at a matrix's edge.
+    has_fp8_input: bool = False  # whether the config declares FP8 activations
 
     def key_of(self, key: str, tensor: StoredTensor) -> str | None:
         return key if tensor.dtype == FP8 else None
@@ -50,6 +51,10 @@ class Fp8Layout(Layout):
         by_row = LazyTensor((*stack, height, grid[-2 if transposed else -1]), scales)
         return PlainMatrix(matrix.key, Fp8(columns), {"weight": codes, "weight_scale": by_row})
 
+    def block_rows(self, matrix: QuantisedTensor, transposed: bool) -> int:
+        """Returns how many rows of the matrix, or of its transpose, share their scales."""
+        return self._block(matrix, _grid(matrix))[transposed]
+
     def _block(self, matrix: QuantisedTensor, grid: Shape) -> Block:
         shape, counts = matrix.shape[-2:], grid[-2:]
         if self.block and counts == tuple(map(math.ceil, np.divide(shape, self.block))):
@@ -61,7 +66,7 @@ class Fp8Layout(Layout):
 
 def _grid(matrix: QuantisedTensor) -> Shape:
     """Returns the shape of the scales, with an axis for each of the codes'."""
-    shape, stored = matrix.shape, matrix.members[SCALES].shape
+    shape, stored = matrix.shape, matrix.member(SCALES, SCALE_DTYPES).shape
     grid = (*stored, 1, 1, 1)[: len(shape)]
     if len(shape) > 3 or len(stored) > len(shape) or (grid[:-2] != shape[:-2] and math.prod(grid) > 1):
         raise matrix.unreadable(SCALES)
@@ -86,4 +91,6 @@ def read_scheme(settings: Settings) -> Scheme:
     if "e4m3" not in (encoding := settings.get("fmt") or "e4m3"):
         raise Unreadable(f"weights in {encoding}")
     left_out = settings.get("modules_to_not_convert") or settings.get("ignored_layers") or settings.get("ignore")
-    return Scheme([*rules(left_out, None)], Fp8Layout(stated_block(settings.get("weight_block_size"))))
+    # Its activations are always in FP8. `activation_scheme` only says how they are scaled.
+    layout = Fp8Layout(stated_block(settings.get("weight_block_size")), has_fp8_input=True)
+    return Scheme([*rules(left_out, None)], layout)

@@ -65,7 +65,7 @@ def _layout(settings: Settings) -> Layout | None:
     if feature := next(filter(settings.get, UNREADABLE_SETTINGS), None):
         raise Unreadable(feature)
     if algorithm in FP8_ALGORITHMS:
-        return Fp8Layout()
+        return Fp8Layout(has_fp8_input=True)
     if (group := settings.get("group_size")) not in (None, Nvfp4.group):
         raise Unreadable(f"NVFP4 in groups of {group}")
     return ModelOptNvfp4()
