@@ -11,8 +11,9 @@ from torch import Tensor
 from soar.formats import format_of
 from soar.formats.base import DENSE, Part, QuantisedFormat, WeightFormat
 from soar.formats.column_major import ColumnMajor
-from soar.runtime.graph import LOGIT_ROWS, TOKENS, Node, in_order
+from soar.runtime.graph import ALLOWS_FP8_INPUT, LOGIT_ROWS, TOKENS, Node, in_order
 from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.dtypes import FP8
 
 KEYS, VALUES = 0, 1
 
@@ -178,6 +179,21 @@ def columns_of_one_pick(matmul: Node, columns: np.ndarray) -> np.ndarray | None:
 def operand_dtype(core: Node) -> str:
     """Returns the dtype in which a matmul or attention multiplies."""
     return core.attrs.get("operands", core.inputs[1].dtype)
+
+
+def allows_fp8_input(node: Node) -> bool:
+    return ALLOWS_FP8_INPUT in node.attrs
+
+
+def to_fp8(x: Node, block: int) -> tuple[Node, Node]:
+    """The codes of x in FP8, and a scale for each `block` neighbouring columns, at which their largest is FP8's."""
+    scales = Node("fp8_scales", [x], (x.rows, x.width // block), "float32", {"group": block})
+    return Node("to_fp8", [x, scales], x.shape, FP8), scales
+
+
+def from_fp8(codes: Node, scales: Node) -> Node:
+    """The values that they stand for. Only a matmul reads this, and multiplies the codes themselves."""
+    return Node("from_fp8", [codes, scales], codes.shape, "float32")
 
 
 def quantise(matrix: Node, weight_format: QuantisedFormat, role: str, part: Part) -> Node:

@@ -36,9 +36,12 @@ _ONE_AT_A_TIME = threading.Lock()  # the patches and Triton's builder belong to 
 TWINS = SimpleNamespace(
     wait_for_previous=lambda: None,
     release_next=lambda: None,
+    keep_order=lambda number: None,
     fence_on_device=lambda: None,
     fence_with_host=lambda: None,
     set_condition=lambda handle, value: tl.store(handle.to(tl.pointer_type(tl.int32)), value),
+    count_bits=lambda x: _elementwise(lambda bits: np.bitwise_count(bits.view(np.uint32)).astype(np.int32), x),
+    sigmoid=lambda x: 1 / (1 + tl.exp(-x)),
     tanh=lambda x: _elementwise(np.tanh, x),
     expm1=lambda x: _elementwise(np.expm1, x),
     log1p=lambda x: _elementwise(np.log1p, x),
@@ -210,7 +213,7 @@ def _around(original: Callable[..., Any], fix: Callable[..., Any]) -> Callable[.
     return lambda builder, *args, **kwargs: fix(partial(original, builder), *args, **kwargs)
 
 
-def _elementwise(function: np.ufunc, x: Any) -> Any:
+def _elementwise(function: Callable[[np.ndarray], np.ndarray], x: Any) -> Any:
     return tl.tensor(TensorHandle(function(x.handle.data), x.handle.dtype), x.type)
 
 

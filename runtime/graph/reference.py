@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from soar.formats import format_of
+from soar.formats.fp8 import FP8_MAX, LEAST_REACH, Fp8
 from soar.runtime.graph import Graph, Node, recurrent
 from soar.runtime.graph.pointwise import POINTWISE
 
@@ -116,6 +117,14 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.bmm(x.expand(parts, 1, -1), weight.unflatten(0, (parts, -1)).mT).view(1, -1)
 
 
+def fp8_scales(node: Node, x: Tensor) -> Tensor:
+    return x.unflatten(1, (node.width, -1)).abs().amax(2).clamp(min=LEAST_REACH) / FP8_MAX
+
+
+def to_fp8(node: Node, x: Tensor, scales: Tensor) -> Tensor:
+    return (x / scales.repeat_interleave(node.width // scales.shape[1], 1)).to(torch.float8_e4m3fn).float()
+
+
 def norm(node: Node, x: Tensor) -> Tensor:
     normalise = functional.layer_norm if node.attrs["centred"] else functional.rms_norm
     group = node.attrs["group"]
@@ -205,6 +214,9 @@ REFERENCES: dict[str, Operation] = {
     "sum": lambda node, x: x.unflatten(1, (node.width, -1)).sum(2),
     "amax": lambda node, x: x.unflatten(1, (node.width, -1)).amax(2),
     "where": lambda node, chosen, first, second: torch.where(chosen != 0, first, second),  # torch's takes only bools
+    "fp8_scales": fp8_scales,
+    "to_fp8": to_fp8,
+    "from_fp8": lambda node, codes, scales: Fp8().decode(codes, scales),
     "norm": norm,
     "rotary": rotary,
     "attention": attention,

@@ -46,6 +46,7 @@ class WeightFormat:
     column_group: ClassVar[int] = 1  # the columns that are stored together, and so are loaded together
     has_exceptions: ClassVar[bool] = False  # whether its parts `starts`, `columns` and `values` list outliers
     is_column_major: ClassVar[bool] = False  # whether the matrix is stored transposed
+    has_fp8_input: ClassVar[bool] = False  # whether the tensor cores take its codes as they are, with those of x
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -59,8 +60,12 @@ class WeightFormat:
 
     @property
     def is_quantised(self) -> bool:
-        """Whether kernels dequantise the weights in registers. Those can only be a product's first operand."""
         return self.bits is not None
+
+    @property
+    def is_decoded(self) -> bool:
+        """Whether kernels dequantise the weights in registers. Those can only be a product's first operand."""
+        return self.is_quantised and not self.has_fp8_input
 
     @property
     def is_packed(self) -> bool:
