@@ -29,6 +29,11 @@ class Target:
     def is_interpreted(self) -> bool:
         return self.capability is None
 
+    @property
+    def has_pdl(self) -> bool:
+        """Whether the card has it, in use or not. Tiles depend on this, so that turning it off changes no result."""
+        return self.pdl or (self.capability or 0) >= 90
+
 
 TARGETS = {
     target.name: target

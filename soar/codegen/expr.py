@@ -3,7 +3,7 @@
 It holds role names and sizes but nothing of the graph, so equal layers give equal values and share a kernel.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from soar.runtime.graph.columns import Strided
@@ -87,6 +87,14 @@ class Store:
     pointer: Pointer
     stride: int
     offset: int = 0
+
+
+@dataclass(frozen=True)
+class RoundedStore(Store):
+    """A store of FP8 codes, and of a scale for each `block` columns. A tile must hold whole blocks."""
+
+    scales: Pointer = field(kw_only=True)
+    block: int = field(kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from soar.codegen.expr import (
     Load,
     Pointer,
     Reduce,
+    RoundedStore,
     Section,
     Store,
     Tile,
@@ -27,6 +28,7 @@ from soar.codegen.expr import (
 )
 from soar.codegen.names import Names
 from soar.formats.base import DENSE, WeightFormat
+from soar.formats.fp8 import Fp8
 from soar.passes.fuse_epilogues import section_of
 from soar.runtime.graph import Node
 from soar.runtime.graph.columns import Columns, Strided
@@ -82,6 +84,11 @@ class Hooks:
         """Where the parts of a matmul's weights are among the pointers."""
         return slice(1, 1 + len(self.weight_format.roles))
 
+    @property
+    def casts_x(self) -> bool:
+        """Whether a matmul's input is stored in another dtype than it is multiplied in."""
+        return self.pointers[0].dtype != self.dtype and not self.weight_format.has_fp8_input
+
 
 class Fused:
     """The nodes of one kernel, in order."""
@@ -108,6 +115,16 @@ class Fused:
         """The prologue as a kernel of its own, and the rest."""
         rest = [node for node in self.nodes if node not in self.prologue]
         return self.part(self.prologue), self.part(rest)
+
+    @cached_property
+    def rounding(self) -> list[Node]:
+        """The nodes that round some of its results to FP8."""
+        return [node for node in self.nodes if node.op in ("fp8_scales", "to_fp8")]
+
+    @cached_property
+    def unrounded(self) -> "Fused":
+        """The kernel without those nodes."""
+        return self.part([node for node in self.nodes if node not in self.rounding])
 
     def part(self, nodes: Sequence[Node]) -> "Fused":
         """Returns some of the nodes as a kernel of their own."""
@@ -139,22 +156,29 @@ class Translator:
 
     def rowwise(self) -> Hooks:
         sections = []
-        for node in self.fused.stored:
+        for node in (node for node in self.fused.stored if node not in self.fused.rounding):
             offset = 0
             for part in node.inputs if node.op == "concat" else [node]:
                 store = self.store(node, self.value(part, node), offset)
-                groups = [expr.group for expr in walk(store.value) if isinstance(expr, Reduce)]
                 width = part.inputs[0].width if isinstance(store.value, Reduce) else part.width
-                sections.append(Section(range(width), (store,), groups[0] if groups else None))
+                sections.append(Section(range(width), (store,), _group(store.value)))
                 offset += part.width
+        for node in (node for node in self.fused.rounding if node.op == "to_fp8"):
+            store = self.store(node, self.value(node, node))
+            sections.append(Section(range(node.width), (store,), _group(store.value) or node.inputs[1].attrs["group"]))
         return Hooks(self.pointers, tuple(sections), self.fused.origin)
 
     def matmul(self, core: Node) -> Hooks:
-        norm = self.fused.prologue[0] if self.fused.prologue else None
-        x, matrix = (norm or core).inputs[0], core.inputs[1]
+        first = self.fused.prologue[0] if self.fused.prologue else core
+        x, matrix, norm = first.inputs[0], core.inputs[1], first if first.op == "norm" else None
         self.pointer(x, "x", key="input")  # no hook shares it, since it may become a descriptor
-        weight_format = ops.weight_format(matrix)
-        for part, role in zip(matrix.inputs or [matrix], weight_format.roles, strict=True):
+        weight_format, parts = ops.weight_format(matrix), matrix.inputs or [matrix]
+        if first.op == "from_fp8":
+            assert isinstance(weight_format, Fp8)
+            block = first.inputs[1].attrs["group"]
+            weight_format = weight_format.with_fp8_input(block if block < matrix.shape[1] else None)
+            parts = [*parts, first.inputs[1]]
+        for part, role in zip(parts, weight_format.roles, strict=True):
             self.pointer(part, role)
         for operand, role in zip(core.inputs[2:], ("ids", "shares"), strict=False):
             self.pointer(operand, role, key=role)  # no hook shares them, since a schedule may replace them
@@ -164,10 +188,10 @@ class Translator:
         ranges, stores = {core: range(core.width)}, defaultdict(list)
         for node in self.fused.nodes:
             if not ranges.keys().isdisjoint(node.inputs):
-                section = section_of(node, ranges)
+                section = ranges[node.inputs[0]] if node in self.fused.rounding else section_of(node, ranges)
                 assert isinstance(section, range), section
                 ranges[node] = section
-        for node in self.fused.stored:
+        for node in (node for node in self.fused.stored if node.op != "fp8_scales"):
             stores[ranges[node]].append(self.store(node, self.value(node, node, ranges[node].step == 2)))
         sections = tuple(Section(columns, tuple(each)) for columns, each in stores.items())
         return Hooks(
@@ -196,6 +220,9 @@ class Translator:
         return self._pointers[key]
 
     def store(self, node: Node, value: Expr, offset: int = 0) -> Store | CacheStore:
+        if node.op == "to_fp8":
+            codes, scales = self.pointer(node, "codes"), self.pointer(node.inputs[1], "scales")
+            return RoundedStore(value, codes, node.width, scales=scales, block=node.inputs[1].attrs["group"])
         if node.op != "write_kv":
             return Store(value, self.pointer(node, "out"), node.width, offset)
         slots = self.pointer(node.inputs[1], "slots")
@@ -216,6 +243,8 @@ class Translator:
                 return self._load(node.inputs[0], _role(node.inputs[0], reader), paired, node.attrs["columns"])
             case "lookup":
                 return self._lookup(node, paired)
+            case "to_fp8":  # its store rounds it
+                return self.value(node.inputs[0], node, paired)
             case "write_kv":
                 value, scales = self.value(node.inputs[0], node, paired), node.inputs[2:]
                 return apply("div", value, self._load(scales[0], "kv_scale", paired)) if scales else value
@@ -301,6 +330,11 @@ def _norm(x: Expr, group: int, eps: float, centred: bool) -> Expr:
         x = apply("sub", x, Reduce("mean", x, group, "mean"), name="centred")
     variance = Reduce("mean", apply("square", x), group, "mean_square")
     return apply("mul", x, apply("rsqrt", apply("add", variance, eps)), name="normed")
+
+
+def _group(value: Expr) -> int | None:
+    """Returns the columns over which a value is reduced, if it is."""
+    return next((expr.group for expr in walk(value) if isinstance(expr, Reduce)), None)
 
 
 def _in_order(width: int) -> Strided:

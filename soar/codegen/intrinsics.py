@@ -9,6 +9,7 @@ release_next = gdc_launch_dependents  # the next kernel starts once every progra
 tanh = libdevice.tanh
 expm1 = libdevice.expm1
 log1p = libdevice.log1p
+count_bits = libdevice.popc
 
 # Each register holds two words. 0xEA is (a & b) | c.
 _LAST_QUARTER = tl.constexpr("""{ .reg .b32 moved, code;
@@ -35,6 +36,8 @@ _E4M3 = """{{ .reg .b32 wide; prmt.b32 wide, $2, 0, 0x9180; shl.b32 wide, wide, 
     prmt.b32 wide, $2, 0, 0xB3A2; shl.b32 wide, wide, {0}; and.b32 $1, wide, {1}; }}"""
 _E4M3_IN_FLOAT16 = tl.constexpr(_E4M3.format(7, "0xBF80BF80"))
 _E4M3_IN_BFLOAT16 = tl.constexpr(_E4M3.format(4, "0x87F087F0"))
+_UNENTERED_LOOP = tl.constexpr("""{ .reg .pred enters;
+    again: setp.eq.s32 enters, $1, -1; @enters nanosleep.u32 1; @enters bra.uni again; }""")
 # Given two casts, the compiler does the arithmetic around them in 16 bits, and may fuse the rounding away.
 _ROUND = "{ .reg .b16 narrow; cvt.rn.TYPE.f32 narrow, $1; cvt.f32.TYPE $0, narrow; }"
 _ROUND_TO_FLOAT16 = tl.constexpr(_ROUND.replace("TYPE", "f16"))
@@ -49,6 +52,13 @@ def round_to_float16(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_to_bfloat16(x: tl.tensor) -> tl.tensor:
     return tl.inline_asm_elementwise(_ROUND_TO_BFLOAT16, "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Takes a third of the instructions of Triton's own, by flushing a result below 2 ** -126 to zero."""
+    below = 1 + tl.exp2(x * -1.4426950408889634)
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [below], tl.float32, True, 1)
 
 
 @triton.jit
@@ -109,6 +119,15 @@ def finished(product: tl.tensor) -> tl.tensor:
     See https://github.com/triton-lang/triton/issues/9433.
     """
     return tl.inline_asm_elementwise("", "=r,0", [product], tl.float32, False, 1)
+
+
+@triton.jit
+def keep_order(number: tl.tensor) -> None:
+    """Keeps the assembler from moving instructions across this. It is a loop, which runs only if the number is -1.
+
+    The assembler drops one whose number it has seen before.
+    """
+    tl.inline_asm_elementwise(_UNENTERED_LOOP, "=r,r", [number], tl.int32, False, 1)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from soar.codegen.expr import (
     Load,
     Pointer,
     Reduce,
+    RoundedStore,
     Section,
     Store,
     Tile,
@@ -24,6 +25,7 @@ from soar.codegen.expr import (
 )
 from soar.codegen.names import Names
 from soar.codegen.source import mask_arguments
+from soar.formats.fp8 import FP8_MAX, LEAST_REACH
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.graph.columns import Strided
 from soar.runtime.graph.dtypes import FP8
@@ -48,6 +50,8 @@ class Scope:
     accumulator: str = "acc"
     prefix: str = ""  # of its variables, where a hook is printed for a second shape
     gluon: bool = False  # then a tile has the layout TILE, and its pairs have PAIRS, `pair_rows` and `pair_live`
+    first_block: str = ""  # the number of the tile's first block that is rounded to FP8
+    blocks: int = 1  # how many such it holds
 
     def lanes(self, paired: bool) -> str:
         """Returns code that numbers the tile's columns, or its pairs."""
@@ -191,6 +195,8 @@ class Printer:
         paired = section.columns.step == 2
         (rows, live), (lane, inside) = self._rows(paired), self._lane(paired)
         value = self._named(store.value, "result")
+        if isinstance(store, RoundedStore):
+            value = self._round(store, value, paired)
         if isinstance(store, CacheStore):
             slot = self._row_values(store.slots, "slot", paired)
             page_stride, values_offset, head_stride, head_size = _pool_strides(store, section)
@@ -207,6 +213,25 @@ class Printer:
         self.lines.append(
             f"tl.store({_sum([str(store.pointer), *terms])}, {value}{cast}{mask_arguments(live, inside)})"
         )
+
+    def _round(self, store: RoundedStore, value: str, paired: bool) -> str:
+        """Stores the scale of each block, and returns the values over their scales."""
+        (rows, live), (_, inside) = self._rows(paired), self._lane(paired)
+        (height, width), block, in_row = self.scope.shape, self.scope.first_block, None
+        if self.scope.blocks == 1:
+            size = f"tl.where({inside}, tl.abs({value}), 0.0)" if inside else f"tl.abs({value})"
+            reach = self._bind("reach", f"tl.maximum(tl.max({size}, 1), {LEAST_REACH})[:, None]")
+            scaled = f"({value} * ({FP8_MAX} / {reach}))"
+        else:
+            whole = f"tl.broadcast_to({value}, [{height}, {width}])"
+            blocks = self._bind("blocks", f"{whole}.reshape({height}, {width} // {store.block}, {store.block})")
+            reach = self._bind("reach", f"tl.maximum(tl.max(tl.abs({blocks}), 2), {LEAST_REACH})")
+            scaled = f"({blocks} * ({FP8_MAX} / {reach})[:, :, None]).reshape({height}, {width})"
+            own = self._bind("own_block", f"tl.arange(0, {width} // {store.block})[None, :]")
+            block, in_row = f"{block} + {own}", f"{own} < {self.scope.blocks}"
+        at = f"{store.scales} + {rows} * {store.stride // store.block} + {block}"
+        self.lines.append(f"tl.store({at}, {reach} * {1 / FP8_MAX}{mask_arguments(live, in_row)})")
+        return scaled
 
 
 def print_stores(section: Section, scope: Scope) -> list[str]:

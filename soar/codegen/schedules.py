@@ -1,6 +1,7 @@
 """The schedules of each op, in order of preference. Kernel selection, the tuner and `soar explain` all read this."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from soar import ops
@@ -12,8 +13,10 @@ from soar.codegen.kernels.attention.tiled import TiledAttention
 from soar.codegen.kernels.indexed.grouped import GroupedMatmul
 from soar.codegen.kernels.indexed.matvec import IndexedMatvec
 from soar.codegen.kernels.indexed.problem import IndexedProblem
+from soar.codegen.kernels.indexed.specialised import SpecialisedGrouped
 from soar.codegen.kernels.matmul.matvec import Matvec
 from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.codegen.kernels.matmul.skinny import SkinnyMatmul
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tiled import TiledMatmul
 from soar.codegen.kernels.recurrent.chunked import ChunkedRecurrence
@@ -35,8 +38,8 @@ class ScheduledOp(NamedTuple):
 
 
 SCHEDULED_OPS = {
-    MatmulProblem.op: ScheduledOp(matmul.problems, (Matvec(), SpecialisedMatmul(), TiledMatmul())),
-    IndexedProblem.op: ScheduledOp(indexed.problems, (IndexedMatvec(), GroupedMatmul())),
+    MatmulProblem.op: ScheduledOp(matmul.problems, (Matvec(), SkinnyMatmul(), SpecialisedMatmul(), TiledMatmul())),
+    IndexedProblem.op: ScheduledOp(indexed.problems, (IndexedMatvec(), SpecialisedGrouped(), GroupedMatmul())),
     AttentionProblem.op: ScheduledOp(attention.problems, (SpecialisedAttention(), TiledAttention())),
     ConvProblem.op: ScheduledOp(recurrent.conv_problems, (TiledConv(),)),
     RecurrenceProblem.op: ScheduledOp(recurrent.problems, (ChunkedRecurrence(), SteppedRecurrence())),
@@ -48,14 +51,19 @@ def emit(fused: Fused, stage: str, rows: int, target: Target) -> list[Call]:
     """Returns the launches that compute a kernel in one bucket."""
     if fused.core:
         chosen = {problem: choose(problem, target) for problem in problems(fused, stage, rows, target)}
-        return [call for each, tiles in chosen.items() for call in schedule_of(tiles).emit(fused, each, tiles, target)]
+        after = []
+        if fused.rounding and not all(schedule_of(tiles).rounds(fused, each, tiles) for each, tiles in chosen.items()):
+            fused, after = fused.unrounded, [rowwise.emit(fused.part(fused.rounding), rows, target)]
+        calls = (schedule_of(tiles).emit(fused, each, tiles, target) for each, tiles in chosen.items())
+        return [*chain.from_iterable(calls), *after]
     if fused.nodes[0].op in COLLECTIVES:
         return collectives.emit(fused, target)
     if any(node.traits.kind == "routing" for node in fused.nodes):
         return [routing.emit(fused, rows, target)]
     if ops.dequantises_rows(fused.nodes[0]):
         return [dequantise.emit_lookup(fused, target)]
-    return [rowwise.emit(fused, rows, target)]
+    precedes_early_attention = (stage, rows) == ("decode", 1) and any(node.op == "write_kv" for node in fused.nodes)
+    return [rowwise.emit(fused, rows, target, releases_first=precedes_early_attention)]
 
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> Sequence[Problem]:

@@ -14,6 +14,7 @@ import jinja2
 import sympy
 
 from soar.formats.base import DENSE
+from soar.formats.fp8 import FP8_MAX, LEAST_REACH
 from soar.runtime.artifact import state
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.engine.resident import layout as resident
@@ -178,6 +179,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["block"] = _block
     environment.globals |= state.describe() | {"only": _only, "masked": mask_arguments}
+    environment.globals |= {"FP8_MAX": FP8_MAX, "LEAST_REACH": LEAST_REACH}
     for record in RECORDS:  # a field prints as its name, which `render` then defines
         environment.globals[record.__name__] = {member.name: _field_name(member) for member in record}
     return environment

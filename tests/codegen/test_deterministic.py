@@ -9,6 +9,7 @@ import soar
 from soar import LLM, SoarError
 from soar.codegen import schedules
 from soar.codegen.kernels import rowwise
+from soar.codegen.kernels.attention import tiled
 from soar.codegen.kernels.attention.problem import AttentionProblem
 from soar.codegen.kernels.matmul.problem import MatmulProblem
 from soar.formats.base import DENSE
@@ -20,8 +21,10 @@ from soar.runtime.artifact.summary import as_text
 from soar.targets import TARGETS
 from soar.tools.explain.command import explain
 from soar.tools.verify.command import verify
-from tests.support.families import greedy, random_prompts
-from tests.support.loads import logprobs_under_load
+from tests.support.families import greedy, random_prompts, tiny_config
+from tests.support.gate import failing
+from tests.support.loads import in_each_stage, logprobs_under_load
+from tests.support.sweeps import saved
 
 (PROMPT,) = random_prompts([70])
 ENGINES = (
@@ -56,6 +59,26 @@ def test_one_set_of_logprobs_from_the_kernels(artifact, tiny):
     assert [token for token, _ in only[::5]] == greedy(tiny("llama").model, PROMPT, 2)
 
 
+@pytest.mark.parametrize("window", [None, pytest.param(100, marks=pytest.mark.slow)])
+def test_a_context_that_is_split_gives_the_same_bits_as_a_whole_one(window, tmp_path, monkeypatch):
+    """Each of two splits takes several runs of keys. With the window, a prompt's first split sees none of its keys."""
+    monkeypatch.setattr(tiled, "FIXED_SPLITS", 2)
+    monkeypatch.setattr(tiled, "FIXED_RUN", 64)
+    settings = {
+        "sliding_window": window,
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+    }
+    model = saved(tiny_config("mistral", **settings), tmp_path / "model")
+    target = replace(TARGETS["cpu"], split_context=64)
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=target, deterministic=True)
+    assert any(key.startswith("merge_splits") for key in Artifact(artifact).plan("cpu").kernels)
+    done = in_each_stage(LLM(artifact, backend="interpreter", kv_cache_tokens=1024), 270)
+    assert len({rows[-1].tobytes() for rows in done.logits().values()}) == 1
+    assert not failing(done.errors(model), 2e-5)
+
+
 @pytest.mark.parametrize("name", ["sm80", "sm86", "sm90"])
 def test_no_rule_table_or_candidate_changes_the_order_of_a_sum(name):
     target = with_known_tiles(replace(TARGETS[name], deterministic=True))
@@ -79,7 +102,8 @@ def test_no_rule_table_or_candidate_changes_the_order_of_a_sum(name):
             for kind in kinds
             for each in choices(AttentionProblem(*kind, 8, 4, size, size, "bfloat16", deterministic=True))
         ]
-        assert len({replace(each, stages=1, tma=False) for each in found}) == 1 and found[0].splits == 1
+        assert len({replace(each, stages=1, tma=False, splits=1) for each in found}) == 1
+        assert {each.splits for each in found} == {1, tiled.FIXED_SPLITS}
     assert len({rowwise.choose_tiles(rows, 4096, 128, target) for rows in buckets}) == 1
 
 

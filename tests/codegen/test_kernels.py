@@ -18,15 +18,20 @@ from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
 import soar
-from soar import LLM, ops, pipeline
+from soar import LLM, model_sources, ops, pipeline
 from soar.codegen import schedules
 from soar.codegen.build import cubins
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.matmul.problem import MatmulProblem
+from soar.codegen.kernels.matmul.skinny import SkinnyTiles
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tile_rules import BlockTiles
 from soar.codegen.source import Source
+from soar.dump import Dump
 from soar.formats import FORMATS
+from soar.options import CompileOptions
+from soar.planning.bucket_shapes import bucket_shapes
+from soar.planning.language_model import engine_harness
 from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.graph import Graph
@@ -147,8 +152,11 @@ def test_no_product_runs_on_while_its_registers_are_rewritten(family, weight_for
 
 
 @pytest.mark.slow
-def test_specialised_attention_builds_and_the_interpreter_refuses_it(tmp_path):
-    tiny_config("llama", head_dim=128, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path / "model")
+@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("gemma2", {"head_dim": 192, "sliding_window": 300})])
+def test_specialised_attention_builds_and_the_interpreter_refuses_it(family, settings, tmp_path):
+    tiny_config(family, num_hidden_layers=1, dtype="bfloat16", **{"head_dim": 128} | settings).save_pretrained(
+        tmp_path / "model"
+    )
     target = replace(TARGETS["sm90"], decode_buckets=(1,), mixed_buckets=(8192,))
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=target, random_weights=True)
     kernels = Artifact(artifact).plan("sm90").kernels.values()
@@ -157,8 +165,8 @@ def test_specialised_attention_builds_and_the_interpreter_refuses_it(tmp_path):
         LLM(artifact, backend="interpreter", kv_cache_tokens=64).generate([[1, 2]])
 
 
-@pytest.mark.parametrize("limit", [{"sliding_window": 64}, {"head_dim": 96}, {"dtype": "float32"}])
-def test_specialised_attention_is_not_chosen_where_it_would_be_wrong(limit, tmp_path):
+@pytest.mark.parametrize("limit", [{"sliding_window": 64}, {"head_dim": 100}, {"head_dim": 48}, {"dtype": "float32"}])
+def test_specialised_attention_is_not_chosen_where_it_would_be_wrong_or_slower(limit, tmp_path):
     settings = {"head_dim": 128, "num_key_value_heads": 2, "sliding_window": None, "dtype": "bfloat16"}
     tiny_config("mistral", num_hidden_layers=1, **settings | limit).save_pretrained(tmp_path / "model")
     graph = Artifact(soar.compile(tmp_path / "model", tmp_path / "artifact", target="cpu", random_weights=True)).graph()
@@ -239,3 +247,21 @@ def test_a_matmul_template_names_no_format_and_fits_two_screens():
         text = template.read_text()
         assert not re.search("|".join([*FORMATS, "column_major"]), text, re.IGNORECASE), template.name
         assert text.count("\n") <= 120, template.name
+
+
+def test_turning_overlap_off_changes_no_tile(tmp_path):
+    """So that it changes no bit, which is how the GPU's tests find a load that comes too early."""
+    AutoConfig.for_model("llama", num_hidden_layers=1, hidden_size=512, vocab_size=1000).save_pretrained(tmp_path)
+    graph = model_sources.optimise(tmp_path, CompileOptions(random_weights=True, dtype="bfloat16"), Dump(None)).graph
+
+    def tiles(*disabled):
+        target = pipeline.switched(replace(TARGETS["sm90"], decode_buckets=(1, 8)), disabled)
+        return [
+            schedules.choose(problem, target)
+            for bucket in bucket_shapes(graph, engine_harness(graph, target))
+            for fused in bucket.kernels
+            for problem in schedules.problems(fused, bucket.stage, bucket.rows, target)
+        ]
+
+    assert (usual := tiles()) == tiles("overlap_launches")
+    assert any(isinstance(each, SkinnyTiles) for each in usual) and any(getattr(each, "early", 0) for each in usual)

@@ -7,7 +7,7 @@ import pytest
 import soar
 from soar import LLM
 from tests.support.families import random_prompts
-from tests.support.loads import logprobs_under_load
+from tests.support.loads import in_each_stage, logprobs_under_load
 from tests.support.wide_models import assert_passes, sweep, wide_model
 
 pytestmark = pytest.mark.gpu
@@ -51,6 +51,9 @@ def test_one_set_of_logprobs_in_100_loads(name, weight_format, always, tmp_path,
     options = {"dtype": "bfloat16", "weight_format": weight_format, "deterministic": True}
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", **options)
     assert len(results_of_100_loads(artifact)) == 1
+    with closing(LLM(artifact, kv_cache_tokens=120_000)) as llm:  # its splits take their turns more than once
+        done = in_each_stage(llm, min(llm.engine.max_length - 2, 32_000))
+    assert len({rows[-1].tobytes() for rows in done.logits().values()}) == 1
     if name == "llama":
         assert_passes(sweep(artifact).ratios(model))
 

@@ -3,6 +3,7 @@
 import random
 
 from soar import SamplingParams
+from tests.support.gate import Sweep
 
 
 def logprobs_under_load(llm, prompt, count, seed, most_others, longest):
@@ -20,3 +21,15 @@ def logprobs_under_load(llm, prompt, count, seed, most_others, longest):
         llm.reset_prefix_cache()
     (output,) = llm.generate(others, settings, use_tqdm=False)[place].outputs
     return tuple((token, entry.logprob) for position in output.logprobs for token, entry in position.items())
+
+
+def in_each_stage(llm, length):
+    """Computes the last token of one text by each kind of decode, and in a prompt."""
+    done = Sweep(llm, length + 1, text=random.Random(0).choices(range(llm.engine.vocab_size), k=length + 1))
+    done.rng.randrange, most = lambda _: 0, done.runner.layout.max_tokens
+    for stage, last in ("decode", 1), ("split", 1), ("mixed", 5):
+        sequence = done.new(length + 1)
+        for left in range(length - last, 0, -most):
+            done.step("mixed", {sequence: min(left, most)})
+        done.step(stage, {sequence: last}, stage)
+    return done

@@ -13,7 +13,8 @@ from soar.codegen.kernels.attention.tiled import KeyTiles
 from soar.codegen.kernels.indexed import grouped
 from soar.codegen.kernels.indexed.grouped import GroupedTiles
 from soar.codegen.kernels.indexed.matvec import PickTiles
-from soar.codegen.kernels.matmul import matvec, tile_rules
+from soar.codegen.kernels.matmul import matvec, skinny, tile_rules
+from soar.codegen.kernels.matmul.skinny import SkinnyMatmul, SkinnyTiles
 from soar.codegen.kernels.matmul.specialised import SpecialisedMatmul
 from soar.codegen.kernels.matmul.tile_rules import BlockTiles
 from soar.codegen.kernels.recurrent import stepped
@@ -32,6 +33,7 @@ MATMULS = {  # by the rows of the bucket
     40: BlockTiles(32, 64, 32, stages=3, tma=True, persistent=True, norm_first=True),
     48: BlockTiles(48, 128, 64, stages=3, flipped=True, tma=True),
     60: BlockTiles(48, 64, 32, stages=3, flipped=True, split=2, tma=True),
+    96: BlockTiles(96, 256, 128, stages=2, flipped=True, split=2, tma=True),
     150: BlockTiles(64, 128, 32, stages=3, tma=True, persistent=True, halves=True),
 }
 GROUPED = {
@@ -42,6 +44,7 @@ GROUPED = {
     40: GroupedTiles(16, 64, 32, stages=3, tma=True, norm_first=True),
     48: GroupedTiles(32, 128, 64, stages=3, flipped=True, tma=True, sorts_first=True),
     60: GroupedTiles(16, 64, 64, stages=3, flipped=True, sorts_first=True),
+    96: GroupedTiles(16, 256, 128, stages=2, flipped=True, sorts_first=True),
     150: GroupedTiles(64, 128, 32, stages=3, tma=True, sorts_first=True),
 }
 SMALL = replace(
@@ -62,6 +65,8 @@ def _choose(problem, target):
         return grouped.fit(GROUPED[problem.rows], problem, target)
     if problem.op == "linear" and problem.rows == 1:
         return matvec.fit(matvec.MatvecTiles(32, 32), problem)
+    if problem.op == "linear" and problem.rows == 2 and not SkinnyMatmul().declines(problem, target):
+        return skinny.fit(SkinnyTiles(16, 64, warps=1), problem)
     if problem.op == "linear":
         return tile_rules.fit(MATMULS[problem.rows], problem, target)
     if problem.op == "causal_conv":
@@ -73,7 +78,7 @@ def _choose(problem, target):
     if problem.phase == "prefill":
         chosen = KeyTiles(32 if problem.rows == 40 else 64, stages=2, tokens=16, tma=problem.rows != 20)
     else:
-        chosen = KeyTiles(128 if problem.rows == 1 else 32, splits=2 if problem.phase == "split" else 1)
+        chosen = KeyTiles(128 if problem.rows == 1 else 32, splits=2 if problem.phase == "split" else 1, early=True)
     if problem.rows in (3, 60):
         chosen = replace(chosen, heads=max(problem.group // 2, 1))
     return attention.fit(chosen, problem, target)

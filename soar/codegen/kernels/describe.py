@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from soar.codegen.expr import Apply, CacheStore, Interleave, Load, Pointer, Section, walk
+from soar.codegen.expr import Apply, CacheStore, Interleave, Load, Pointer, RoundedStore, Section, walk
 from soar.codegen.hooks import Hooks
 from soar.codegen.printer import formula
 from soar.codegen.source import pointer_type
@@ -28,6 +28,7 @@ def name_of(template: str, hooks: Hooks) -> str:
         elif isinstance(expr, Interleave):
             words.append("rotary")
     words += ["cache" for store in stores if isinstance(store, CacheStore)]
+    words += ["fp8" for store in stores if isinstance(store, RoundedStore)]
     return "_".join(dict.fromkeys(words))
 
 
@@ -37,6 +38,7 @@ def formulas(hooks: Hooks) -> list[str]:
     if hooks.matrix:
         weight = f"{hooks.weight_format.name}(weight)" if hooks.weight_format.is_quantised else "weight"
         x = formula(hooks.load, {"x": "x" if hooks.eps is None else "norm(x)"})
+        x = "fp8(x)" if hooks.weight_format.has_fp8_input else x
         product = f"{x} @ {weight}{'[ids]' if hooks.indexing else ''}.T"
         lines.append(
             f"acc = sum(shares * {product})" if hooks.indexing and hooks.indexing.is_summed else f"acc = {product}"
@@ -46,7 +48,9 @@ def formulas(hooks: Hooks) -> list[str]:
         acc = "acc" if whole else f"acc[{section.columns.start}:{section.columns.stop}]"
         for store in section.stores:
             name = ("keys", "values")[store.part] + "[slots]" if isinstance(store, CacheStore) else store.pointer.role
-            lines.append(f"{name} = {formula(store.value, {'acc': acc})}")
+            value = formula(store.value, {"acc": acc})
+            is_rounded = isinstance(store, RoundedStore)
+            lines.append(f"{name}, scales = to_fp8({value})" if is_rounded else f"{name} = {value}")
     return lines
 
 

@@ -28,6 +28,10 @@ class Schedule(ABC, Generic[P, T]):
     def candidates(self, problem: P, target: Target) -> Iterable[T]:
         """Returns the tiles that are worth timing."""
 
+    def rounds(self, fused: Fused, problem: P, tiles: T) -> bool:
+        """Returns whether it can do the kernel's rounding to FP8. If not, a launch of its own does that."""
+        return False
+
     @abstractmethod
     def emit(self, fused: Fused, problem: P, tiles: T, target: Target) -> list[Call]:
         """Returns the launches that compute the kernel."""

@@ -31,7 +31,7 @@ def _break_even(layer: Node, rows: int, target: Target) -> float:
 
 
 def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[AttentionProblem]:
-    (node,) = fused.nodes
+    node = fused.nodes[0]
     kv_heads, value_size, window = node.attrs["kv_heads"], node.attrs["value_size"], node.attrs["window"]
     if (fp8 := node.inputs[1].dtype == FP8) and not target.fp8:
         remedy = f"It needs {targets_with('fp8')}, or else leave out --kv-cache-dtype fp8."
@@ -47,10 +47,11 @@ def problems(fused: Fused, stage: str, rows: int, target: Target) -> list[Attent
             node.attrs["head_size"],
             value_size,
             node.dtype,
-            plain=not (window or node.attrs["softcap"]),
+            capped=bool(node.attrs["softcap"]),
             latent="value_queries" in node.extras,
             fp8=fp8,
             deterministic=target.deterministic,
+            window=window or 0,
         )
         for phase in PHASES[stage]
     ]

@@ -9,9 +9,11 @@ from soar import ops
 from soar.codegen.hooks import Fused
 from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import ROWS, Descriptor, Value, count_of, pointer_type
+from soar.formats.fp8 import ACTIVATION_BLOCK
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.artifact.state import Step
 from soar.runtime.cache.layout import table_array
+from soar.runtime.graph.dtypes import FP8
 from soar.targets import Target
 
 WIDEST_NARROW_HEAD = 256  # whose results for 64 queries fit the registers of four warps
@@ -29,10 +31,11 @@ class AttentionProblem:
     head_size: int
     value_size: int
     dtype: str
-    plain: bool = True  # whether it has no window and no soft cap
+    capped: bool = False  # whether its scores have a soft cap
     latent: bool = False  # whether queries score the values too
     fp8: bool = False  # whether the pool is in FP8
     deterministic: bool = False
+    window: int = 0
 
     @property
     def is_wide(self) -> bool:
@@ -48,7 +51,8 @@ class AttentionProblem:
             f"{self.kv_heads}x{self.group}x{self.head_size}": True,
             f"values={self.value_size}": self.value_size != self.head_size,
             "latent": self.latent,
-            "limited": self.phase == "prefill" and not self.plain,
+            "capped": self.phase == "prefill" and self.capped,
+            f"window={self.window}": self.phase == "prefill" and bool(self.window),
             f"{self.phase} rows={self.rows}": True,
         }
         return " ".join(word for word, applies in words.items() if applies)
@@ -75,15 +79,23 @@ class Layer(NamedTuple):
     extras: tuple[str, ...]
     extra_dtypes: tuple[str, ...]
     origin: tuple[str, ...]
+    rounds: bool = False  # whether its result is stored in FP8, with a scale for each head
 
     @classmethod
     def of(cls, fused: Fused, problem: AttentionProblem) -> "Layer":
-        (node,) = fused.nodes
+        node = fused.nodes[0]
         queries, pool = node.inputs[:2]
         settings = [node.attrs[name] for name in ("kv_heads", "head_size", "value_size", "scale", "window", "softcap")]
         dtypes = node.dtype, queries.dtype, pool.dtype, ops.operand_dtype(node)
         extras = tuple(node.extras), tuple(extra.dtype for extra in node.extras.values())
-        return cls._make([*settings, problem.group, *dtypes, *extras, fused.origin])
+        return cls._make([*settings, problem.group, *dtypes, *extras, fused.origin, bool(fused.rounding)])
+
+    @property
+    def output_parameters(self) -> dict[str, str]:
+        """The parameters for what the kernel stores."""
+        if self.rounds:
+            return {"scales_ptr": "*fp32", "out_ptr": pointer_type(FP8)}
+        return {"out_ptr": pointer_type(self.dtype)}
 
     def input_parameters(self, pool: dict[str, str]) -> dict[str, str]:
         """Returns the parameters that take `input_arguments`, given those for the pool."""
@@ -101,6 +113,13 @@ def input_arguments(fused: Fused, problem: AttentionProblem, tma: bool) -> list[
     step = Argument(spans), count_of(count), Argument(block_tables), Argument("max_pages")
     descriptors = [Descriptor(pool, size) for size in dict.fromkeys((problem.head_size, problem.value_size))]
     return [queries, *(descriptors if tma else [pool]), *extras, *step]
+
+
+def rounds_each_head(fused: Fused, problem: AttentionProblem) -> bool:
+    """Whether a head is one block of the kernel's rounding to FP8, and nothing else needs the result."""
+    scales, *_ = fused.rounding
+    is_alone = fused.stored == fused.rounding == fused.nodes[1:3]
+    return is_alone and scales.attrs["group"] == problem.value_size == ACTIVATION_BLOCK
 
 
 def prefill_jobs(problem: AttentionProblem, tokens: int, target: Target) -> sympy.Expr:

@@ -7,7 +7,13 @@ from functools import cache
 from itertools import permutations, product
 
 from soar.codegen.hooks import Fused
-from soar.codegen.kernels.attention.problem import AttentionProblem, Layer, input_arguments, prefill_jobs
+from soar.codegen.kernels.attention.problem import (
+    AttentionProblem,
+    Layer,
+    input_arguments,
+    prefill_jobs,
+    rounds_each_head,
+)
 from soar.codegen.kernels.schedule import Schedule
 from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import (
@@ -35,6 +41,7 @@ DECODE_LOOPS = (256, 8, 1), (256, 4, 1), *SPLIT_LOOPS, (32, 1, 3)
 FP8_LOOPS = (32, 1, 3), (32, 1, 5), (64, 1, 3), (64, 2, 3), (64, 2, 5), (64, 4, 5)
 MOST_RESULTS = 64 * 512  # of a tile, which take half the registers of eight warps
 MERGED_COLUMNS = 128  # by one program
+FIXED_SPLITS, FIXED_RUN = 32, 512  # that a deterministic context has, and the keys that each takes in its turn
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class KeyTiles:
     splits: int = 1  # programs that share a context
     tma: bool = False
     heads: int = 0  # of queries, if not all that share a KV head. It divides their number.
+    early: bool = False  # the first tile of keys is loaded before the wait. A step must have no other token.
 
 
 class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
@@ -58,7 +66,8 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
     def default(self, problem: AttentionProblem, target: Target) -> KeyTiles:
         programs = problem.rows * problem.kv_heads
         if problem.deterministic:
-            tiles = KeyTiles(64, stages=5, tma=problem.phase == "prefill")
+            is_split = problem.phase == "split" and programs < 2 * target.sms
+            tiles = KeyTiles(64, stages=5, splits=FIXED_SPLITS if is_split else 1, tma=problem.phase == "prefill")
         elif problem.is_wide:
             tiles = _wide_default(problem, target)
         elif problem.phase == "prefill":
@@ -67,7 +76,7 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
             splits = _splits(problem, target, least=2)
             tiles = KeyTiles(32 if problem.value_size > 128 and splits >= 32 else 64, stages=3, splits=splits)
         elif programs <= target.sms:
-            tiles = KeyTiles(256, warps=8)
+            tiles = KeyTiles(256, warps=8, early=True)
         elif problem.fp8 and problem.head_size <= 128:
             tiles = KeyTiles(64, stages=5) if programs <= 4 * target.sms else KeyTiles(32, 1, 5, tma=True)
         else:
@@ -77,23 +86,25 @@ class TiledAttention(Schedule[AttentionProblem, KeyTiles]):
     def candidates(self, problem: AttentionProblem, target: Target) -> Iterator[KeyTiles]:
         return (fit(tiles, problem, target) for tiles in _worth_timing(problem, target))
 
+    def rounds(self, fused: Fused, problem: AttentionProblem, tiles: KeyTiles) -> bool:
+        return rounds_each_head(fused, problem)
+
     def emit(self, fused: Fused, problem: AttentionProblem, tiles: KeyTiles, target: Target) -> list[Call]:
-        (out,) = fused.nodes
-        is_prefill = problem.phase == "prefill"
-        source, merge = _sources(Layer.of(fused, problem), tiles, is_prefill, target.span_tokens, target.pdl)
+        is_prefill, fixed = problem.phase == "prefill", FIXED_RUN if problem.deterministic else 0
+        source, merge = _sources(Layer.of(fused, problem), tiles, is_prefill, target.span_tokens, target.pdl, fixed)
         inputs = input_arguments(fused, problem, tiles.tma)
         slices = problem.group // (tiles.heads or problem.group)
         if is_prefill:
-            return [Call(source, prefill_jobs(problem, tiles.tokens, target) * slices, (*inputs, out))]
+            return [Call(source, prefill_jobs(problem, tiles.tokens, target) * slices, (*inputs, *fused.stored))]
         programs = at_most(ROWS, target.decode_buckets[-1]) * problem.kv_heads * slices * tiles.splits
         if merge is None:
-            return [Call(source, programs, (*inputs, out))]
+            return [Call(source, programs, (*inputs, *fused.stored))]
         heads = ROWS * problem.kv_heads * problem.group
-        shares = Scratch(heads * tiles.splits * problem.value_size * 4), Scratch(heads * tiles.splits * 4)
+        shares = [Scratch(heads * tiles.splits * width * 4) for width in (problem.value_size, 1, 1)]
         merges = heads * ceil_div(problem.value_size, MERGED_COLUMNS)
         return [
             Call(source, programs, (*inputs, *shares)),
-            Call(merge, merges, (*shares, Argument("positions"), count_of(Step.TOKENS), out)),
+            Call(merge, merges, (*shares, Argument("positions"), count_of(Step.TOKENS), *fused.stored)),
         ]
 
 
@@ -136,7 +147,8 @@ def _splits(problem: AttentionProblem, target: Target, least: int) -> int:
 
 def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
     if problem.deterministic:  # only how the keys are loaded may differ
-        return [KeyTiles(64, 4, stages, tma=tma) for stages, tma in product((2, 3, 5, 7), (False, True))]
+        usual = TiledAttention().default(problem, target)
+        return [replace(usual, stages=stages, tma=tma) for stages, tma in product((2, 3, 5, 7), (False, True))]
     if problem.is_wide:
         usual = _wide_default(problem, target)
         counts = {usual.splits, min(2 * usual.splits, 64)} if problem.phase == "split" else {1}
@@ -149,7 +161,7 @@ def _worth_timing(problem: AttentionProblem, target: Target) -> list[KeyTiles]:
     if problem.fp8:
         loops += [KeyTiles(*loop, tma=tma) for loop, tma in product(FP8_LOOPS, (False, True))]
     if problem.phase == "decode":
-        return loops
+        return [*loops, KeyTiles(256, 8, early=True)]
     splits = _splits(problem, target, least=4)
     return [replace(tiles, splits=count) for tiles, count in product(loops, (splits // 2, splits))]
 
@@ -166,7 +178,7 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
     if problem.deterministic:  # a single token is padded to a prompt's tile, so that it gets the same sums
         tokens = problem.tokens_in(32 if problem.dtype == "float32" else 64, target, heads)
         keys, warps = (32, 8) if problem.is_wide else (64, 4)
-        tiles = KeyTiles(keys, warps, tiles.stages, tokens, tma=tiles.tma)
+        tiles = KeyTiles(keys, warps, tiles.stages, tokens, FIXED_SPLITS if tiles.splits > 1 else 1, tiles.tma)
     tiles = replace(tiles, tokens=min(tiles.tokens, tallest // heads), heads=heads % problem.group)
     queries = power_of_two(max(16, tiles.tokens * heads)) * query_bytes
     if problem.is_wide or (problem.phase == "prefill" and tiles.warps == 8):  # the build drops stages that do not fit
@@ -175,7 +187,10 @@ def fit(tiles: KeyTiles, problem: AttentionProblem, target: Target) -> KeyTiles:
     else:
         while tiles.keys * key_bytes * tiles.stages + 2 * queries > target.shared_bytes and tiles.keys > 16:
             tiles = replace(tiles, stages=2) if tiles.stages > 2 else replace(tiles, keys=tiles.keys // 2)
-    return replace(tiles, tma=tiles.tma and target.tma and tiles.keys <= PAGE_TOKENS and _suits_tma(problem))
+    tma = tiles.tma and target.tma and tiles.keys <= PAGE_TOKENS and _suits_tma(problem)
+    # With more rows, one may be a draft after another, or share a page that another is filling.
+    is_alone = (problem.rows, problem.phase) == (1, "decode") and not problem.latent
+    return replace(tiles, tma=tma, early=tiles.early and is_alone and target.has_pdl and not tma)
 
 
 def _most_heads(group: int, limit: int) -> int:
@@ -205,16 +220,21 @@ def _constants(layer: Layer, tiles: KeyTiles, block_d: int, block_v: int) -> dic
 
 
 @cache
-def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl: bool) -> tuple[Source, Source | None]:
-    """Returns the kernel, and the one that merges its splits, if it has any."""
+def _sources(
+    layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl: bool, fixed: int
+) -> tuple[Source, Source | None]:
+    """Returns the kernel, and the one that merges its splits, if it has any. Splits may take runs of `fixed` keys."""
     block_d, block_v = (power_of_two(max(size, 16)) for size in (layer.head_size, layer.value_size))
     constants = _constants(layer, tiles, block_d, block_v)
+    if fixed:
+        constants |= {"SPLITS": FIXED_SPLITS, "RUN": fixed}
     if prefill:
         constants |= {"TOKENS": tiles.tokens, "TILES": ceil_div(span_tokens, tiles.tokens)}
     values = {
         "layer": layer,
         "tiles": tiles,
         "prefill": prefill,
+        "fixed": fixed,
         "peels": prefill or (tiles.tma and layer.value_size > 128),  # only the last tile of keys is masked
         "constants": constants,
         "block_h": constants["BLOCK_H"],
@@ -229,14 +249,14 @@ def _sources(layer: Layer, tiles: KeyTiles, prefill: bool, span_tokens: int, pdl
     if tiles.tma and layer.value_size != layer.head_size:
         pool["values_desc"] = descriptor_type(layer.pool_dtype, tiles.keys, block_v)
     inputs = layer.input_parameters(pool)
-    out = {"out_ptr": pointer_type(layer.dtype)}
+    out = layer.output_parameters
     if tiles.splits == 1:
         signature = Signature("attend_prefill" if prefill else "attend", inputs | out, pdl)
         return render("attention/tiled", signature, tiles.warps, tiles.stages, **values), None
-    shares = {"partial_ptr": "*fp32", "log_weight_ptr": "*fp32"}
+    shares = dict.fromkeys(("partial_ptr", "maxima_ptr", "sums_ptr"), "*fp32")
     merge = Signature("merge_splits", shares | {"positions_ptr": "*i32", "count_ptr": "*i32"} | out, pdl)
     columns = min(block_v, MERGED_COLUMNS)
-    merging = {"layer": layer, "tiles": tiles, "columns": columns, "col_tiles": ceil_div(layer.value_size, columns)}
+    merging = values | {"columns": columns, "col_tiles": ceil_div(layer.value_size, columns)}
     return (
         render("attention/tiled", Signature("attend_split", inputs | shares, pdl), tiles.warps, tiles.stages, **values),
         render("attention/merge_splits", merge, 4 if tiles.splits * columns > 1024 else 1, **merging),

@@ -9,7 +9,7 @@ import sympy
 
 from soar.codegen.hooks import Hooks
 from soar.codegen.kernels.describe import name_of, pointer_parameters
-from soar.codegen.kernels.indexed import sum_picks
+from soar.codegen.kernels.indexed import sorting, sum_picks
 from soar.codegen.kernels.indexed.matvec import IndexedMatvec
 from soar.codegen.kernels.indexed.problem import IndexedProblem
 from soar.codegen.kernels.matmul import tile_rules
@@ -17,12 +17,10 @@ from soar.codegen.kernels.matmul.printing import template_values
 from soar.codegen.kernels.matmul.problem import MatmulSchedule, Product
 from soar.codegen.printer import Scope
 from soar.codegen.sizes import ceil_div, power_of_two
-from soar.codegen.source import Call, Descriptor, Scratch, Signature, Source, Value, descriptor_type, render
-from soar.runtime.artifact.plan import Argument
+from soar.codegen.source import Call, Descriptor, Signature, Source, descriptor_type, render
 from soar.targets import Target
 
 MOST_SCANNED = 4096  # ids times a tile's rows. A program compares each with each, and more would spill its registers.
-SORT_BLOCK, SORT_WARPS = 8192, 16
 LARGE_TILES = (64, 128, 4, 4), (128, 128, 8, 3), (128, 256, 8, 4), (256, 128, 8, 4)  # m, n, warps and stages
 NIBBLE_SHAPES = (128, 64, 4, 4), (128, 128, 4, 3), (128, 128, 4, 4), (128, 256, 4, 3)  # n, k, warps and stages
 SHORT_RINGS = (64, 2), (64, 3), (128, 2)  # n and stages
@@ -47,7 +45,10 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         if target.is_interpreted:
             n, k = (min(power_of_two(size), 1024) for size in (problem.n, problem.k))
             return fit(GroupedTiles(64, n, k, sorts_first=problem.rows > 64), problem, target)
-        if problem.dtype == "float32":
+        if problem.weight_format.has_fp8_input:
+            n, stages = (64, 4) if m < 64 and problem.k > 1024 else (128, 3)
+            tiles = GroupedTiles(min(m, 64), n, 128, stages=stages, flipped=m < 64, tma=True)
+        elif problem.dtype == "float32":
             tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
         elif m <= 64 and problem.has_nibbles:  # each warp takes 32 rows of the weights, which share its work on x
             tiles = GroupedTiles(m, 128, 128 if m <= 32 else 64, stages=4, flipped=True, tma=True)
@@ -84,11 +85,14 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
             if problem.k <= 1024:  # so shallow a tile is soon done, unless it is wide
                 shapes += [GroupedTiles(m, 256, 128, warps, 3, flipped=True, tma=True) for warps in (4, 8)]
             shapes += [replace(each, m=m // 2) for each in shapes if m > 16 and each.tma]
-        if m >= 64:
+        if m >= 64 and not problem.weight_format.has_fp8_input:
             for (height, n, warps, stages), flipped in product(LARGE_TILES, (False, True)):
                 shapes.append(GroupedTiles(height, n, 64, warps, stages, flipped=flipped, tma=True))
         for tiles, sorts_first in product(shapes, (False, True) if problem.assignments >= 256 else (False,)):
             yield fit(replace(tiles, sorts_first=sorts_first, norm_first=True), problem, target)
+
+    def rounded_width(self, tiles: GroupedTiles, problem: IndexedProblem) -> int:
+        return tiles.n
 
     def emit_product(
         self, product: Product, problem: IndexedProblem, tiles: GroupedTiles, target: Target
@@ -104,10 +108,10 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         experts, scanned = problem.indexing.experts, 0
         if problem.indexing.ids == "constant":
             row_tiles = problem.indexing.picks * ceil_div(problem.rows, tiles.m)
-        elif tiles.sorts_first:  # each expert's last tile may hold as little as one row
-            row_tiles = (problem.assignments + min(experts, problem.assignments) * (tiles.m - 1)) // tiles.m
-            before.append(_sort(problem, arguments[hooks.weight_parts.stop], count, target))
-            arguments[hooks.weight_parts.stop] = before[0].arguments[1]
+        elif tiles.sorts_first:
+            row_tiles, ids = sorting.most_tiles(problem, tiles.m), hooks.weight_parts.stop
+            sort, arguments[ids] = sorting.sort(problem, arguments[ids], count, target)
+            before.append(sort)
         else:
             scanned = power_of_two(problem.assignments)
             row_tiles = min(experts, scanned)
@@ -130,28 +134,12 @@ def fit(tiles: GroupedTiles, problem: IndexedProblem, target: Target) -> Grouped
     tiles = replace(
         tiles,
         n=min(tiles.n, power_of_two(problem.n)),
-        flipped=tiles.flipped or weights.is_quantised,
+        flipped=tiles.flipped or weights.is_decoded,
         tma=tiles.tma and weights.planes == 1,
         sorts_first=(tiles.sorts_first or problem.assignments * tiles.m > MOST_SCANNED)
         and problem.indexing.ids != "constant",
     )
     return tile_rules.fit(tiles, problem, target)
-
-
-def _sort(problem: IndexedProblem, ids: Value, count: Argument, target: Target) -> Call:
-    """Returns the launch that lists each expert's assignments. Any one expert has room for all of them."""
-    experts = problem.indexing.experts
-    lists = Scratch(sympy.Integer(4 * experts * (1 + problem.assignments)))
-    block = 1024 if problem.assignments <= 1024 else SORT_BLOCK
-    source = _sort_source(experts, problem.indexing.picks, block, target.pdl)
-    return Call(source, sympy.Integer(experts), (ids, lists, count))
-
-
-@cache
-def _sort_source(experts: int, picks: int, block: int, pdl: bool) -> Source:
-    signature = Signature("sort_by_expert", dict.fromkeys(("ids_ptr", "lists_ptr", "count_ptr"), "*i32"), pdl)
-    warps = min(block // 256, SORT_WARPS)
-    return render("indexed/sort_by_expert", signature, warps, experts=experts, picks=picks, block=block)
 
 
 @cache

@@ -29,6 +29,12 @@ class MatmulProblem:
     weight_format: WeightFormat = DENSE
     deterministic: bool = False
     casts_x: bool = False  # whether its quantised weights meet an x of another dtype
+    rounded_width: int = 0  # the columns of the product that make one block, if its result is rounded to FP8
+
+    @property
+    def x_bytes(self) -> int:
+        """The size of one value of x as it is multiplied."""
+        return 1 if self.weight_format.has_fp8_input else ITEM_BYTES[self.dtype]
 
     @property
     def weight_bytes(self) -> float:
@@ -50,6 +56,7 @@ class MatmulProblem:
             f"{self.n}x{self.k}": True,
             "normed": self.normed,
             "cast": self.casts_x,
+            f"rounded={self.rounded_width}": bool(self.rounded_width),
             f"rows={self.rows}": True,
         }
         return " ".join(word for word, applies in words.items() if applies)
@@ -74,6 +81,13 @@ T = TypeVar("T", bound=MatmulTiles)
 
 
 class MatmulSchedule(Schedule[P, T]):
+    def rounds(self, fused: Fused, problem: P, tiles: T) -> bool:
+        return 0 < problem.rounded_width == self.rounded_width(tiles, problem)
+
+    def rounded_width(self, tiles: T, problem: P) -> int:
+        """Returns the columns that the store hooks take at a time, if those can round to FP8."""
+        return 0
+
     def emit(self, fused: Fused, problem: P, tiles: T, target: Target) -> list[Call]:
         calls = []
         if problem.normed and tiles.norm_first:

@@ -30,6 +30,11 @@ class BlockTiles:
         """Triton's blocks are powers of two, so 160 rows are 128 and a tail of 32. It needs `flipped` and `tma`."""
         return self.m - (1 << self.m.bit_length() - 1)
 
+    @property
+    def stored_width(self) -> int:
+        """The columns that the store hooks take at a time."""
+        return self.n // 2 if self.halves else self.n
+
     def count(self, problem: MatmulProblem) -> int:
         """Returns how many tiles cover the result."""
         return ceil_div(problem.rows, self.m) * ceil_div(problem.n, self.n)
@@ -45,6 +50,11 @@ MANY_ROW_TILES = (
     BlockTiles(64, 64, 128, stages=6, tma=True),
     BlockTiles(64, 32, 128, stages=6, tma=True),
 )
+FP8_TILES = (
+    BlockTiles(128, 256, 128, warps=8, stages=4, tma=True),
+    BlockTiles(128, 128, 128, warps=8, stages=4, tma=True),
+    *(BlockTiles(64, n, 128, stages=6, tma=True) for n in (128, 64, 32)),
+)
 NIBBLE_SHAPES = (64, 256, 4, 3), (64, 512, 4, 3), (128, 256, 4, 3)  # n, k, warps and stages
 NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5, split=2)
 
@@ -55,6 +65,8 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
         return fit(NARROW_TILES, problem, target)
     if rows <= 32 and problem.dtype != "float32" and problem.has_nibbles:
         return fit(_few_rows_of_nibbles(problem, target), problem, target)
+    if weights.has_fp8_input:
+        return fit(_for_fp8(problem, target), problem, target)
     if rows > 64 and problem.dtype != "float32" and not weights.is_quantised:
         return fit(_fewest_loads(problem, target), problem, target)
     m = min(power_of_two(max(rows, 16)), 64)
@@ -70,6 +82,8 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
     else:
         depth, stages = (256, 4) if target.wgmma and m < 64 else (128, 6)
         tiles = BlockTiles(m, 64, depth, stages=stages, flipped=True, tma=True, norm_first=m > 16)
+        if depth > 128 and tiles.count(problem) > target.sms:  # so that two programs share an SM
+            tiles = replace(tiles, k=128, norm_first=True)
     if not problem.normed or (weights.scale_block and 4 * tiles.count(problem) <= target.sms):
         room = target.sms * (2 if weights.is_quantised else 1)
         tiles = replace(
@@ -98,11 +112,19 @@ def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
     def waves(tiles: BlockTiles) -> int:
         return ceil_div(tiles.count(problem), target.sms)
 
-    shapes = [each for each in MANY_ROW_TILES if each.n <= 128 or target.wgmma]
+    shapes = [each for each in MANY_ROW_TILES if each.n <= 128 or (target.wgmma and problem.rows > 128)]
     if target.tma:
         shapes += _with_tails(problem.rows)
-    best = min(shapes, key=lambda tiles: waves(tiles) * (tiles.m + tiles.n))
+    best = min(shapes, key=lambda tiles: (waves(tiles) * (tiles.m + tiles.n), tiles.m * tiles.n > 128 * 128))
     return replace(best, persistent=True, halves=best.n > 128) if waves(best) > 1 and not best.tail else best
+
+
+def _for_fp8(problem: MatmulProblem, target: Target) -> BlockTiles:
+    """Returns the shape with which the busiest SM loads least. Of steps that are scaled, only one shape is fast."""
+    if problem.weight_format.scale_block:
+        return BlockTiles(64, 128, 128, stages=6, tma=True)
+    shapes = (each for each in FP8_TILES if each.n <= 128 or target.wgmma)
+    return min(shapes, key=lambda tiles: ceil_div(tiles.count(problem), target.sms) * (tiles.m + tiles.n))
 
 
 def _with_tails(rows: int) -> list[BlockTiles]:
@@ -115,6 +137,7 @@ def _with_tails(rows: int) -> list[BlockTiles]:
 def fit(tiles: T, problem: MatmulProblem, target: Target) -> T:
     """Returns the nearest tiles that are legal for the problem and fit the target's shared memory."""
     size, weights = ITEM_BYTES[problem.dtype], problem.weight_format
+    least_k = 32 if weights.has_fp8_input else 16  # that the tensor cores take
     if problem.deterministic:
         tiles = _in_one_order(tiles, problem)
     # A step takes whole groups of columns, and stays within a block that shares a scale.
@@ -129,7 +152,7 @@ def fit(tiles: T, problem: MatmulProblem, target: Target) -> T:
         tiles,
         m=tiles.m if tma else power_of_two(tiles.m),
         n=max(tiles.n, 16),
-        k=max(min(tiles.k, power_of_two(problem.k)), 16),
+        k=max(min(tiles.k, power_of_two(problem.k)), least_k),
         tma=tma,
         persistent=tiles.persistent
         and tma
@@ -138,7 +161,8 @@ def fit(tiles: T, problem: MatmulProblem, target: Target) -> T:
     )
     # A persistent kernel stores one tile while it loads the next, so it needs room for both.
     spare = tiles.m * tiles.n * size // (1 + tiles.halves) if tiles.persistent else 4096
-    stages = (target.shared_bytes - spare) // int((tiles.m * size + tiles.n * problem.weight_bytes) * tiles.k)
+    stage_bytes = int((tiles.m * problem.x_bytes + tiles.n * problem.weight_bytes) * tiles.k)
+    stages = (target.shared_bytes - spare) // stage_bytes
     if stages < min(tiles.stages, 3) and tiles.k > 64:
         return fit(replace(tiles, k=tiles.k // 2), problem, target)
     return replace(tiles, stages=max(1, min(tiles.stages, stages)))
@@ -157,6 +181,8 @@ def _in_one_order(tiles: T, problem: MatmulProblem) -> T:
 def worth_timing(problem: MatmulProblem, target: Target) -> Iterator[BlockTiles]:
     """Yields each shape of tile, with as many parts as keep the GPU between a third full and twice full."""
     shapes = _quantised_shapes(problem) if problem.weight_format.is_quantised else _dense_shapes(problem.rows)
+    if problem.weight_format.has_fp8_input:
+        shapes = _fp8_shapes(problem)
     if _is_narrow(problem) and problem.rows <= 1024:
         shapes = chain(shapes, [NARROW_TILES])
     for tiles, split in product(shapes, (1, 2, 4, 8)):
@@ -204,6 +230,16 @@ def _dense_shapes(rows: int) -> Iterator[BlockTiles]:
         yield BlockTiles(128, 256, 64, 8, 3, tma=True, persistent=True)
         yield BlockTiles(128, 256, 64, 8, 4, tma=True)
         yield BlockTiles(128, 128, 64, 4, 3, tma=True)
+
+
+def _fp8_shapes(problem: MatmulProblem) -> Iterator[BlockTiles]:
+    rows, is_scaled = problem.rows, bool(problem.weight_format.scale_block)
+    yield from (each for each in FP8_TILES if (each.n <= 128 or not is_scaled) and (rows <= 1024 or each.m > 64))
+    if rows <= 256:
+        yield BlockTiles(128, 64, 128, 8, 6, tma=True)
+        yield from (replace(each, k=128) for each in _with_tails(rows) if each.m < 128 or not is_scaled)
+    if rows <= 256 and not is_scaled:
+        yield BlockTiles(power_of_two(rows), 128, 128, 8, 4, flipped=True, tma=True)
 
 
 def _quantised_shapes(problem: MatmulProblem) -> Iterator[BlockTiles]:

@@ -42,10 +42,13 @@ class TiledMatmul(MatmulSchedule[MatmulProblem, BlockTiles]):
         """Returns no tiles for float32: it gets no tensor cores, and nobody serves it for speed."""
         return () if problem.dtype == "float32" else worth_timing(problem, target)
 
+    def rounded_width(self, tiles: BlockTiles, problem: MatmulProblem) -> int:
+        return tiles.stored_width
+
     def emit_product(self, product: Product, problem: MatmulProblem, tiles: BlockTiles, target: Target) -> list[Call]:
         hooks, arguments, count = product
         many_row_tiles = problem.rows > tiles.m
-        if tiles.tma and hooks.pointers[0].dtype != hooks.dtype:
+        if tiles.tma and hooks.casts_x:
             # As the first operand, x would be cast in registers that the step before may still be reading.
             tiles = replace(tiles, m=power_of_two(tiles.m), flipped=True, tma=False, persistent=False, stages=2)
         descriptors, first_pointer = _descriptors(hooks, tiles)
@@ -103,7 +106,7 @@ def _source(hooks: Hooks, tiles: BlockTiles, many_row_tiles: bool, pdl: bool) ->
     scope = Scope(("BLOCK_M", "BLOCK_N"), "live")
     if tiles.halves:
         scope = Scope(("BLOCK_M", "HALF_N"), "live", accumulator="half")
-    values = template_values(hooks, tiles.n, tiles.k * tiles.split, scope)
+    values = template_values(hooks, tiles.n, tiles.k * tiles.split, scope, tiles.stored_width)
     values |= {"tiles": tiles, "many_row_tiles": many_row_tiles, "streams_weights": not many_row_tiles}
     values["sizes"] = _sizes(hooks, tiles, many_row_tiles)
     if tiles.tail:

@@ -78,7 +78,9 @@ class Layer:
 
     def epilogue(self, shape: tuple[str, str], live: str | None, inside: str | None) -> Epilogue:
         (store,) = self.section.stores
-        printer = Printer(Scope(shape, live, "col", inside), [store.value])
+        printer = Printer(
+            Scope(shape, live, "col", inside, first_block="head + tl.zeros([1, 1], tl.int32)"), [store.value]
+        )
         for load in (expr for expr in walk(store.value) if isinstance(expr, Load)):
             printer.text(load)
         loads = len(printer.lines)
@@ -116,7 +118,7 @@ def translate(fused: Fused) -> tuple[Layer, list[Value]]:
     """Returns the layer, and the arguments for its `parameters`."""
     assert fused.core
     translator, cores = Translator(fused), [node for node in fused.nodes if node.traits.keeps_state]
-    (result,), conv, recurrence = fused.stored, None, None
+    result, conv, recurrence = fused.stored[-1], None, None  # any scales come before their codes
     if cores[0].op == "causal_conv":
         own = parts_of(fused).conv if len(cores) > 1 else fused
         assert own

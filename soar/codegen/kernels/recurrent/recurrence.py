@@ -25,6 +25,15 @@ T = TypeVar("T", bound=StateTiles)
 
 
 class RecurrenceSchedule(Schedule[RecurrenceProblem, T]):
+    def rounds(self, fused: Fused, problem: RecurrenceProblem, tiles: T) -> bool:
+        scales, *_ = fused.rounding
+        is_by_head = fused.stored == fused.rounding == fused.nodes[-2:] and scales.attrs["group"] == problem.value_size
+        return is_by_head and (tiles.apart or self.holds_head(problem, tiles))
+
+    def holds_head(self, problem: RecurrenceProblem, tiles: T) -> bool:
+        """Returns whether a tile is exactly one head's values."""
+        return False
+
     def emit(self, fused: Fused, problem: RecurrenceProblem, tiles: T, target: Target) -> list[Call]:
         if not tiles.apart:
             return self.emit_core(fused, problem, tiles, target)

@@ -47,6 +47,9 @@ class SteppedRecurrence(RecurrenceSchedule[StepTiles]):
         for values, warps in (16, 1), (32, 1), (32, 2), (64, 2), (64, 4), (128, 4):
             yield fit(StepTiles(values, warps), problem)
 
+    def holds_head(self, problem: RecurrenceProblem, tiles: StepTiles) -> bool:
+        return tiles.values == problem.value_size
+
     def emit_core(self, fused: Fused, problem: RecurrenceProblem, tiles: StepTiles, target: Target) -> list[Call]:
         layer, operands = translate(fused)
         jobs = ROWS * problem.heads * ceil_div(problem.value_size, tiles.values)
