@@ -147,6 +147,12 @@ class ModelOptions(Options):
         "auto (an artifact's own, or else the dtype), or fp8, which holds twice the tokens and loses some accuracy.",
         lambda _, dtype: kv_cache_name(dtype),
     )
+    fp8_activations: bool | None = option(
+        None,
+        "Round the inputs of FP8 matrices to FP8 in steps of over 64 tokens, which is faster and loses some accuracy. "
+        "By default an artifact's own, or else on where the checkpoint declares FP8 activations.",
+        boolean,
+    )
     tensor_parallel_size: int | None = option(
         None,
         "The ranks that share the model, each on its own GPU. By default an artifact's own, or else 1.",
@@ -297,7 +303,8 @@ class LLMOptions(EngineOptions, ModelOptions):
 
     def for_draft(self, revision: str | None) -> Self:
         """Returns the options of a draft model, which has its own dtypes and is never split."""
-        return replace(self, revision=revision, dtype="auto", kv_cache_dtype="auto", tensor_parallel_size=None)
+        own = {"dtype": "auto", "kv_cache_dtype": "auto", "fp8_activations": None, "tensor_parallel_size": None}
+        return replace(self, revision=revision, **own)  # type: ignore[arg-type]
 
 
 def host_memory() -> tuple[int, int]:

@@ -37,7 +37,7 @@ from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
 from soar.runtime.disk_cache.pruning import prune
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import LOGITS, Graph
+from soar.runtime.graph import ALLOWS_FP8_INPUT, LOGITS, Graph
 from soar.runtime.progress import progress
 from soar.runtime.text.tokenizer import TEXT_FILES
 
@@ -76,8 +76,9 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
     dtype = folder.dtype if options.dtype == "auto" else options.dtype
     model = CausalLM(config, dtype)
     graph = captured_graph(model, dtype)
-    checkpoint, published = read_weights(model, folder, graph, options.tensor_parallel_size or 1)
-    weights = pipeline.Weights(checkpoint, published, weight_format(options.weight_format, dtype, published))
+    checkpoint, published, published_fp8 = read_weights(model, folder, graph, options.tensor_parallel_size or 1)
+    rounded_to = weight_format(options.weight_format, dtype, published)
+    weights = pipeline.Weights(checkpoint, published, rounded_to, published_fp8=published_fp8)
     graph = pipeline.optimise(graph, options, dump, weights)
     stated_length = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None)
     info = _describe(graph, config.model_type, dtype, stated_length, options)
@@ -115,6 +116,11 @@ def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimis
             "To change the dtype or to disable that pass, compile from the model."
         )
     graph = old.graph()
+    if options.fp8_activations is False or options.deterministic:
+        for node in graph.nodes():
+            node.attrs.pop(ALLOWS_FP8_INPUT, None)
+    else:
+        old.check_fp8_activations(options.fp8_activations)
     dump.graph("stored", graph, Report())
     weights = old.files.keys() & (() if options.random_weights else old.model.weight_files())
     names = weights | (old.files.keys() & TEXT_FILES)

@@ -79,5 +79,7 @@ class CompileOptions(ModelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fp8_activations and self.deterministic:
+            raise SoarError("fp8_activations round only in large steps, so they are not deterministic. Leave out one.")
         if self.tune:
             check_number("tune_seconds", self.tune_seconds, 0, above=True)

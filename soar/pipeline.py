@@ -1,6 +1,6 @@
 """The compiler's passes, in order."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
@@ -12,6 +12,7 @@ from soar.dump import Dump
 from soar.formats.base import QuantisedFormat
 from soar.options import CompileOptions
 from soar.passes.absorb_latents import absorb_latents
+from soar.passes.allow_fp8_activations import PublishedFp8, allow_fp8_activations
 from soar.passes.assign_block_tables import assign_block_tables
 from soar.passes.canonicalise import canonicalise
 from soar.passes.fuse_epilogues import fuse_epilogues
@@ -66,6 +67,7 @@ class Weights:
     published: Published = field(default_factory=dict)
     weight_format: QuantisedFormat | None = None  # into which they are rounded, if none is published in one
     can_repack: bool = True  # False if kernels read them where their owner keeps them, and may change them
+    published_fp8: Mapping[str, PublishedFp8] = field(default_factory=dict)  # by the parameter's name
 
 
 def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
@@ -73,6 +75,9 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
     ranks = options.tensor_parallel_size or 1
     checkpoint, weight_format, can_repack = weights.checkpoint, weights.weight_format, weights.can_repack
     quantising = {"weight_format": weight_format, "checkpoint": checkpoint, "published": weights.published}
+    rounding = {"is_asked": bool(options.fp8_activations), "published": weights.published_fp8}
+    is_declared = any(each.has_fp8_input for each in weights.published_fp8.values()) and not options.deterministic
+    may_round = is_declared if options.fp8_activations is None else options.fp8_activations
     return [
         _optional(canonicalise),
         _optional(recognise_norms),
@@ -98,6 +103,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _required(quantise_weights, when=bool(weight_format or weights.published), **quantising),
         _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
         _optional(assign_block_tables),  # here, since the dtype decides the size of a layer's page
+        _required(allow_fp8_activations, when=may_round, **rounding),
         # `optimise` runs those above, and an artifact stores their graph. `plan` runs the rest for each target.
         _required(bucket_shapes),
         _switch("use_tuned_tiles"),
@@ -177,7 +183,7 @@ def plan(
     dump.buckets(bucket_shapes.__name__, target.name, buckets)
     buckets = select_kernels(buckets, target)
     dump.buckets(select_kernels.__name__, target.name, buckets)
-    launch_plan = plan_memory(graph, buckets, harness, target, reuse="reuse_buffers" not in disabled)
+    launch_plan = plan_memory(buckets, harness, target, reuse="reuse_buffers" not in disabled)
     dump.plan(plan_memory.__name__, launch_plan)
     sources = with_replacements(sources_of(buckets, harness.helpers), kernels or {}, target)
     dump.kernels(sources)

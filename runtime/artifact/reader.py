@@ -19,7 +19,7 @@ from soar.runtime.artifact.tensor_file import StoredTensor, read_header
 from soar.runtime.cache.spec import CacheSpec, layers_in
 from soar.runtime.cache.state_spec import ConvState, StateSpec, state_from_json
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import Graph
+from soar.runtime.graph import ALLOWS_FP8_INPUT, Graph
 from soar.runtime.graph.dtypes import FP8
 
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
@@ -171,6 +171,18 @@ class Artifact:
                 f"{self.path} was compiled with kv_cache_dtype {self.model.dtype}, not {wanted}. "
                 f"Compile the model again: soar compile MODEL -o DIR --kv-cache-dtype {wanted}"
             )
+
+    def has_fp8_activations(self) -> bool:
+        return any(ALLOWS_FP8_INPUT in node.attrs for node in self.graph().nodes())
+
+    def check_fp8_activations(self, wanted: bool | None) -> None:
+        if wanted is None or wanted == self.has_fp8_activations():
+            return
+        if wanted:
+            remedy = "Compile the model again: soar compile MODEL -o DIR --fp8-activations"
+        else:
+            remedy = f"Rebuild it: {self.rebuild_command('--no-fp8-activations')}"
+        raise SoarError(f"{self.path} was compiled with{'out' * wanted} fp8_activations. {remedy}")
 
     def check_block(self, name: str, block: int, checksum: int) -> None:
         if checksum != (expected := self.files[name]["crc32"][block]):

@@ -113,6 +113,8 @@ def as_text(artifact: Artifact) -> str:
     ]
     if artifact.deterministic:
         rows += [("deterministic", "a request's logits do not depend on its batch")]
+    if artifact.has_fp8_activations():
+        rows += [("FP8 activations", "in steps of many tokens, on targets that convert FP8")]
     if added := facts["options"]["added_passes"]:
         rows += [("added passes", ", ".join(each["name"] for each in added))]
     if replaced := facts["options"]["replaced_kernels"]:

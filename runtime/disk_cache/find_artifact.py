@@ -21,6 +21,7 @@ def find_artifact(model: str | os.PathLike[str], options: LLMOptions) -> Artifac
             target=choose_backend(backend)[1],
             dtype=dtype,
             kv_cache_dtype=options.kv_cache_dtype,
+            fp8_activations=options.fp8_activations,
             tensor_parallel_size=options.tensor_parallel_size or 1,
             random_weights=random_weights,
             max_num_batched_tokens=max(options.max_num_batched_tokens, LLMOptions.max_num_batched_tokens),
@@ -30,6 +31,7 @@ def find_artifact(model: str | os.PathLike[str], options: LLMOptions) -> Artifac
     artifact = Artifact(model)
     artifact.check_ranks(options.tensor_parallel_size)
     artifact.check_kv_cache(options.kv_cache_dtype)
+    artifact.check_fp8_activations(options.fp8_activations)
     if random_weights and not artifact.random_weights:
         raise SoarError(f'{model} has real weights. For load_format="dummy", compile with --random-weights.')
     computes_in_float32 = dtype == "float32" and choose_backend(backend, artifact.targets)[0] == "cpu"

@@ -9,7 +9,10 @@ from soar.cli.flags import FlagGroup, Keywords
 from soar.options import CompileOptions
 from soar.tools.explain.cards import CARDS, find_card
 
-EXPLAINED_OPTIONS = "dtype", "weight_format", "kv_cache_dtype", "tensor_parallel_size", "revision", "download_dir"
+EXPLAINED_OPTIONS = (
+    *("dtype", "weight_format", "kv_cache_dtype", "fp8_activations"),
+    *("tensor_parallel_size", "revision", "download_dir"),
+)
 
 
 def explain(

@@ -1,32 +1,43 @@
 """Gives a graph's recipes the tensors that they name, from a model's folder."""
 
+import math
 from collections.abc import Collection
+from typing import NamedTuple
 
 from soar.formats.base import QuantisedFormat
 from soar.frontend.adapter import CausalLM
 from soar.models.checkpoint import bind_weights
 from soar.models.folder import ModelFolder
 from soar.models.lazy import AnyTensor, Assembly, LazyTensor
+from soar.models.quantised.fp8 import Fp8Layout
 from soar.models.quantised.layout import QuantisedTensor, values_of
 from soar.models.quantised.matrices import is_spare, stated_layouts
 from soar.models.quantised.plain import common_format
+from soar.passes.allow_fp8_activations import PublishedFp8
 from soar.passes.published_weights import Published, Reading
 from soar.passes.recipes import Checkpoint
 from soar.runtime.graph import Graph
 
 
-def read_weights(model: CausalLM, folder: ModelFolder, graph: Graph, ranks: int) -> tuple[Checkpoint, Published]:
+class Found(NamedTuple):
+    checkpoint: Checkpoint
+    published: Published
+    published_fp8: dict[str, PublishedFp8]  # by the parameter's name
+
+
+def read_weights(model: CausalLM, folder: ModelFolder, graph: Graph, ranks: int) -> Found:
     """Returns the weights of a captured graph, unread, and the formats of those that are published quantised.
 
     If the folder was opened without its weights there are none, and the formats are those that its config states.
     """
     readings = {Reading.of(node) for node in graph.nodes() if node.op == "weight"}
     if not folder.tensors:
-        return {}, _stated_formats(model, folder, readings, ranks)
+        return _as_stated(model, folder, readings, ranks)
     is_quantised = folder.scheme or any(isinstance(each, QuantisedTensor) for each in folder.tensors.values())
     needed = {reading.name for reading in readings}
     bound = bind_weights(model.lm, folder.tensors, needed, is_spare if is_quantised else None)
     checkpoint, published = dict[str, AnyTensor](model.computed_buffers()), dict[Reading, QuantisedFormat | str]()
+    fp8 = {name: facts for name, assembly in bound.items() if (facts := _fp8_facts(assembly, name, readings))}
     for name, assembly in bound.items():
         is_dense = not any(isinstance(part, QuantisedTensor) for part in assembly.parts)
         is_as_stored = is_dense and assembly == Assembly.of(assembly.parts[0])
@@ -34,7 +45,22 @@ def read_weights(model: CausalLM, folder: ModelFolder, graph: Graph, ranks: int)
         for reading in () if is_dense else readings & {Reading(name, False), Reading(name, True)}:
             published[reading], parts = _plain_parts(assembly, reading.is_transposed, ranks)
             checkpoint |= {reading.part_name(role): part for role, part in parts.items()}
-    return checkpoint, published
+    return Found(checkpoint, published, fp8)
+
+
+def _fp8_facts(assembly: Assembly, name: str, readings: set[Reading]) -> PublishedFp8 | None:
+    """Returns None unless all of a parameter is in FP8."""
+    is_declared, runs = True, list[int]()
+    transposed = assembly.is_transposed != (Reading(name, True) in readings)
+    for part in assembly.parts:
+        if not (isinstance(part, QuantisedTensor) and isinstance(part.layout, Fp8Layout)):
+            return None
+        is_declared &= part.layout.has_fp8_input
+        runs += part.layout.block_rows(part, transposed), part.shape[-1 if transposed else -2]
+    *outer, (run, step) = assembly.order.loops
+    is_in_order = step == 1 and not {Reading(name, False), Reading(name, True)} <= readings
+    block_rows = math.gcd(*runs, run, assembly.order.offset, *(stride for _, stride in outer)) if is_in_order else 1
+    return PublishedFp8(is_declared, block_rows)
 
 
 def _plain_parts(
@@ -62,10 +88,15 @@ def _plain_parts(
     return held_as, {role: plain_part(role) for role in held_as.roles}
 
 
-def _stated_formats(model: CausalLM, folder: ModelFolder, readings: Collection[Reading], ranks: int) -> Published:
+def _as_stated(model: CausalLM, folder: ModelFolder, readings: Collection[Reading], ranks: int) -> Found:
     layouts, published = stated_layouts(model.lm, folder.scheme) if folder.scheme else {}, {}
     for reading in (each for each in readings if each.name in layouts):
         width = model.lm.get_parameter(reading.name).shape[-2 if reading.is_transposed else -1]
         if held_as := common_format([layouts[reading.name].stated_format(folder.dtype)], width, ranks):
             published[reading] = held_as
-    return published
+    fp8 = {
+        name: PublishedFp8(layout.has_fp8_input, layout.block[0] if layout.block else 1)
+        for name, layout in layouts.items()
+        if isinstance(layout, Fp8Layout)
+    }
+    return Found({}, published, fp8)

@@ -38,6 +38,11 @@ def is_part(name: str) -> bool:
     return ":" in name
 
 
+def parameter_of(name: str) -> str:
+    """Returns the name of the checkpoint's parameter that a weight is, or is a plain part of."""
+    return name.partition(":")[0]
+
+
 def parameter_sizes(recipes: Mapping[str, Node]) -> dict[str, int]:
     """Returns the number of values in each of the checkpoint's parameters that some recipes read."""
     sizes = {}

@@ -9,6 +9,7 @@ import sympy
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Source
 from soar.passes.analysis.fusion import Fusion
+from soar.passes.round_activations import round_activations
 from soar.runtime.graph import Graph
 
 
@@ -30,6 +31,7 @@ class Harness:
     stages: Sequence[Stage]
     helpers: dict[str, Source] = field(default_factory=dict)  # kernels that the host launches itself, by role
     buffers: dict[str, int] = field(default_factory=dict)  # the least bytes of each
+    rounds_from: int | None = None  # the rows of the smallest bucket that may round activations to FP8
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Bucket:
 
     stage: str
     guard: sympy.Range  # the numbers of rows that it serves
+    graph: Graph
     kernels: list[Fused]
     opening: Sequence[Call] = ()
     min_context: int = 0
@@ -50,15 +53,26 @@ class Bucket:
 
 
 def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
-    fusion = Fusion(graph)
-    kernels = [Fused(nodes, fusion.users) for nodes in fusion.kernels()]
+    rounded = round_activations(graph) if harness.rounds_from else None
+    few = graph, _kernels(graph)
+    many = (rounded, _kernels(rounded)) if rounded else few
     buckets = []
     for stage in harness.stages:
-        own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
-        buckets += [
-            Bucket(stage.name, each, own, stage.opening, stage.min_contexts.get(each, 0)) for each in stage.guards
-        ]
+        for guard in stage.guards:
+            own_graph, kernels = many if int(guard.stop) > (harness.rounds_from or 0) else few
+            own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
+            buckets.append(Bucket(stage.name, guard, own_graph, own, stage.opening, stage.min_contexts.get(guard, 0)))
     return buckets
+
+
+def _kernels(graph: Graph) -> list[Fused]:
+    fusion = Fusion(graph)
+    return [Fused(nodes, fusion.users) for nodes in fusion.kernels()]
+
+
+def graphs_of(buckets: list[Bucket]) -> list[Graph]:
+    """Returns each distinct graph that the buckets run."""
+    return list({id(bucket.graph): bucket.graph for bucket in buckets}.values())
 
 
 def guards_up_to(limits: Sequence[int]) -> list[sympy.Range]:

@@ -11,6 +11,7 @@ from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
 from soar.targets import Target
 
 NEVER = 2**31 - 1  # a context that no sequence reaches
+LEAST_ROUNDED_ROWS = 65  # with fewer, reading the weights bounds a step, so FP8 activations would gain nothing
 
 
 def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dtypes: Iterable[str] = ()) -> Harness:
@@ -38,7 +39,8 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     # The second half of the logits holds them again after penalties and biases.
     buffers = {LOGITS: 2 * logit_rows * vocab_size * 4, "cutoffs": logit_rows * 4}
     has_states = any(node.traits.keeps_state for node in graph.nodes())
-    return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables, has_states), buffers)
+    rounds_from = LEAST_ROUNDED_ROWS if target.fp8 and not target.deterministic else None
+    return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables, has_states), buffers, rounds_from)
 
 
 def _mixed_buckets(target: Target, max_tokens: int) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from soar.codegen.sizes import ceil_div, check_indexable
 from soar.codegen.source import ROWS, Call, Descriptor, Scratch, Source, Value
 from soar.ops import stored_as
 from soar.passes.analysis.routing import routed_matmuls
-from soar.planning.bucket_shapes import Bucket, Harness
+from soar.planning.bucket_shapes import Bucket, Harness, graphs_of
 from soar.runtime.artifact.plan import Argument, Kernel, Launch, Plan, Program, Route
 from soar.runtime.cache.spec import cache_buffer
 from soar.runtime.graph import Graph, Node
@@ -28,8 +28,8 @@ ALIGNMENT = 1024
 ARRIVALS = Argument("arrivals")
 
 
-def plan_memory(graph: Graph, buckets: list[Bucket], harness: Harness, target: Target, reuse: bool) -> Plan:
-    memory = _Memory(graph, harness, reuse)
+def plan_memory(buckets: list[Bucket], harness: Harness, target: Target, reuse: bool) -> Plan:
+    memory = _Memory(graphs_of(buckets), harness, reuse)
     programs = [_program(bucket, memory.place(bucket)) for bucket in buckets]
     kernels = {
         source.key: Kernel(source.function, list(source.types), source.warps, source.stages)
@@ -70,13 +70,13 @@ def lasting_values(graph: Graph) -> dict[Node, str]:
 class _Memory:
     """Places the values of one bucket after another, and keeps each buffer's largest size."""
 
-    def __init__(self, graph: Graph, harness: Harness, reuse: bool) -> None:
+    def __init__(self, graphs: list[Graph], harness: Harness, reuse: bool) -> None:
         self.reuse = reuse
-        self.lasting = lasting_values(graph)
+        self.lasting = {node: name for graph in graphs for node, name in lasting_values(graph).items()}
         self.sizes = defaultdict(int, harness.buffers)
         self.tables: dict[str, tuple[str, list[Any]]] = {}
         self._table_names: dict[Node | Columns, str] = {}
-        self._outputs = set(graph.outputs.values())
+        self._outputs = {node for graph in graphs for node in graph.outputs.values()}
 
     def place(self, bucket: Bucket) -> list[Launch]:
         rows = max(ceil_div(bucket.rows, call.row_tile) * call.row_tile for call in bucket.calls)

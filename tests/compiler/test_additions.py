@@ -16,7 +16,7 @@ from tests.support.folders import contents
 from tests.support.planted import edit_kernel, swap_activation, texts_of
 from tests.support.small_graphs import assert_generates_like, graph_of
 
-SAME_SILU = "norm_matvec_silu", "gate * tl.sigmoid(gate)", "gate / (1.0 + tl.exp(-gate))"
+SAME_SILU = "norm_matvec_silu", "gate * intrinsics.sigmoid(gate)", "gate / (1.0 + tl.exp(-gate))"
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ def test_a_rebuild_keeps_a_kernel_or_says_so(compile, edit, tiny, tmp_path, capl
         ("@triton.jit", "", "under @triton.jit"),
         ("result =", "result = =", "SyntaxError.*line"),
         ("import triton\n", "import trition\n", "trition"),
-        ("tl.sigmoid(", "tl.sigmund(", "(?s)does not build for cpu.*sigmund"),
+        ("intrinsics.sigmoid(", "tl.sigmund(", "(?s)does not build for cpu.*sigmund"),
         ("tl.arange(0, BLOCK_K)", "tl.arange(0, 63)", "(?s)does not build for cpu.*power of 2"),
     ],
 )

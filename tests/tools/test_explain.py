@@ -98,7 +98,7 @@ def test_a_schedule_that_has_the_fewest_and_the_most_rows_does_not_claim_those_b
     options = {"target": "cpu", "random_weights": True, "weight_format": "exact12"}
     text = explain(str(soar.compile(tmp_path / "model", tmp_path / "artifact", **options)), CARDS["h100"])
     packed = text.partition("Schedules on sm90\n")[2].partition("  paged_attention")[0]
-    assert re.search(r"matvec: rows 1\n *specialised_matmul: rows \d+ to [\d,]+\n", packed)
+    assert re.search(r"matvec: rows 1\n.*\n *specialised_matmul: rows \d+ to [\d,]+\n", packed)
     assert re.search(r"tiled_matmul: rows 4 to 32 and 2,048 to 8,192\n", packed)
     assert "specialised_matmul is not used: the weights are dense" in text  # 96 columns stay in 16 bits
 

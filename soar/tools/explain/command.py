@@ -36,6 +36,7 @@ def explain(
     kv_cache_dtype: str = "auto",
     weight_format: str = "auto",
     tensor_parallel_size: int | None = None,
+    fp8_activations: bool | None = None,
 ) -> str:
     check_number("--concurrency", concurrency, 1, MOST_SEQUENCES, whole=True)
     check_number("--context", DEFAULT_CONTEXT if context is None else context, 2, whole=True)
@@ -45,6 +46,7 @@ def explain(
     options = CompileOptions(
         dtype=dtype,
         kv_cache_dtype=kv_cache_dtype,
+        fp8_activations=fp8_activations,
         weight_format=weight_format,
         tensor_parallel_size=tensor_parallel_size,
         revision=revision,
@@ -88,7 +90,8 @@ def _model_flags(options: ModelOptions) -> list[str]:
     words = []
     for spec in ModelOptions.specs():
         if (value := getattr(options, spec.name)) != spec.default:
-            words += [spec.flag, str(value)]
+            switch = spec.flag if value else spec.flag.replace("--", "--no-")
+            words += [switch] if spec.flag_type is bool else [spec.flag, str(value)]
     return words
 
 
