@@ -179,7 +179,7 @@ FAULTS = {  # a kernel, an edit, and what verify says of it
     "attention": ("attend", "acc * rescale[:, None]", "acc", "is off by"),
     "page": ("attend", "key // PAGE,", "key // PAGE % 4,", "is off by"),
     "chunks": ("attend_prefill", "<= position", "<= position + 1", ""),
-    "split": ("attend_split", "row_max + tl.log2(row_sum)", "row_max", "is off by"),
+    "split": ("attend_split", "share_at, row_max[", "share_at, (0 * row_max)[", "is off by"),
     "merge": ("merge_splits", "tl.exp2(", "tl.exp(", "is off by"),
     "padding": ("matmul_residual", "rows < live_rows", "rows <= live_rows", "past the end"),
     "padding's KV": ("norm_matmul_rotary_cache", "rows < live_rows", "rows <= live_rows", "KV pool"),
@@ -232,7 +232,7 @@ def test_a_users_kernel_is_run_in_its_largest_bucket_too(verify, tiny, tmp_path)
 
 def test_a_kernel_that_only_a_gpu_can_run_is_reported_as_unchecked(verify, sm90, tmp_path):
     assembly = 'tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [gate], tl.float32, True, 1)'
-    key = edit_kernel(sm90, tmp_path, "norm_matvec_silu", "tl.sigmoid(gate)", f"tl.sigmoid({assembly})")
+    key = edit_kernel(sm90, tmp_path, "norm_matvec_silu", "intrinsics.sigmoid(gate)", f"intrinsics.sigmoid({assembly})")
     status, last, _ = verify(kernels=tmp_path, dtype="bfloat16", layers=1)
     assert (status, last) == (1, f"Nothing departs, but not all could be checked: {key} (yours).")
 

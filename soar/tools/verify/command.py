@@ -178,7 +178,7 @@ def _check_kernels(
     _report_windows(model, len(texts[0]), replaced, findings)
     twice = replaced if isinstance(runner.device, InterpreterDevice) else subject.keys
     trials = choose_trials(model.graph, pipeline.switched(subject.target, model.disabled), runner.plan, twice)
-    reference = ReferenceRun(model.graph, artifact, texts, [trial.fused for trial in trials])
+    reference = ReferenceRun(artifact, texts, {trial.fused: trial.graph for trial in trials})
     check_kernels(Rig(runner, reference), trials, subject.keys, replaced, findings)
 
 

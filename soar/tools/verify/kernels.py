@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from soar.codegen.source import Scratch
 from soar.runtime.backends.device import Buffer
 from soar.runtime.backends.interpreter import InterpreterDevice, StrayAccess
 from soar.runtime.graph import TOKENS, Node
@@ -70,17 +69,21 @@ def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
 
 def _try(rig: Rig, trial: Trial, rows: Rows) -> float:
     """Runs the launches in the step that is arranged, and returns the largest error as a share of its limit."""
-    device, margins = rig.runner.device, list(_margins(rig, trial, rows))
-    for address, nbytes in margins:
-        device.upload(address, np.full(nbytes, 0xA5, np.uint8))
-    _load(rig, trial, rows)
-    before = [device.download(margin) for margin in margins]
+    device, before = rig.runner.device, dict[Buffer, np.ndarray]()
+    inputs = {node: values for node, values in rig.reference.inputs(trial.fused).items() if is_activation(node)}
+    _load_pool(rig, trial, inputs)
     for launch in trial.launches:
-        rig.runner.launcher.bind(launch)()
+        # Until a launch names a value, another may have its place.
+        named = [node for node, first in trial.first_users.items() if first is launch and node.op != "write_kv"]
+        for node in (node for node in named if node in trial.fused.stored):
+            before |= _spoil(rig, trial, node, len(_own(node, rows)))
+        for node in (node for node in named if node in inputs):
+            rig.write(trial.places[node], node, inputs[node][_own(node, rows)])
+        rig.runner.launcher.bind(launch, may_overlap=False)()  # one that runs beside another launch does not wait
     results, has_strayed = _results(rig, trial, rows)
     if has_strayed:
         raise _Fault("It writes to other slots of the KV pool than its rows'")
-    if not all(map(np.array_equal, before, map(device.download, margins))):
+    if not all(np.array_equal(device.download(margin), each) for margin, each in before.items()):
         raise _Fault("It writes past the end of its last live row")
     chosen = {node: (_own(node, rows), got.int()) for node, got in results.items() if node.op == "topk"}
     if wrong := next((node for node, ids in chosen.items() if not rig.reference.is_top(trial.fused, node, *ids)), None):
@@ -116,34 +119,25 @@ def _allowed(share: float, subject: str) -> float:
     raise _Fault(f"{subject} {size_of_error}")
 
 
-def _margins(rig: Rig, trial: Trial, rows: Rows) -> Iterator[Buffer]:
-    """Yields the memory after each output, as far as it belongs to no other argument."""
-    arguments = [argument for launch in trial.launches for argument in launch.arguments]
-    written = [
-        place[:2] for each, place in trial.places.items() if isinstance(each, Scratch) or each in trial.fused.nodes
-    ]
-    for node in trial.fused.stored:
-        # An output may take the place of a larger value that an earlier launch wrote.
-        if node.op != "write_kv" and written.count(trial.places[node][:2]) == 1:
-            name, offset, _ = trial.places[node]
-            whole, end = rig.runner.buffers[name], offset + len(_own(node, rows)) * node.width * ITEM_BYTES[node.dtype]
-            others = [each.offset for each in arguments if each.name == name and each.offset >= end]
-            if nbytes := min(end + MARGIN_BYTES, whole.nbytes, *others) - end:
-                yield Buffer(whole.address + end, nbytes)
-
-
-def _load(rig: Rig, trial: Trial, rows: Rows) -> None:
-    """Fills the outputs with NaN, and then writes the inputs. An output may have the place of an earlier input."""
-    for node in trial.fused.stored:
-        if node.op == "write_kv":
-            rig.clear_pool(node)
-        else:
-            rig.write(trial.places[node], node, torch.full((len(_own(node, rows)), node.width), torch.nan))
-    inputs = {node: values for node, values in rig.reference.inputs(trial.fused).items() if is_activation(node)}
+def _load_pool(rig: Rig, trial: Trial, inputs: dict[Node, Tensor]) -> None:
+    for node in (node for node in trial.fused.stored if node.op == "write_kv"):
+        rig.clear_pool(node)
     if cached := {node: values for node, values in inputs.items() if node.op == "write_kv"}:
         rig.write_pool(cached)
-    for node in inputs.keys() - cached.keys():
-        rig.write(trial.places[node], node, inputs[node][_own(node, rows)])
+
+
+def _spoil(rig: Rig, trial: Trial, output: Node, rows: int) -> dict[Buffer, np.ndarray]:
+    """Fills an output with NaN. Fills and returns the memory after it, as far as that belongs to no other argument."""
+    name, offset, _ = place = trial.places[output]
+    rig.write(place, output, torch.full((rows, output.width), torch.nan))
+    whole, end = rig.runner.buffers[name], offset + rows * output.width * ITEM_BYTES[output.dtype]
+    arguments = (argument for launch in trial.launches for argument in launch.arguments)
+    others = [each.offset for each in arguments if each.name == name and each.offset >= end]
+    margin = np.full(min(end + MARGIN_BYTES, whole.nbytes, *others) - end, 0xA5, np.uint8)
+    if not len(margin):
+        return {}
+    rig.runner.device.upload(whole.address + end, margin)
+    return {Buffer(whole.address + end, len(margin)): margin}
 
 
 def _results(rig: Rig, trial: Trial, rows: Rows) -> tuple[dict[Node, Tensor], bool]:

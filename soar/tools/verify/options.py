@@ -9,7 +9,7 @@ from soar.targets import Target
 
 # The compile options that it takes beside its own
 VERIFIED_OPTIONS = (
-    *("dtype", "weight_format", "kv_cache_dtype", "deterministic"),
+    *("dtype", "weight_format", "kv_cache_dtype", "fp8_activations", "deterministic"),
     *("disable_pass", "add_pass", "kernels", "revision", "download_dir"),
 )
 

@@ -13,10 +13,12 @@ from soar.frontend.adapter import CausalLM
 from soar.models.folder import ModelFolder
 from soar.models.lazy import whole
 from soar.options import CompileOptions
+from soar.passes.allow_fp8_activations import allow_fp8_activations
 from soar.passes.pack_weights import PackedGraph
 from soar.passes.published_weights import is_part
 from soar.passes.quantise_cache import quantise_cache
 from soar.passes.quantise_weights import quantise_weights
+from soar.passes.round_activations import round_activations
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.graph import Graph, reference
 from soar.tools.verify.findings import Findings, cause
@@ -36,6 +38,9 @@ def check_passes(
         if is_quantising and options.weight_format in FORMATS and FORMATS[options.weight_format].is_lossless:
             _check_lossless(name, graph, oracle, findings)
             return
+        if name == allow_fp8_activations.__name__:
+            _measure_fp8_activations(graph, oracle, findings)
+            return
         parts = _published_parts(folder, graph, options) if is_quantising else {}
         oracle.weights |= parts
         is_lossy = name == quantise_cache.__name__ or (is_quantising and not parts)
@@ -44,14 +49,13 @@ def check_passes(
         except Exception as error:
             raise findings.departure("the pass", name, f"Its graph cannot run ({cause(error)})") from error
         errors = oracle.errors(logits)
-        cost = f"{oracle.compare(logits)} (from {oracle.perplexity(oracle.exact):.4g})"
         if name == quantise_cache.__name__:
-            findings.note(name, cost)
+            findings.note(name, _cost(logits, oracle))
             oracle.allow_rounding(logits)
             limit = oracle.limit  # later passes inherit the cache's rounding
             return
         if is_lossy:  # it is meant to lose accuracy, and nothing after it may lose more
-            findings.note(name, cost)
+            findings.note(name, _cost(logits, oracle))
             oracle.standard, oracle.routes, oracle.standard_name = logits, routes, "the quantised graph"
             return
         if name == "capture" and not errors.within(limit) and errors.within(oracle.limit):
@@ -66,6 +70,17 @@ def check_passes(
     return model_sources.from_model(folder, options, pipeline.Watcher(check))
 
 
+def _cost(logits: Tensor, oracle: Oracle) -> str:
+    return f"{oracle.compare(logits)} (from {oracle.perplexity(oracle.exact):.4g})"
+
+
+def _measure_fp8_activations(graph: Graph, oracle: Oracle, findings: Findings) -> None:
+    """Reports the loss of the graph that steps of many rows run, and allows the whole model as much."""
+    if rounded := round_activations(graph):
+        findings.note("FP8 activations", _cost(_run(rounded, oracle, forced=False).logits, oracle))
+        oracle.allow_rounding(_run(rounded, oracle, forced=True).logits)
+
+
 def _published_parts(folder: ModelFolder, graph: Graph, options: CompileOptions) -> dict[str, Tensor]:
     """Returns the plain parts that a graph's recipes name. Transformers has only the values that they stand for."""
     assert isinstance(graph, PackedGraph)
@@ -73,7 +88,7 @@ def _published_parts(folder: ModelFolder, graph: Graph, options: CompileOptions)
         return {}
     dtype = folder.dtype if options.dtype == "auto" else options.dtype
     model = CausalLM(folder.config, dtype)
-    checkpoint, _ = read_weights(model, folder, model_sources.captured_graph(model, dtype), ranks=1)
+    checkpoint = read_weights(model, folder, model_sources.captured_graph(model, dtype), ranks=1).checkpoint
     return {name: whole(checkpoint[name]) for name in parts}
 
 

@@ -5,7 +5,7 @@ tolerance suits them: real activations have outliers, and sums that cancel. So t
 with each value that a kernel may round moved by about one rounding, and the spread of the results is the yardstick.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ SHAKEN_RUNS = 8
 FLOAT32_ROUNDING = 2.0**-17  # many of float32's own, for long sums and for the GPU's approximate functions
 ROUNDINGS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, FP8: 2.0**-5}  # the reference itself rounds to FP8
 ROUNDINGS["tf32"] = 2.0**-10  # the tensor cores cut it short
+ROUNDINGS["fp8 sums"] = 2.0**-8  # sm90's FP8 tensor cores keep 14 bits of a sum, and cut it short at every 32 columns
 SMALLEST = {"float16": 2.0**-24, FP8: 2.0**-9}  # there is nothing between these and zero
 TYPICAL_LIMIT, WORST_LIMIT = 0.75, 3.0  # of a row's error and of one value's, in units of the spread
 NEAR_TIE = 1e-5  # between scores that a kernel computes in float32
@@ -70,18 +71,21 @@ class Outcome(NamedTuple):
 class ReferenceRun:
     """The graph's values on some texts. The body has a row for each token, and the head one for each of `picked`."""
 
-    def __init__(self, graph: Graph, artifact: Artifact, texts: list[list[int]], kernels: Sequence[Fused]) -> None:
+    def __init__(self, artifact: Artifact, texts: list[list[int]], kernels: Mapping[Fused, Graph]) -> None:
+        """`kernels` gives the graph that each is part of. Buckets that round activations have their own."""
         self.texts, lengths = texts, [len(text) for text in texts]
         self.starts, self.rows = np.cumsum([0, *lengths[:-1]]), sum(lengths)
         self.picked = np.linspace(0, self.rows - 1, HEAD_ROWS).astype(int)
         self._cache = reference.WholeSequences(lengths)
         self._outcomes: dict[tuple[object, ...], Outcome] = {}
         positions = torch.cat([torch.arange(length) for length in lengths])
-        inputs = dict.fromkeys(graph.inputs(), positions)  # they serve as slots too
-        inputs |= {"tokens": torch.from_numpy(np.concatenate(texts)), "logit_rows": torch.from_numpy(self.picked)}
+        given = {"tokens": torch.from_numpy(np.concatenate(texts)), "logit_rows": torch.from_numpy(self.picked)}
         tensors = {name: stored.to_torch() for name, stored in artifact.tensors().items()}
         keep = [source for fused in kernels for source in _sources(fused)]
-        self._values = reference.evaluate(graph, inputs, tensors, self._cache, keep)
+        self._values: dict[Node, Tensor] = {}
+        for graph in {id(each): each for each in kernels.values()}.values():
+            inputs = dict.fromkeys(graph.inputs(), positions) | given  # positions serve as slots too
+            self._values |= reference.evaluate(graph, inputs, tensors, self._cache, keep)
 
     def inputs(self, fused: Fused) -> dict[Node, Tensor]:
         """Returns all that a kernel reads, with activations rounded as they are stored."""
@@ -151,6 +155,8 @@ class ReferenceRun:
 
 def _rounded_operands(node: Node, is_chunked: bool) -> dict[int, str]:
     """Returns the operands that the tensor cores take rounded, and to what. Some stand in for what they multiply."""
+    if node.op == "linear" and node.inputs[0].op == "from_fp8":
+        return {0: "fp8 sums"}
     if node.op == "linear":
         return {0: ops.operand_dtype(node)}
     if node.op == "paged_attention":  # the values, for the probabilities

@@ -17,9 +17,11 @@ class Trial(NamedTuple):
     """The launches that together compute some nodes. Attention, dequantising and a recurrence can take several."""
 
     program: Program
+    graph: Graph
     fused: Fused
     launches: list[Launch]
     places: dict[Node | Scratch, Argument]
+    first_users: dict[Node, Launch]  # the first of those launches that names each node
     keys: tuple[str, ...] = ()  # the kernels that it was chosen for
 
     @property
@@ -50,10 +52,12 @@ def _trials(bucket: Bucket, program: Program) -> Iterator[Trial]:
     for fused, own in bucket.calls_of.items():
         has_norm_first = bool(fused.prologue) and own[0].source.function.startswith("rows")
         for part, part_calls in zip(fused.apart, (own[:1], own[1:]), strict=True) if has_norm_first else [(fused, own)]:
-            trial = Trial(program, part, [launches[id(call)] for call in part_calls], {})
+            trial = Trial(program, bucket.graph, part, [launches[id(call)] for call in part_calls], {}, {})
             for call, launch in zip(part_calls, trial.launches, strict=True):
                 assert call.source.key == launch.kernel
                 for value, place in zip(call.arguments, launch.arguments, strict=True):
                     if isinstance(node := value.node if isinstance(value, Descriptor) else value, Node | Scratch):
                         trial.places[node] = place
+                    if isinstance(node, Node):
+                        trial.first_users.setdefault(node, launch)
             yield trial
