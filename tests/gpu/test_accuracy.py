@@ -37,7 +37,8 @@ def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device):
     model = publish(
         wide_model("qwen3", tmp_path / "plain", oracle_device, vocab_size=16_000), tmp_path / "model", (128, 128)
     )
-    assert_passes(sweep(soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")).ratios(model))
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", fp8_activations=False)
+    assert_passes(sweep(artifact).ratios(model))
 
 
 @pytest.mark.gate

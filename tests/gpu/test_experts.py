@@ -82,7 +82,7 @@ def test_every_bucket_at_real_widths(name, tmp_path, oracle_device):
 @pytest.mark.gate
 def test_every_bucket_of_a_block_scaled_checkpoint(tmp_path, oracle_device):
     model = publish(wide_model("qwen3_moe", tmp_path / "plain", oracle_device), tmp_path / "model", (128, 128))
-    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", dtype="bfloat16", fp8_activations=False)
     assert_passes(sweep(artifact).routed_ratios(model))
 
 

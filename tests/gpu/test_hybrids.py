@@ -66,7 +66,10 @@ def test_every_bucket_and_a_long_text_at_real_widths(name, tmp_path, oracle_devi
     if name == "qwen3_5_moe":
         model = publish(model, tmp_path / "fp8", (128, 128), left_out=r"in_proj_[ab]\.")
     artifact = soar.compile(
-        tmp_path / ("fp8" if name == "qwen3_5_moe" else "model"), tmp_path / "out", dtype="bfloat16"
+        tmp_path / ("fp8" if name == "qwen3_5_moe" else "model"),
+        tmp_path / "out",
+        dtype="bfloat16",
+        fp8_activations=False,
     )
     assert_passes(ratios(sweep(artifact, **SLOTS), model))
     model.set_attn_implementation("sdpa")  # eager attention would hold every score

@@ -72,7 +72,7 @@ def test_every_bucket_of_a_checkpoint(name, scheme, dtype, formats, card, tmp_pa
     """The oracle is transformers with the dequantised weights."""
     model, folder = wide_model(name, tmp_path / "plain", oracle_device, vocab_size=16_000), tmp_path / "model"
     model = fp8.publish(model, folder, (128, 128)) if scheme == "fp8" else four_bits.publish(model, folder, scheme)
-    artifact = soar.compile(folder, tmp_path / "artifact", dtype=dtype, target=card)
+    artifact = soar.compile(folder, tmp_path / "artifact", dtype=dtype, target=card, fp8_activations=False)
     matrices = (node for node in Artifact(artifact).graph().nodes() if node.op == "dequantise")
     assert {format_of(node.attrs).name for node in matrices} == set(formats.split())
     done, narrow = sweep(artifact), getattr(torch, dtype)

@@ -52,6 +52,6 @@ def test_nothing_departs_with_states(family, sizes, target, tmp_path, capsys):
 def test_a_wrong_kernel_is_named(tiny, target, function, tmp_path, capsys):
     folder = tiny("llama").folder
     texts = texts_of(soar.compile(folder, tmp_path / "artifact", target=target, dtype="bfloat16"))
-    key = edit_kernel(texts, tmp_path / "mine", function, "tl.sigmoid(gate)", "tl.sigmoid(1.2 * gate)")
+    key = edit_kernel(texts, tmp_path / "mine", function, "intrinsics.sigmoid(gate)", "intrinsics.sigmoid(1.2 * gate)")
     assert verify(folder, target=[target], dtype="bfloat16", kernels=tmp_path / "mine") == 1
     assert capsys.readouterr().out.endswith(f"The first to depart is the kernel {key} (yours).\n")

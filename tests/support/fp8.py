@@ -1,8 +1,9 @@
-"""Transformers' model with the weights, or the keys and values, that FP8 leaves, worked out without SOAR."""
+"""Transformers' model with the weights, activations or cache that FP8 leaves, worked out without SOAR."""
 
 import copy
 import re
 import sys
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +14,7 @@ from soar.models.checkpoint import WEIGHTS_FILE
 from tests.support.folders import edit_json
 
 PROJECTION = r"_proj|\.w[123]\.|put_linear"  # in the key of a matrix that publishers quantise
+AFTER_A_NORM = "[qkv]_proj|gate|up_proj"
 COMPRESSED = {
     "quant_method": "compressed-tensors",
     "format": "float-quantized",
@@ -40,6 +42,29 @@ def with_fp8_weights(model):
             for expert in stack.mT if module.is_transposed else stack:
                 expert.copy_(rounded(expert.cpu()))
     return model
+
+
+class Fp8Inputs(torch.nn.Module):
+    """A model whose quantised matrices get their input in FP8: in blocks of 128, but for those that `by_row` finds."""
+
+    def __init__(self, model, by_row="^$", left_out=r"router|in_proj_[ab]\."):
+        super().__init__()
+        self.model, self.by_row, self.left_out, self.device = model, by_row, left_out, model.device
+
+    def forward(self, *arguments, **options):
+        named = self.model.named_parameters()
+        names = {each.untyped_storage().data_ptr(): name for name, each in named if re.search(PROJECTION, name)}
+        linear = torch.nn.functional.linear
+
+        def rounding(x, weight, bias=None):
+            name = names.get(weight.untyped_storage().data_ptr())
+            if name and not re.search(self.left_out, name):
+                block = x.shape[-1] if re.search(self.by_row, name) or x.shape[-1] % 128 else 128
+                x = rounded(x.float().reshape(-1, block)).view(x.shape).to(x.dtype)
+            return linear(x, weight, bias)
+
+        with patch.object(torch.nn.functional, "linear", rounding):
+            return self.model(*arguments, **options)
 
 
 def with_fp8_cache(model, layers=None):

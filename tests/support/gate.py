@@ -116,15 +116,15 @@ class Sweep:
         """The relative error in each bucket, against a float32 model."""
         return relative_errors(self.logits(), self.reference(model))
 
-    def ratios(self, model, dtype=torch.bfloat16):
-        """In each bucket, SOAR's error over that of transformers in the same dtype."""
+    def ratios(self, model, dtype=torch.bfloat16, peer=None):
+        """In each bucket, SOAR's error over that of transformers in the same dtype, or of a `peer` that rounds more."""
         exact = self.reference(model)
         ours, theirs = (
-            relative_errors(each, exact) for each in (self.logits(), self.reference(narrowed(model, dtype)))
+            relative_errors(each, exact) for each in (self.logits(), self.reference(narrowed(peer or model, dtype)))
         )
         return {label: ours[label] / theirs[label] for label in ours}
 
-    def routed_ratios(self, model, dtype=torch.bfloat16):
+    def routed_ratios(self, model, dtype=torch.bfloat16, peer=None):
         """The same for a model with experts, in which a near tie sends a few rows to another expert.
 
         Those rows are judged pooled over all buckets, and each bucket by its median row.
@@ -132,7 +132,7 @@ class Sweep:
         exact = self.reference(model, together=16)  # transformers' loop over experts waits for the GPU at each
         ours, theirs = (
             {label: np.linalg.norm(got[label] - rows, axis=1) for label, rows in exact.items()}
-            for got in (self.logits(), self.reference(narrowed(model, dtype), together=16))
+            for got in (self.logits(), self.reference(narrowed(peer or model, dtype), together=16))
         )
         pooled = [np.linalg.norm(np.concatenate(list(errors.values()))) for errors in (ours, theirs)]
         medians = {label: float(np.median(ours[label]) / np.median(theirs[label])) for label in exact}
