@@ -5,6 +5,7 @@ import logging
 import math
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -46,6 +47,7 @@ from soar.tuning.trials import LONG_CONTEXT, Contest, contests, first_layers
 
 CONTESTS_AT_A_TIME = 64  # their kernels are built together, and the time is checked between such rounds
 TOLERANCE = 0.05  # a wrong kernel is off by about 1, and another order of rounding by about 0.005
+FP8_TOLERANCE = 0.3  # with FP8 activations, a last bit soon makes every later rounding fall otherwise
 TIED_ROWS = 1 / 4  # the share that a near tie may send to another expert
 TIED_ERROR = 0.7  # that changes a row by about a third
 CHECKED_BYTES = 1 << 17  # at each end of the result
@@ -69,20 +71,28 @@ def local_target(targets: list[Target]) -> Target:
 
 
 def tune(model: ModelInfo, graph: Graph, target: Target, seconds: float) -> None:
-    deadline, graph, target = time.monotonic() + seconds, first_layers(graph), with_known_tiles(target)
-    max_length = min(model.max_length, 2 * LONG_CONTEXT + 2)
-    model = replace(model, caches=cache_specs(graph), states=state_specs(graph), max_length=max_length)
-    buckets = select_kernels(bucket_shapes(graph, engine_harness(graph, target)), target)
-    pending, tuned = contests(buckets, target, model.max_length), 0
+    began, tuned = time.monotonic(), 0
+    deadline = began + seconds
     with progress("Tuning", seconds) as advance:
-        while (began := time.monotonic()) < deadline and (some := list(islice(pending, CONTESTS_AT_A_TIME))):
-            winners = _hold(some, model, graph, buckets, target, deadline)
+        for winners in find_winners(model, graph, target, deadline):
             remember(target, winners)
             tuned += len(winners)
             advance(time.monotonic() - began)
+            began = time.monotonic()
     is_late = time.monotonic() >= deadline
     advice = " The time ran out; raise --tune-seconds to tune the larger ones." if is_late else ""
     logger.info("Tuned %d shapes.%s", tuned, advice)
+
+
+def find_winners(model: ModelInfo, graph: Graph, target: Target, deadline: float) -> Iterator[dict[str, Tiles]]:
+    """Yields the best tiles of some problems at a time, by their keys."""
+    graph, target = first_layers(graph), with_known_tiles(target)
+    max_length = min(model.max_length, 2 * LONG_CONTEXT + 2)
+    model = replace(model, caches=cache_specs(graph), states=state_specs(graph), max_length=max_length)
+    buckets = select_kernels(bucket_shapes(graph, engine_harness(graph, target)), target)
+    pending = contests(buckets, target, model.max_length)
+    while time.monotonic() < deadline and (some := list(islice(pending, CONTESTS_AT_A_TIME))):
+        yield _hold(some, model, graph, buckets, target, deadline)
 
 
 def _hold(
@@ -93,7 +103,7 @@ def _hold(
     weights, caches = random_weights(graph), {spec.dtype for spec in [*model.caches, *model.states]}
     harness = engine_harness(graph, target, random_dtypes=caches | {weight.dtype for weight in weights.values()})
     everything = buckets + list(entries.values())
-    plan = plan_memory(graph, everything, harness, target, reuse=True)
+    plan = plan_memory(everything, harness, target, reuse=True)
     programs = dict(zip(entries, plan.programs[len(buckets) :], strict=True))
     plan = replace(plan, programs=plan.programs[: len(buckets)])
     executable = build(Executable(plan, sources_of(everything, harness.helpers), {}), target)
@@ -101,7 +111,12 @@ def _hold(
     pool, slots = max(step.pages for step in steps) * PAGE_TOKENS, max(step.sequences for step in steps)
     with tempfile.TemporaryDirectory(prefix="soar-") as folder, closing(CudaDevice()) as device:
         write_artifact(Path(folder), model, graph, [executable], weights, {})
-        options = EngineOptions(kv_cache_tokens=pool, num_state_slots=slots, enforce_eager=True)
+        options = EngineOptions(
+            kv_cache_tokens=pool,
+            num_state_slots=slots,
+            enforce_eager=True,
+            max_num_batched_tokens=target.mixed_buckets[-1],
+        )
         runner = ModelRunner(device, Artifact(folder), executable.plan, options, Phases())
         judge = _Judge(runner, device, graph, target.deterministic)
         return {
@@ -121,7 +136,9 @@ def _buildable(some: list[Contest], target: Target) -> dict[tuple[Problem, Tiles
     return {key: bucket for key, bucket in entries.items() if all(call.source.key in usable for call in bucket.calls)}
 
 
-def agree(rows: np.ndarray, expected: np.ndarray, is_deterministic: bool, routes: bool) -> bool:
+def agree(
+    rows: np.ndarray, expected: np.ndarray, is_deterministic: bool, routes: bool, limit: float = TOLERANCE
+) -> bool:
     """Returns whether a candidate's rows are the present kernel's, but for rounding."""
     errors = np.linalg.norm(rows - expected, axis=1)
     if is_deterministic:
@@ -129,7 +146,7 @@ def agree(rows: np.ndarray, expected: np.ndarray, is_deterministic: bool, routes
     may_be_tied = np.flatnonzero(errors <= TIED_ERROR * np.linalg.norm(expected, axis=1))
     worst_first = may_be_tied[np.argsort(-errors[may_be_tied])]
     errors[worst_first[: int(routes * TIED_ROWS * len(errors))]] = 0
-    return bool(np.linalg.norm(errors) <= TOLERANCE * np.linalg.norm(expected))
+    return bool(np.linalg.norm(errors) <= limit * np.linalg.norm(expected))
 
 
 class _Judge:
@@ -162,24 +179,27 @@ class _Judge:
             for step in contest.steps:
                 self._clear_slots()  # of what a wrong kernel may have left
                 run_usual_step(self.runner, step)
-                seconds = self._times(graphs, programs[present], step, contest.problem)
+                seconds = self._times(graphs, programs[present], step, contest)
                 scores = {tiles: score + seconds[tiles] / seconds[present] for tiles, score in scores.items()}
                 timings = [(entry(tiles), each) for tiles, each in seconds.items()]
                 logger.debug("%s", json.dumps([contest.problem.key, str(step), timings]))
         return min(scores, key=scores.__getitem__)
 
     def _times(
-        self, graphs: dict[Tiles, Action], present: Program, step: StepShape, problem: Problem
+        self, graphs: dict[Tiles, Action], present: Program, step: StepShape, contest: Contest
     ) -> dict[Tiles, float]:
         """Returns each entry's seconds in the step that last ran. A wrong result counts as infinitely slow."""
         results = {tiles: self._result(graph, present, step) for tiles, graph in graphs.items()}
         expected, seconds = next(iter(results.values())), {}
+        limit = (
+            FP8_TOLERANCE if any(each.rounding for each in next(iter(contest.entries.values())).kernels) else TOLERANCE
+        )
         repeats = max(2, int(TIMED_SECONDS / min(self.device.time(next(iter(graphs.values())), 2))))
         for tiles, graph in graphs.items():
-            if agree(results[tiles], expected, self._deterministic, self._routes):
+            if agree(results[tiles], expected, self._deterministic, self._routes, limit):
                 seconds[tiles] = median(self.device.time(graph, repeats))
             else:
-                logger.warning("%s gives a wrong result for %s, and is passed over.", tiles, problem.key)
+                logger.warning("%s gives a wrong result for %s, and is passed over.", tiles, contest.problem.key)
                 seconds[tiles] = math.inf
         fastest = sorted(seconds, key=seconds.__getitem__)[:FINALISTS]
         finalists = {tiles: list[float]() for tiles in (next(iter(graphs)), *fastest) if seconds[tiles] < math.inf}
