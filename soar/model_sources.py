@@ -109,8 +109,8 @@ def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimis
         raise SoarError(f"A rebuild keeps the weights of {old.path}. To choose their format, compile from the model.")
     old.check_kv_cache(options.kv_cache_dtype)
     disabled = set(options.disable_pass)
-    before = set(old.manifest["options"]["disabled_passes"]) - set(pipeline.PLAN_SWITCHES)
-    if options.dtype not in ("auto", old.model.dtype) or disabled - before - set(pipeline.PLAN_SWITCHES):
+    before = set(old.manifest["options"]["disabled_passes"]) - pipeline.PLAN_SWITCHES
+    if options.dtype not in ("auto", old.model.dtype) or disabled - before - pipeline.PLAN_SWITCHES:
         raise SoarError(
             f"{old.path} holds a graph that is already fused, in {old.model.dtype}. "
             "To change the dtype or to disable that pass, compile from the model."

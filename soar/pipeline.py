@@ -44,6 +44,7 @@ from soar.planning.executable import Executable
 from soar.planning.language_model import engine_harness
 from soar.planning.plan_memory import plan_memory, sources_of
 from soar.planning.select_kernels import select_kernels
+from soar.planning.skip_unread_rows import skip_unread_rows
 from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.checks import choice
 from soar.runtime.graph import Graph
@@ -109,6 +110,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _switch("use_tuned_tiles"),
         _switch("overlap_launches"),
         _required(select_kernels),
+        _optional(skip_unread_rows),
         _switch("reuse_buffers"),
         _required(plan_memory),
     ]
@@ -133,7 +135,7 @@ def _before_planning(passes: list[Pass]) -> Iterator[Pass]:
 NO_OPTIONS, NO_WEIGHTS = CompileOptions(), Weights()
 PASSES = all_passes(NO_OPTIONS, NO_WEIGHTS)
 OPTIONAL_PASSES = tuple(each.name for each in PASSES if each.is_optional)
-PLAN_SWITCHES = tuple(each.name for each in PASSES if each.run is None)
+PLAN_SWITCHES = set(OPTIONAL_PASSES) - {each.name for each in _before_planning(PASSES)}  # which leave the graph alone
 PLACES = ("capture", *(each.name for each in _before_planning(PASSES) if each.applies))  # that a user's pass may follow
 
 
@@ -183,6 +185,8 @@ def plan(
     dump.buckets(bucket_shapes.__name__, target.name, buckets)
     buckets = select_kernels(buckets, target)
     dump.buckets(select_kernels.__name__, target.name, buckets)
+    if skip_unread_rows.__name__ not in disabled:
+        buckets = skip_unread_rows(buckets, harness)
     launch_plan = plan_memory(buckets, harness, target, reuse="reuse_buffers" not in disabled)
     dump.plan(plan_memory.__name__, launch_plan)
     sources = with_replacements(sources_of(buckets, harness.helpers), kernels or {}, target)

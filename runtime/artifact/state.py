@@ -131,6 +131,9 @@ class StateLayout:
             "decode_spans": (max_tokens, len(Span)),
             "prefill_spans": (max_tokens, len(Span)),
             "logit_rows": (max_tokens,),
+            "logit_rows_end": (1,),  # the row after the last that any head reads, and at least 1
+            "logit_spans": (max_tokens, len(Span)),  # the prefill spans that hold such a row
+            "logit_spans_count": (1,),
             "samples": (max_tokens, len(Sample)),
             "mask_rows": (max_tokens,),  # for each row of logits, its row of the masks, or -1
             "tokens": (max_tokens,),

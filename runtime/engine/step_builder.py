@@ -1,5 +1,6 @@
 """Turns a scheduled batch into the changes that the device's state needs, as (index, word) pairs."""
 
+from bisect import bisect_left
 from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, HeadInput,
 from soar.runtime.engine.runs import in_runs, run_arrays
 from soar.runtime.engine.scheduler import Batch
 from soar.runtime.engine.sequence import PendingSample, Sequence
+
+SpanWords = tuple[int, int, int, int]  # the fields of a Span
 
 
 class BuiltStep(NamedTuple):
@@ -41,8 +44,8 @@ class StepBuilder:
             chunks = in_runs(chunks)
             for array, words in run_arrays(chunks).items():
                 self._write(array, 0, words)
-        decodes: list[tuple[int, int, int, int]] = []
-        prefills: list[int] = []
+        decodes: list[SpanWords] = []
+        prefills: list[SpanWords] = []
         logit_rows: list[int] = []
         samples: list[PendingSample] = []
         offset = 0
@@ -55,7 +58,7 @@ class StepBuilder:
             else:
                 for first in range(start, stop, self._span_tokens):
                     count = min(stop - first, self._span_tokens)
-                    prefills += sequence.state_index, first, count, offset + first - start
+                    prefills.append((sequence.state_index, first, count, offset + first - start))
             if chunk.scored:
                 logit_rows += [offset + position - 1 - start for position in chunk.scored]
                 samples += [(sequence, position) for position in chunk.scored]
@@ -64,9 +67,10 @@ class StepBuilder:
                 logit_rows.append(offset - 1)
                 samples.append((sequence, stop))
         decodes.sort(key=itemgetter(Span.START), reverse=True)  # a long context that starts last leaves the GPU idle
-        self._write("step", 0, [offset, len(decodes), len(prefills) // len(Span)])
+        self._write("step", 0, [offset, len(decodes), len(prefills)])
         self._write("decode_spans", 0, list(chain.from_iterable(decodes)))
-        self._write("prefill_spans", 0, prefills)
+        self._write("prefill_spans", 0, list(chain.from_iterable(prefills)))
+        self._write_rows_with_logits(logit_rows, prefills)
         masks = _number_masks(samples)
         self._write_head(0, logit_rows, samples, masks)
         longest = decodes[0][Span.START] + 1 if decodes else 0
@@ -83,6 +87,13 @@ class StepBuilder:
         """Tells the next step that all beyond a sequence's tokens are guesses, which no checkpoint may take in."""
         if self._layout.has_states:
             self._write("first_guesses", sequence.state_index, [len(sequence.tokens)])
+
+    def _write_rows_with_logits(self, logit_rows: list[int], prefills: list[SpanWords]) -> None:
+        """Tells the last layer what it must compute. The `logit_rows` are those of all heads, in rising order."""
+        spans = [span for span in prefills if _holds_any(span, logit_rows)]
+        self._write("logit_rows_end", 0, [logit_rows[-1] + 1 if logit_rows else 1])
+        self._write("logit_spans", 0, list(chain.from_iterable(spans)))
+        self._write("logit_spans_count", 0, [len(spans)])
 
     def _heads(
         self, logit_rows: list[int], samples: list[PendingSample], masks: dict[PendingSample, int]
@@ -136,6 +147,11 @@ class StepBuilder:
         message[:, 1] = np.fromiter(self._words, np.int32, len(message))  # quicker than assigning the list
         self._words, self._counts, self._shifts = [], [], []
         return message
+
+
+def _holds_any(span: SpanWords, rows: list[int]) -> bool:
+    *_, count, offset = span
+    return bisect_left(rows, offset) < bisect_left(rows, offset + count)
 
 
 def _number_masks(samples: list[PendingSample]) -> dict[PendingSample, int]:

@@ -10,6 +10,7 @@ from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Source
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.round_activations import round_activations
+from soar.runtime.artifact.plan import Argument
 from soar.runtime.graph import Graph
 
 
@@ -22,6 +23,8 @@ class Stage:
     rows: str | None  # it runs the graph's kernels that have these rows, such as TOKENS
     opening: Sequence[Call] = ()  # the caller's own launches, which come before those
     min_contexts: Mapping[sympy.Range, int] = field(default_factory=dict)  # by guard
+    # For arguments that describe all its rows, others that describe only those which a later stage reads.
+    read_rows: Mapping[Argument, Argument] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 from soar.codegen.kernels import attention, engine
+from soar.codegen.source import count_of
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
-from soar.runtime.artifact.plan import SAMPLING_STAGES
+from soar.runtime.artifact.plan import SAMPLING_STAGES, Argument
+from soar.runtime.artifact.state import Step
 from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
@@ -31,7 +33,7 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     stages = [
         Stage("decode", few, TOKENS, prepare),
         Stage("split", few, TOKENS, prepare, split_contexts),
-        Stage("mixed", many, TOKENS, prepare),
+        Stage("mixed", many, TOKENS, prepare, read_rows=_rows_with_logits(graph)),
         Stage("head", few, LOGIT_ROWS),
         *(Stage(name, few, None, sampling[name]) for name in SAMPLING_STAGES),
     ]
@@ -41,6 +43,16 @@ def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dty
     has_states = any(node.traits.keeps_state for node in graph.nodes())
     rounds_from = LEAST_ROUNDED_ROWS if target.fp8 and not target.deterministic else None
     return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables, has_states), buffers, rounds_from)
+
+
+def _rows_with_logits(graph: Graph) -> dict[Argument, Argument]:
+    if any(node.rows == TOKENS for node in graph.outputs.values()):
+        return {}
+    return {
+        count_of(Step.TOKENS): Argument("logit_rows_end"),
+        count_of(Step.PREFILLS): Argument("logit_spans_count"),
+        Argument("prefill_spans"): Argument("logit_spans"),
+    }
 
 
 def _mixed_buckets(target: Target, max_tokens: int) -> tuple[int, ...]:

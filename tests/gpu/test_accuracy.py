@@ -117,7 +117,7 @@ def test_bits_do_not_depend_on_buffer_reuse_overlap_or_graphs(name, tmp_path, or
 
     expected = logits()
     assert np.isfinite(expected).all()
-    assert np.array_equal(logits(["reuse_buffers"]), expected)
+    assert np.array_equal(logits(["reuse_buffers", "skip_unread_rows"]), expected)
     assert np.array_equal(logits(["overlap_launches"]), expected)
     assert np.array_equal(logits(enforce_eager=True), expected)
 

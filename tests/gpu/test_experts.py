@@ -123,4 +123,5 @@ def test_bits_do_not_depend_on_buffer_reuse_overlap_or_graphs(tmp_path, oracle_d
 
     expected = logits()
     assert np.isfinite(expected).all()
-    assert np.array_equal(logits(["reuse_buffers", "overlap_launches"], enforce_eager=True), expected)
+    disabled = ["reuse_buffers", "overlap_launches", "skip_unread_rows"]
+    assert np.array_equal(logits(disabled, enforce_eager=True), expected)

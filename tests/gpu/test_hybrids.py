@@ -90,7 +90,7 @@ def test_bits_do_not_depend_on_buffer_reuse_or_on_what_runs_together(tmp_path, o
     def logits(artifact, **options):
         return np.concatenate(list(sweep(artifact, None, 128, max_num_batched_tokens=256, **options).logits().values()))
 
-    expected, disabled = logits(stored), ["reuse_buffers", "overlap_launches"]
+    expected, disabled = logits(stored), ["reuse_buffers", "overlap_launches", "skip_unread_rows"]
     serial = soar.compile(stored, tmp_path / "serial", target=few, disable_pass=disabled)
     assert np.isfinite(expected).all() and np.array_equal(logits(serial, enforce_eager=True), expected)
 

@@ -80,7 +80,7 @@ class FakeBackend(Backend):
 
     def _run(self, step):
         self._receive(step.message)
-        hidden = self._body(step)
+        hidden = self._body(step) * self._last_layer_rows(step.tokens)
         assert sum(head.rows for head in step.heads) == step.samples
         for head in step.heads:
             if head.message is not None:
@@ -117,6 +117,16 @@ class FakeBackend(Backend):
         for run in runs:
             self.states.write(run, hidden)
         return hidden
+
+    def _last_layer_rows(self, tokens):
+        """Returns which rows the last layer computes."""
+        state, computed = self.state, np.zeros(tokens, bool)
+        decodes = state["decode_spans"][: state["step"][Step.DECODES]]
+        for *_, count, offset in (*decodes, *state["logit_spans"][: state["logit_spans_count"][0]]):
+            computed[offset : offset + count] = True
+        assert 0 < state["logit_rows_end"][0] <= tokens
+        computed[state["logit_rows_end"][0] :] = False
+        return computed
 
     def _span(self, row, start, stop, is_spoiled):
         """Like a kernel, it reads the whole of the page in which a window begins. Each table's KV is its own."""

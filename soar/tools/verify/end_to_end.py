@@ -17,6 +17,7 @@ from soar.runtime.progress import progress
 from soar.tools.verify.findings import Findings
 from soar.tools.verify.graph_run import run_graph
 from soar.tools.verify.oracle import Oracle, scored_positions
+from soar.tools.verify.rig import upload_state, want_every_row
 from soar.tools.verify.routes import Routes, compare_routes
 
 SavedSlots = dict[int, np.ndarray]  # the bytes of each state's buffer, by its address
@@ -84,14 +85,16 @@ def _picks(runner: ModelRunner, step: StepInput, earlier: SavedSlots) -> dict[tu
 
     A prefill run replaces the state that it starts from, so the replay gets the slots as they were `earlier`.
     """
-    later = _saved_slots(runner)
-    _restore_slots(runner, earlier)
-    layers = [ids for _, ids in runner.launcher.replay_routes(runner.body(step).program, step.tokens)]
-    _restore_slots(runner, later)
     state = {
         name: runner.device.download(runner.buffers[name]).view(np.int32).reshape(runner.layout.shapes[name])
         for name in ("step", "decode_spans", "prefill_spans")
     }
+    want_every_row(state)
+    upload_state(runner, state)
+    later = _saved_slots(runner)
+    _restore_slots(runner, earlier)
+    layers = [ids for _, ids in runner.launcher.replay_routes(runner.body(step).program, step.tokens)]
+    _restore_slots(runner, later)
     return {
         (sequence, start + row): [ids[offset + row] for ids in layers]
         for sequence, start, count, offset in engine_reference.spans(state)

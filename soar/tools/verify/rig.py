@@ -94,6 +94,7 @@ class Rig:
         for name, each in (("decode_spans", decodes), ("prefill_spans", prefills)):
             self.state[name][: len(each)] = np.reshape(each, (-1, 4))
         self.state["step"][[Step.TOKENS, Step.DECODES, Step.PREFILLS]] = sum(counts), len(decodes), len(prefills)
+        want_every_row(self.state)
         for name in self.slot_arrays:
             self.state[name][:] = 0
         engine_reference.prepare(self.state, len(self.slot_arrays))
@@ -137,6 +138,13 @@ class Rig:
 
     def _download(self, buffer: Buffer, dtype: str) -> Tensor:
         return torch.from_numpy(self.runner.device.download(buffer)).view(getattr(torch, dtype)).float()
+
+
+def want_every_row(state: engine_reference.State) -> None:
+    """Has the last layer compute all the step's rows, and not only those with logits."""
+    state["logit_rows_end"] = state["step"][[Step.TOKENS]]
+    state["logit_spans_count"] = state["step"][[Step.PREFILLS]]
+    state["logit_spans"] = state["prefill_spans"]
 
 
 def upload_state(runner: ModelRunner, state: engine_reference.State) -> None:
