@@ -6,60 +6,39 @@
 On a GPU every engine gets random weights, so the model needs only its config. With --cpu they get the real ones, in
 float32. Engines that are not installed are skipped.
 
-vLLM's dummy weights lie within 0.001 of zero, so in FP8 98% of them are zero. A GPU that multiplies zeros draws less
-power and keeps a higher clock. So vLLM then runs twice: with those weights, and with random codes like SOAR's.
+`vllm` has its own dummy weights, which are mostly zeros once quantised. `vllm-random` has weights like SOAR's.
 """
 
 import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from soar.formats.fp8 import RANDOM_DEVIATION
 from soar.tools.bench import report
 from soar.tools.bench.workloads import Generate, Workloads, through
 
 WORKLOADS = ("decode", "latency", "sampling", "throughput", "long")
-FP8_REACH = RANDOM_DEVIATION * 3**0.5
-
-Runs = Iterator[tuple[str, Generate]]  # each state in which an engine is measured, and what its heading adds
 
 
-def start_soar(args: argparse.Namespace) -> Runs:
+def start_soar(args: argparse.Namespace) -> Generate:
     from soar import LLM, SamplingParams
 
     options: dict[str, Any] = {"backend": "cpu"} if args.cpu else {"load_format": "dummy", "dtype": "bfloat16"}
-    yield "", through(LLM(args.artifact or args.model, enable_prefix_caching=False, **options), SamplingParams)
+    return through(LLM(args.artifact or args.model, enable_prefix_caching=False, **options), SamplingParams)
 
 
-class RandomCodes:
-    """A method for vLLM's workers."""
-
-    def fill_fp8_codes(self: Any) -> int:
-        """Returns the number of tensors that it has filled."""
-        import torch
-
-        tensors = [each for each in self.get_model().parameters() if each.dtype == torch.float8_e4m3fn]
-        for each in tensors:
-            each.data.copy_(torch.empty_like(each, dtype=torch.float16).uniform_(-FP8_REACH, FP8_REACH))
-        return len(tensors)
-
-
-def start_vllm(args: argparse.Namespace, **options: Any) -> Runs:
+def start_vllm(args: argparse.Namespace, **options: Any) -> Generate:
     from vllm import LLM, SamplingParams
 
     options |= {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True} | args.vllm_options
-    llm = LLM(args.model, enable_prefix_caching=False, worker_extension_cls="compare.RandomCodes", **options)
-    yield "", through(llm, SamplingParams)
-    if any(llm.collective_rpc("fill_fp8_codes")):
-        yield ", with random FP8 codes", through(llm, SamplingParams)
+    return through(LLM(args.model, enable_prefix_caching=False, **options), SamplingParams)
 
 
-def start_sglang(args: argparse.Namespace) -> Runs:
+def start_sglang(args: argparse.Namespace) -> Generate:
     from sglang import Engine
 
     options = {"load_format": "dummy", "dtype": "bfloat16", "skip_tokenizer_init": True, "disable_radix_cache": True}
@@ -70,10 +49,10 @@ def start_sglang(args: argparse.Namespace) -> Runs:
         outputs = engine.generate(input_ids=prompts, sampling_params=params)
         return [output["meta_info"]["completion_tokens"] for output in outputs]
 
-    yield "", generate
+    return generate
 
 
-def start_transformers(args: argparse.Namespace, **options: Any) -> Runs:
+def start_transformers(args: argparse.Namespace, **options: Any) -> Generate:
     """Starts transformers, which serves one batch of equal lengths, and so runs only `decode` and `latency`."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -90,12 +69,13 @@ def start_transformers(args: argparse.Namespace, **options: Any) -> Runs:
         rows = lm.generate(ids, attention_mask=torch.ones_like(ids), **settings, **options).tolist()
         return [len(row) - ids.shape[1] for row in rows]
 
-    yield "", generate
+    return generate
 
 
-ENGINES: dict[str, Callable[[argparse.Namespace], Runs]] = {
+ENGINES: dict[str, Callable[[argparse.Namespace], Generate]] = {
     "soar": start_soar,
     "vllm": start_vllm,
+    "vllm-random": partial(start_vllm, worker_extension_cls="vllm_weights.Extension"),
     "vllm-eager": partial(start_vllm, enforce_eager=True),
     "sglang": start_sglang,
     "transformers": start_transformers,
@@ -107,15 +87,14 @@ def measure(engine: str, args: argparse.Namespace) -> None:
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(args.model).get_text_config()
-    for state, generate in ENGINES[engine](args):
-        workloads = Workloads(generate, config.vocab_size, config.max_position_embeddings, repeats=3)
-        names = args.workload or WORKLOADS
-        if args.cpu or engine.startswith("transformers"):
-            workloads.batches, names = (1,), [name for name in names if name in ("decode", "latency")]
-        print(f"\n{engine}{state}\n{report.HEADER}")
-        for name in names:
-            for result in getattr(workloads, name)():
-                print(report.row(result), flush=True)
+    workloads = Workloads(ENGINES[engine](args), config.vocab_size, config.max_position_embeddings, repeats=3)
+    names = args.workload or WORKLOADS
+    if args.cpu or engine.startswith("transformers"):
+        workloads.batches, names = (1,), [name for name in names if name in ("decode", "latency")]
+    print(f"\n{engine}\n{report.HEADER}")
+    for name in names:
+        for result in getattr(workloads, name)():
+            print(report.row(result), flush=True)
 
 
 def main() -> None:
