@@ -10,6 +10,7 @@ from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Source
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.round_activations import round_activations
+from soar.planning.share_launches import Twins
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.graph import Graph
 
@@ -49,6 +50,7 @@ class Bucket:
     min_context: int = 0
     calls: list[Call] = field(default_factory=list)  # filled by select_kernels
     calls_of: dict[Fused, list[Call]] = field(default_factory=dict)  # those of them that run each kernel
+    twins: Twins = field(default_factory=dict)
 
     @property
     def rows(self) -> int:

@@ -13,6 +13,7 @@ from functools import cache
 
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Descriptor, Source
+from soar.planning.share_launches import Calls
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 
@@ -32,7 +33,6 @@ AS_FOLLOWER = """\
     intrinsics.fence_on_device()
 """
 
-Calls = dict[Fused, list[Call]]
 Place = tuple[Fused, int]  # of a call
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from soar.codegen import schedules
 from soar.planning.bucket_shapes import Bucket
 from soar.planning.concurrency import MOST_ROWS, group_calls
+from soar.planning.share_launches import Twins, share_launches
 from soar.targets import Target
 
 
@@ -15,7 +16,10 @@ def select_kernels(buckets: list[Bucket], target: Target) -> list[Bucket]:
 def with_calls(bucket: Bucket, target: Target) -> Bucket:
     """Returns a copy of the bucket with the launches that run it on a target."""
     calls_of = {fused: schedules.emit(fused, bucket.stage, bucket.rows, target) for fused in bucket.kernels}
-    calls = [call for each in calls_of.values() for call in each]
-    if target.pdl and bucket.rows <= MOST_ROWS:
+    twins: Twins = {}
+    if target.pdl and bucket.rows <= MOST_ROWS:  # grouping needs each kernel to have launches of its own
         calls, calls_of = group_calls(calls_of, bucket.rows)
-    return replace(bucket, calls=[*bucket.opening, *calls], calls_of=calls_of)
+    else:
+        calls_of, twins = share_launches(calls_of)
+        calls = list({id(call): call for each in calls_of.values() for call in each}.values())
+    return replace(bucket, calls=[*bucket.opening, *calls], calls_of=calls_of, twins=twins)

@@ -6,7 +6,9 @@ counts and spans that leave out most others. Those rows then hold stale values, 
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import dropwhile
 
+from soar.codegen.hooks import Fused
 from soar.codegen.source import Call
 from soar.planning.bucket_shapes import Bucket, Harness
 from soar.runtime.artifact.plan import Argument
@@ -18,16 +20,15 @@ def skip_unread_rows(buckets: list[Bucket], harness: Harness) -> list[Bucket]:
 
 
 def _skipping(bucket: Bucket, stand_ins: Mapping[Argument, Argument]) -> Bucket:
-    changed: dict[int, Call] = {}  # by the id of the call that it replaces
-    for fused in reversed(bucket.kernels):
-        if any(node.op == "write_kv" or node.traits.keeps_state for node in fused.nodes):
-            break
-        for call in bucket.calls_of[fused]:
-            arguments = (stand_ins.get(each, each) if isinstance(each, Argument) else each for each in call.arguments)
-            changed[id(call)] = replace(call, arguments=tuple(arguments))
+    early = dropwhile(lambda fused: not _writes_cache(fused), reversed(bucket.kernels))
+    whole = {id(call) for calls in (bucket.opening, *(bucket.calls_of[fused] for fused in early)) for call in calls}
 
-    def updated(calls: list[Call]) -> list[Call]:
-        return [changed.get(id(call), call) for call in calls]
+    def skipping(call: Call) -> Call:
+        arguments = (stand_ins.get(each, each) if isinstance(each, Argument) else each for each in call.arguments)
+        return replace(call, arguments=tuple(arguments))
 
-    calls_of = {fused: updated(calls) for fused, calls in bucket.calls_of.items()}
-    return replace(bucket, calls=updated(bucket.calls), calls_of=calls_of)
+    return replace(bucket, calls=[call if id(call) in whole else skipping(call) for call in bucket.calls])
+
+
+def _writes_cache(fused: Fused) -> bool:
+    return any(node.op == "write_kv" or node.traits.keeps_state for node in fused.nodes)

@@ -50,13 +50,15 @@ def choose_trials(graph: Graph, target: Target, plan: Plan, twice: Collection[st
 def _trials(bucket: Bucket, program: Program) -> Iterator[Trial]:
     launches = dict(zip(map(id, bucket.calls), program.launches, strict=True))
     for fused, own in bucket.calls_of.items():
+        own_nodes = {bucket.twins[node]: node for node in fused.nodes if node in bucket.twins}
         has_norm_first = bool(fused.prologue) and own[0].source.function.startswith("rows")
         for part, part_calls in zip(fused.apart, (own[:1], own[1:]), strict=True) if has_norm_first else [(fused, own)]:
             trial = Trial(program, bucket.graph, part, [launches[id(call)] for call in part_calls], {}, {})
             for call, launch in zip(part_calls, trial.launches, strict=True):
                 assert call.source.key == launch.kernel
                 for value, place in zip(call.arguments, launch.arguments, strict=True):
-                    if isinstance(node := value.node if isinstance(value, Descriptor) else value, Node | Scratch):
+                    node = value.node if isinstance(value, Descriptor) else value
+                    if isinstance(node := own_nodes.get(node, node), Node | Scratch):
                         trial.places[node] = place
                     if isinstance(node, Node):
                         trial.first_users.setdefault(node, launch)
