@@ -1,11 +1,16 @@
 """Weights of 4 bits, and FP8 on older cards: kernels with arbitrary codes and scales, and the gate on checkpoints."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
 import soar
+from soar.codegen import schedules
+from soar.codegen.kernels.indexed.specialised import GroupedRingTiles
 from soar.formats import format_of
 from soar.runtime.artifact.reader import Artifact
+from soar.targets import TARGETS
 from tests.support import four_bits, fp8
 from tests.support.experts import ROUNDING, ForcedLayer
 from tests.support.gate import failing
@@ -51,6 +56,16 @@ def test_experts_with_the_routing_forced(name, dtype, card, oracle_device):
     layer = ForcedLayer(1472, 1088, 7, 4, dtype, name, biased=True, device=oracle_device)
     steps = [(rows, pattern) for rows in BUCKETS for pattern in ("even", "one expert")]
     assert not failing(layer.worst_errors(card, BUCKETS, steps), ROUNDING[dtype])
+
+
+@pytest.mark.parametrize("rest", [64, 128])
+def test_the_rest_of_an_experts_rows_in_short_tiles(rest, hopper, oracle_device):
+    """Each of four experts has every row, so these steps leave a rest of each size about the edges of both tiles."""
+    layer = ForcedLayer(512, 256, 7, 4, "bfloat16", "mxfp4", biased=True, device=oracle_device)
+    steps = [(rows, "the same experts") for rows in (1, 128, 129, 256, 257, 320, 321, 384, 385)] + [(1000, "even")]
+    with patch.object(schedules, "choose", lambda *_: GroupedRingTiles(256, 64, 4, rest=rest)):
+        errors = layer.worst_errors(TARGETS["sm90"], (1024,), steps)
+    assert not failing(errors, ROUNDING["bfloat16"])
 
 
 @pytest.mark.gate

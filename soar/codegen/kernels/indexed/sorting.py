@@ -1,6 +1,7 @@
 """The launches that list each expert's assignments for a grouped matmul, and that cut those lists into tiles."""
 
 from functools import cache
+from typing import NamedTuple
 
 import sympy
 
@@ -11,6 +12,13 @@ from soar.runtime.artifact.plan import Argument
 from soar.targets import Target
 
 SORT_BLOCK, SORT_WARPS = 16384, 16
+
+
+class Part(NamedTuple):
+    """The part of each list that a launch takes. A list's rest is what would fill at most half of a last tall tile."""
+
+    tall: int = 0  # the rows of such a tile, or 0 to take whole lists
+    is_rest: bool = False
 
 
 def most_tiles(problem: IndexedProblem, height: int) -> int:
@@ -28,12 +36,12 @@ def sort(problem: IndexedProblem, ids: Value, count: Argument, target: Target) -
 
 
 def list_tiles(
-    problem: IndexedProblem, lists: Scratch, height: int, count: Argument, target: Target
+    problem: IndexedProblem, lists: Scratch, height: int, part: Part, count: Argument, target: Target
 ) -> tuple[Call, Scratch]:
     """Returns the launch, and its list. A persistent program could not search for each of its tiles in time."""
     most = most_tiles(problem, height)
     tiles = Scratch(sympy.Integer(4 * (1 + most * (1 + height))))
-    source = _list_source(problem.indexing.experts, problem.indexing.picks, height, target.pdl)
+    source = _list_source(problem.indexing.experts, problem.indexing.picks, height, part, target.pdl)
     return Call(source, sympy.Integer(most), (lists, tiles, count)), tiles
 
 
@@ -53,7 +61,7 @@ def _sort_source(experts: int, picks: int, block: int, pdl: bool) -> Source:
 
 
 @cache
-def _list_source(experts: int, picks: int, height: int, pdl: bool) -> Source:
+def _list_source(experts: int, picks: int, height: int, part: Part, pdl: bool) -> Source:
     signature = Signature("list_tiles", dict.fromkeys(("lists_ptr", "tiles_ptr", "count_ptr"), "*i32"), pdl)
     sizes = {"experts": experts, "padded_experts": power_of_two(experts), "picks": picks, "height": height}
-    return render("indexed/list_tiles", signature, 1, **sizes)
+    return render("indexed/list_tiles", signature, 1, part=part, **sizes)

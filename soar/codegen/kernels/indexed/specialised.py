@@ -1,7 +1,7 @@
 """The specialised matmul for experts that have many rows each. Four warps gather a tile's rows of x into its ring."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 
@@ -21,6 +21,8 @@ LEAST_ROWS = 64  # of an expert, on average
 class GroupedRingTiles(RingTiles):
     """They are never split."""
 
+    rest: int = 0  # the rows of a second launch's tiles, which take what would fill at most half of an expert's last
+
 
 class SpecialisedGrouped(MatmulSchedule[IndexedProblem, GroupedRingTiles]):
     name = "specialised_grouped"
@@ -36,15 +38,17 @@ class SpecialisedGrouped(MatmulSchedule[IndexedProblem, GroupedRingTiles]):
         return specialised.obstacle(problem, target) or next((each for each, holds in reasons.items() if holds), None)
 
     def default(self, problem: IndexedProblem, target: Target) -> GroupedRingTiles | None:
-        """Returns the largest tiles. Decoded weights gain only from those, and only if few of them are part-filled."""
+        """Returns the largest tiles. Decoded weights gain only from those, and only if an expert fills one."""
         largest = next(self.candidates(problem, target))
-        fills = problem.assignments >= 2 * largest.m * problem.indexing.experts
+        fills = problem.assignments >= largest.m * problem.indexing.experts
         return largest if fills or problem.weight_format.has_fp8_input else None
 
     def candidates(self, problem: IndexedProblem, target: Target) -> Iterator[GroupedRingTiles]:
         for m, n in specialised.shapes(problem):
             k = specialised.STEP_BYTES // problem.x_bytes
-            yield GroupedRingTiles(m, k, specialised.most_stages(problem, m, n, k, 1, target), n=n)
+            stages = specialised.most_stages(problem, m, n, k, 1, target)
+            rests = (each for each in (64, 128) if each < m and problem.weight_format.is_decoded)
+            yield from (GroupedRingTiles(m, k, stages, n=n, rest=rest) for rest in (*rests, 0))
 
     def rounded_width(self, tiles: GroupedRingTiles, problem: IndexedProblem) -> int:
         return specialised.half_width(tiles, problem.weight_format)
@@ -59,13 +63,19 @@ class SpecialisedGrouped(MatmulSchedule[IndexedProblem, GroupedRingTiles]):
         hooks, (x, weights, *others), count = product
         ids = hooks.weight_parts.stop - 2  # among the others
         sort, lists = sorting.sort(problem, others[ids], count, target)
-        listing, others[ids] = sorting.list_tiles(problem, lists, tiles.m, count, target)
         described = Descriptor.of(weights, problem.k // problem.weight_format.word_columns)
-        jobs = sorting.most_tiles(problem, tiles.m) * ceil_div(problem.n, tiles.n)
-        source = specialised.source(hooks, tiles, target.pdl)
-        return [
-            sort,
-            listing,
-            Call(source, sympy.Integer(min(jobs, target.sms)), (x, described, *others, count)),
-            *after,
-        ]
+        calls = [sort]
+        for own, part in _launches(tiles, problem, target):
+            listing, others[ids] = sorting.list_tiles(problem, lists, own.m, part, count, target)
+            jobs = sorting.most_tiles(problem, own.m) * ceil_div(problem.n, own.n)
+            source = specialised.source(hooks, own, target.pdl)
+            calls += listing, Call(source, sympy.Integer(min(jobs, target.sms)), (x, described, *others, count))
+        return calls + after
+
+
+def _launches(tiles: GroupedRingTiles, problem: IndexedProblem, target: Target) -> list[tuple[RingTiles, sorting.Part]]:
+    if not tiles.rest:
+        return [(tiles, sorting.Part())]
+    stages = specialised.most_stages(problem, tiles.rest, tiles.n, tiles.k, 1, target)
+    short = replace(tiles, m=tiles.rest, stages=stages)
+    return [(tiles, sorting.Part(tiles.m)), (short, sorting.Part(tiles.m, is_rest=True))]
