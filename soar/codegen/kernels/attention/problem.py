@@ -17,6 +17,7 @@ from soar.runtime.graph.dtypes import FP8
 from soar.targets import Target
 
 WIDEST_NARROW_HEAD = 256  # whose results for 64 queries fit the registers of four warps
+SHORT_WINDOW = 256  # up to which a tile has too few blocks of keys to fill a deep pipeline
 SPARE_SPANS = 4  # a step's prompts seldom end on a span's edge; beyond this many, programs take several tiles each
 
 

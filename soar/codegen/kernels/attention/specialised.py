@@ -6,6 +6,7 @@ from functools import cache
 
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.attention.problem import (
+    SHORT_WINDOW,
     WIDEST_NARROW_HEAD,
     AttentionProblem,
     Layer,
@@ -22,7 +23,6 @@ from soar.targets import Target
 
 QUERIES = 128  # in a tile
 STRIPE = 64  # the columns that are swizzled together
-SHORT_WINDOW = 256  # up to which a tile has too few blocks of keys to fill the rings
 
 
 @dataclass(frozen=True)

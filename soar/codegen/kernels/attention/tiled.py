@@ -8,6 +8,7 @@ from itertools import permutations, product
 
 from soar.codegen.hooks import Fused
 from soar.codegen.kernels.attention.problem import (
+    SHORT_WINDOW,
     AttentionProblem,
     Layer,
     input_arguments,
@@ -36,7 +37,7 @@ from soar.targets import Target
 
 # Keys, warps and stages. A page's number is loaded a stage ahead of its keys, so two buffers take five stages.
 SPLIT_LOOPS = (128, 4, 1), (128, 4, 3), (64, 4, 3), (64, 4, 5), (32, 2, 3), (32, 2, 5)
-DECODE_LOOPS = (256, 8, 1), (256, 4, 1), *SPLIT_LOOPS, (32, 1, 3)
+DECODE_LOOPS = (256, 8, 1), (256, 4, 1), *SPLIT_LOOPS, (64, 2, 3), (32, 4, 3), (32, 1, 3)
 # Dequantising takes many instructions, and these spend fewer on the rest.
 FP8_LOOPS = (32, 1, 3), (32, 1, 5), (64, 1, 3), (64, 2, 3), (64, 2, 5), (64, 4, 5)
 MOST_RESULTS = 64 * 512  # of a tile, which take half the registers of eight warps
@@ -114,7 +115,8 @@ def _prefill_default(problem: AttentionProblem, target: Target) -> KeyTiles:
         return KeyTiles(64, 8, 3, problem.tokens_in(128, target), tma=True)
     is_tall = tall_tiles >= 2 * target.sms and 64 < problem.head_size <= 128
     height = (128 if is_tall else 64) if is_16_bits else 32
-    return KeyTiles(64, stages=3, tokens=problem.tokens_in(height, target), tma=True)
+    stages = 2 if 0 < problem.window <= SHORT_WINDOW else 3
+    return KeyTiles(64, stages=stages, tokens=problem.tokens_in(height, target), tma=True)
 
 
 def _wide_default(problem: AttentionProblem, target: Target) -> KeyTiles:

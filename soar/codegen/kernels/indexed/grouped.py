@@ -51,7 +51,7 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
         elif problem.dtype == "float32":
             tiles = GroupedTiles(min(m, 64), 64, 32, stages=3)
         elif m <= 64 and problem.has_nibbles:  # each warp takes 32 rows of the weights, which share its work on x
-            tiles = GroupedTiles(m, 128, 128 if m <= 32 else 64, stages=4, flipped=True, tma=True)
+            tiles = GroupedTiles(m, 128, 128, stages=4, flipped=True, tma=True)
         elif m <= 32 and problem.weight_format.scale_block:  # each step waits for its product, so it needs a wide one
             tiles = GroupedTiles(m, 256 if problem.k <= 512 else 128, 128, stages=3, flipped=True, tma=True)
         elif m <= 32:

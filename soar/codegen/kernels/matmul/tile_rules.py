@@ -57,6 +57,7 @@ FP8_TILES = (
 )
 NIBBLE_SHAPES = (64, 256, 4, 3), (64, 512, 4, 3), (128, 256, 4, 3)  # n, k, warps and stages
 NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5, split=2)
+SPLIT_COLUMNS = 2500  # adding up a tile's parts takes as long as loading this many
 
 
 def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
@@ -77,11 +78,12 @@ def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
         tiles = BlockTiles(128, n, 128, warps, stages=3, flipped=True, tma=True)
     elif weights.is_packed:
         tiles = BlockTiles(m, 64, 256 if m < 64 else 128, stages=4, flipped=True)
-    elif weights.is_quantised and rows <= 16:
+    elif weights.is_quantised and rows <= 16 and not weights.scale_block:
         tiles = BlockTiles(m, 32, 256, warps=2, stages=4, flipped=True, norm_first=True)
     else:
         depth, stages = (256, 4) if target.wgmma and m < 64 else (128, 6)
-        tiles = BlockTiles(m, 64, depth, stages=stages, flipped=True, tma=True, norm_first=m > 16)
+        norm_first = m > 16 or weights.is_quantised
+        tiles = BlockTiles(m, 64, depth, stages=stages, flipped=True, tma=True, norm_first=norm_first)
         if depth > 128 and tiles.count(problem) > target.sms:  # so that two programs share an SM
             tiles = replace(tiles, k=128, norm_first=True)
     if not problem.normed or (weights.scale_block and 4 * tiles.count(problem) <= target.sms):
@@ -110,13 +112,20 @@ def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
     """Returns the shape with which the busiest SM loads least. Large tiles reuse more, and small ones fill the GPU."""
 
     def waves(tiles: BlockTiles) -> int:
-        return ceil_div(tiles.count(problem), target.sms)
+        return ceil_div(tiles.count(problem) * tiles.split, target.sms)
+
+    def loads(tiles: BlockTiles) -> int:
+        columns = problem.k // tiles.split + (SPLIT_COLUMNS if tiles.split > 1 else 0)
+        return waves(tiles) * (tiles.m + tiles.n) * columns
 
     shapes = [each for each in MANY_ROW_TILES if each.n <= 128 or (target.wgmma and problem.rows > 128)]
+    if problem.rows <= 128:
+        shapes += [replace(each, split=2) for each in shapes]
     if target.tma:
         shapes += _with_tails(problem.rows)
-    best = min(shapes, key=lambda tiles: (waves(tiles) * (tiles.m + tiles.n), tiles.m * tiles.n > 128 * 128))
-    return replace(best, persistent=True, halves=best.n > 128) if waves(best) > 1 and not best.tail else best
+    best = min(shapes, key=lambda tiles: (loads(tiles), tiles.m * tiles.n > 128 * 128))
+    is_long = problem.rows > 128 and waves(best) > 3 and not best.tail
+    return replace(best, persistent=True, halves=best.n > 128) if is_long else best
 
 
 def _for_fp8(problem: MatmulProblem, target: Target) -> BlockTiles:
