@@ -7,12 +7,14 @@ from itertools import pairwise
 import sympy
 
 from soar.codegen.hooks import Fused
-from soar.codegen.source import Call, Source
+from soar.codegen.source import Call, Source, Value
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.round_activations import round_activations
-from soar.planning.share_launches import Twins
 from soar.runtime.artifact.plan import Argument
 from soar.runtime.graph import Graph
+
+Calls = dict[Fused, list[Call]]
+Twins = dict[Value, Value]
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ class Bucket:
     opening: Sequence[Call] = ()
     min_context: int = 0
     calls: list[Call] = field(default_factory=list)  # filled by select_kernels
-    calls_of: dict[Fused, list[Call]] = field(default_factory=dict)  # those of them that run each kernel
-    twins: Twins = field(default_factory=dict)
+    calls_of: Calls = field(default_factory=dict)  # those of them that run each kernel
+    twins: Twins = field(default_factory=dict)  # for what a repeated launch would make, what the first one makes
 
     @property
     def rows(self) -> int:

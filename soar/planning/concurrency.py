@@ -13,7 +13,7 @@ from functools import cache
 
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Descriptor, Source
-from soar.planning.share_launches import Calls
+from soar.planning.bucket_shapes import Calls
 from soar.runtime.graph import Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from soar.codegen import schedules
-from soar.planning.bucket_shapes import Bucket
+from soar.planning.bucket_shapes import Bucket, Twins
 from soar.planning.concurrency import MOST_ROWS, group_calls
-from soar.planning.share_launches import Twins, share_launches
+from soar.planning.share_launches import share_launches
 from soar.targets import Target
 
 

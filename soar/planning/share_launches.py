@@ -2,14 +2,11 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
 
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Descriptor, Scratch, Value
+from soar.planning.bucket_shapes import Calls, Twins
 from soar.runtime.graph import Node
-
-Calls = dict[Fused, list[Call]]
-Twins = dict[Any, Any]  # for a value that is no longer computed, the equal one that is
 
 
 def share_launches(calls_of: Calls) -> tuple[Calls, Twins]:
@@ -43,5 +40,5 @@ def _is_private(value: Value, fused: Fused) -> bool:
 
 def _twin(value: Value, twins: Twins) -> Value:
     if isinstance(value, Descriptor):
-        return replace(value, node=twins.get(value.node, value.node))
+        return Descriptor.of(_twin(value.node, twins), value.columns)
     return twins.get(value, value)

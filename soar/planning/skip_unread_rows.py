@@ -1,12 +1,11 @@
 """Spares a prompt most of its last layer.
 
-After a step's last write to a cache, a row matters only if the next stage reads it. The launches from there on take
+After a step's last write to a cache, a row matters only if the next stage reads it. The kernels from there on take
 counts and spans that leave out most others. Those rows then hold stale values, which touch no other row.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import dropwhile
 
 from soar.codegen.hooks import Fused
 from soar.codegen.source import Call
@@ -20,14 +19,30 @@ def skip_unread_rows(buckets: list[Bucket], harness: Harness) -> list[Bucket]:
 
 
 def _skipping(bucket: Bucket, stand_ins: Mapping[Argument, Argument]) -> Bucket:
-    early = dropwhile(lambda fused: not _writes_cache(fused), reversed(bucket.kernels))
-    whole = {id(call) for calls in (bucket.opening, *(bucket.calls_of[fused] for fused in early)) for call in calls}
+    whole = _whole_calls(bucket)
 
     def skipping(call: Call) -> Call:
         arguments = (stand_ins.get(each, each) if isinstance(each, Argument) else each for each in call.arguments)
         return replace(call, arguments=tuple(arguments))
 
-    return replace(bucket, calls=[call if id(call) in whole else skipping(call) for call in bucket.calls])
+    new = {id(call): call if id(call) in whole else skipping(call) for call in bucket.calls}
+    calls_of = {fused: [new[id(call)] for call in calls] for fused, calls in bucket.calls_of.items()}
+    return replace(bucket, calls=[new[id(call)] for call in bucket.calls], calls_of=calls_of)
+
+
+def _whole_calls(bucket: Bucket) -> set[int]:
+    """Returns the ids of the calls that keep every row. Kernels that share a call must all keep them, or none.
+
+    That is because scratch memory, such as a sort's lists, may be laid out by the count of rows.
+    """
+    whole = set(map(id, bucket.opening))
+    so_far = set(whole)
+    for fused in bucket.kernels:
+        own = set(map(id, bucket.calls_of[fused]))
+        so_far |= own
+        if _writes_cache(fused) or own & whole:
+            whole |= so_far
+    return whole
 
 
 def _writes_cache(fused: Fused) -> bool:
