@@ -76,7 +76,7 @@ class GpuMeter:
         names = {argument.name for argument in launch.arguments}
         if queries == 1 and "decode_runs" in names:
             return sum(spec.step_bytes for n, spec in enumerate(self.model.states) if state_buffer(n) in names)
-        if ("decode_spans" if queries == 1 else "prefill_spans") not in names:
+        if names.isdisjoint(["decode_spans"] if queries == 1 else ["prefill_spans", "logit_spans"]):
             return 0
         caches = (spec for layer, spec in enumerate(self.model.caches) if cache_buffer(layer) in names)
         return sum(spec.bytes_read(length, queries) for spec in caches)

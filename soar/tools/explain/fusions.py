@@ -131,8 +131,8 @@ def _op_text(node: Node) -> str:
 
 def _launch_counts(block: Block, buckets: list[Bucket]) -> Iterator[str]:
     def launches(bucket: Bucket) -> int:
-        names = _functions([bucket])
-        return sum(len(names.get(kernel[0], ())) for kernel in block.kernels)
+        firsts = {kernel[0] for kernel in block.kernels}
+        return len({id(call) for fused, calls in bucket.calls_of.items() if fused.nodes[0] in firsts for call in calls})
 
     for count, run in groupby((bucket for bucket in buckets if bucket.stage == "decode"), launches):
         most = max(bucket.rows for bucket in run)
