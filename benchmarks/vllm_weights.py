@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 from vllm.config import ModelConfig
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -28,13 +29,17 @@ class RandomLoader(DummyModelLoader):
         super().load_weights(model, model_config)
         parameters = dict(model.named_parameters())
         for name, values in parameters.items():
+            if name.endswith(("weight_packed", "qweight")):
+                raise ValueError(f"{name} is in a format that this loader cannot fill. Use --engine vllm.")
             if name.endswith("bias"):
                 values.zero_()
             elif name.endswith("weight") and values.ndim == 1:
-                values.fill_(1)
+                adds_one = isinstance(model.get_submodule(name.rpartition(".")[0]), GemmaRMSNorm)
+                values.fill_(0 if adds_one else 1)
             elif name.endswith("weight"):
                 scales = parameters.get(f"{name}_scale", parameters.get(f"{name}_scale_inv"))
-                fill_matrix(values, scales, FAINT if model_config.is_moe and "o_proj" in name else 1)
+                is_faint = model_config.is_moe and name.endswith(("o_proj.weight", "out_proj.weight"))
+                fill_matrix(values, scales, FAINT if is_faint else 1)
 
 
 def fill_matrix(values: Tensor, scales: Tensor | None, gain: float) -> None:
