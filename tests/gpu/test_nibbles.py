@@ -58,12 +58,12 @@ def test_experts_with_the_routing_forced(name, dtype, card, oracle_device):
     assert not failing(layer.worst_errors(card, BUCKETS, steps), ROUNDING[dtype])
 
 
-@pytest.mark.parametrize("rest", [64, 128])
-def test_the_rest_of_an_experts_rows_in_short_tiles(rest, hopper, oracle_device):
+@pytest.mark.parametrize("short_m", [64, 128])
+def test_the_rest_of_an_experts_rows_in_short_tiles(short_m, hopper, oracle_device):
     """Each of four experts has every row, so these steps leave a rest of each size about the edges of both tiles."""
     layer = ForcedLayer(512, 256, 7, 4, "bfloat16", "mxfp4", biased=True, device=oracle_device)
     steps = [(rows, "the same experts") for rows in (1, 128, 129, 256, 257, 320, 321, 384, 385)] + [(1000, "even")]
-    with patch.object(schedules, "choose", lambda *_: GroupedRingTiles(256, 64, 4, rest=rest)):
+    with patch.object(schedules, "choose", lambda *_: GroupedRingTiles(256, 64, 4, short_m=short_m)):
         errors = layer.worst_errors(TARGETS["sm90"], (1024,), steps)
     assert not failing(errors, ROUNDING["bfloat16"])
 

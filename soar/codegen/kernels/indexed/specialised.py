@@ -21,7 +21,7 @@ LEAST_ROWS = 64  # of an expert, on average
 class GroupedRingTiles(RingTiles):
     """They are never split."""
 
-    rest: int = 0  # the rows of a second launch's tiles, which take what would fill at most half of an expert's last
+    short_m: int = 0  # the rows of a second launch's tiles, which take each expert's rest. See `sorting.Part`.
 
 
 class SpecialisedGrouped(MatmulSchedule[IndexedProblem, GroupedRingTiles]):
@@ -47,8 +47,8 @@ class SpecialisedGrouped(MatmulSchedule[IndexedProblem, GroupedRingTiles]):
         for m, n in specialised.shapes(problem):
             k = specialised.STEP_BYTES // problem.x_bytes
             stages = specialised.most_stages(problem, m, n, k, 1, target)
-            rests = (each for each in (64, 128) if each < m and problem.weight_format.is_decoded)
-            yield from (GroupedRingTiles(m, k, stages, n=n, rest=rest) for rest in (*rests, 0))
+            heights = (each for each in (64, 128) if each < m and problem.weight_format.is_decoded)
+            yield from (GroupedRingTiles(m, k, stages, n=n, short_m=each) for each in (*heights, 0))
 
     def rounded_width(self, tiles: GroupedRingTiles, problem: IndexedProblem) -> int:
         return specialised.half_width(tiles, problem.weight_format)
@@ -74,8 +74,8 @@ class SpecialisedGrouped(MatmulSchedule[IndexedProblem, GroupedRingTiles]):
 
 
 def _launches(tiles: GroupedRingTiles, problem: IndexedProblem, target: Target) -> list[tuple[RingTiles, sorting.Part]]:
-    if not tiles.rest:
+    if not tiles.short_m:
         return [(tiles, sorting.Part())]
-    stages = specialised.most_stages(problem, tiles.rest, tiles.n, tiles.k, 1, target)
-    short = replace(tiles, m=tiles.rest, stages=stages)
+    stages = specialised.most_stages(problem, tiles.short_m, tiles.n, tiles.k, 1, target)
+    short = replace(tiles, m=tiles.short_m, stages=stages)
     return [(tiles, sorting.Part(tiles.m)), (short, sorting.Part(tiles.m, is_rest=True))]

@@ -57,7 +57,7 @@ FP8_TILES = (
 )
 NIBBLE_SHAPES = (64, 256, 4, 3), (64, 512, 4, 3), (128, 256, 4, 3)  # n, k, warps and stages
 NARROW_TILES = BlockTiles(16, 16, 256, warps=2, stages=5, split=2)
-SPLIT_COLUMNS = 2500  # adding up a tile's parts takes as long as loading this many
+TILED_SPLIT_COLUMNS = 2500  # adding up a tile's parts takes as long as loading this many
 
 
 def by_rule(problem: MatmulProblem, target: Target) -> BlockTiles:
@@ -115,7 +115,7 @@ def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
         return ceil_div(tiles.count(problem) * tiles.split, target.sms)
 
     def loads(tiles: BlockTiles) -> int:
-        columns = problem.k // tiles.split + (SPLIT_COLUMNS if tiles.split > 1 else 0)
+        columns = problem.k // tiles.split + (TILED_SPLIT_COLUMNS if tiles.split > 1 else 0)
         return waves(tiles) * (tiles.m + tiles.n) * columns
 
     shapes = [each for each in MANY_ROW_TILES if each.n <= 128 or (target.wgmma and problem.rows > 128)]
