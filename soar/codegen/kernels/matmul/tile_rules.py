@@ -108,23 +108,25 @@ def _few_rows_of_nibbles(problem: MatmulProblem, target: Target) -> BlockTiles:
     return replace(tiles, split=max(1, min(3 * target.sms // tiles.count(problem), problem.k // 1024, 4)))
 
 
+def _waves(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> int:
+    return ceil_div(tiles.count(problem) * tiles.split, target.sms)
+
+
+def _loads(tiles: BlockTiles, problem: MatmulProblem, target: Target) -> int:
+    """Returns how many values the busiest SM loads."""
+    columns = problem.k // tiles.split + (TILED_SPLIT_COLUMNS if tiles.split > 1 else 0)
+    return _waves(tiles, problem, target) * (tiles.m + tiles.n) * columns
+
+
 def _fewest_loads(problem: MatmulProblem, target: Target) -> BlockTiles:
     """Returns the shape with which the busiest SM loads least. Large tiles reuse more, and small ones fill the GPU."""
-
-    def waves(tiles: BlockTiles) -> int:
-        return ceil_div(tiles.count(problem) * tiles.split, target.sms)
-
-    def loads(tiles: BlockTiles) -> int:
-        columns = problem.k // tiles.split + (TILED_SPLIT_COLUMNS if tiles.split > 1 else 0)
-        return waves(tiles) * (tiles.m + tiles.n) * columns
-
     shapes = [each for each in MANY_ROW_TILES if each.n <= 128 or (target.wgmma and problem.rows > 128)]
     if problem.rows <= 128:
         shapes += [replace(each, split=2) for each in shapes]
     if target.tma:
         shapes += _with_tails(problem.rows)
-    best = min(shapes, key=lambda tiles: (loads(tiles), tiles.m * tiles.n > 128 * 128))
-    is_long = problem.rows > 128 and waves(best) > 3 and not best.tail
+    best = min(shapes, key=lambda tiles: (_loads(tiles, problem, target), tiles.m * tiles.n > 128 * 128))
+    is_long = problem.rows > 128 and _waves(best, problem, target) > 3 and not best.tail
     return replace(best, persistent=True, halves=best.n > 128) if is_long else best
 
 
@@ -133,7 +135,7 @@ def _for_fp8(problem: MatmulProblem, target: Target) -> BlockTiles:
     if problem.weight_format.scale_block:
         return BlockTiles(64, 128, 128, stages=6, tma=True)
     shapes = (each for each in FP8_TILES if each.n <= 128 or target.wgmma)
-    return min(shapes, key=lambda tiles: ceil_div(tiles.count(problem), target.sms) * (tiles.m + tiles.n))
+    return min(shapes, key=lambda tiles: _loads(tiles, problem, target))
 
 
 def _with_tails(rows: int) -> list[BlockTiles]:
