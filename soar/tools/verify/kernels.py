@@ -21,6 +21,7 @@ from soar.tools.verify.slots import slots_of
 from soar.tools.verify.trials import Trial
 
 MARGIN_BYTES = 4096  # after an output, which must not change
+MARGIN_FILL = 0xA5
 INTERPRETER_ROWS = 600  # the most that are live: several of the tallest tiles
 
 
@@ -69,21 +70,21 @@ def _check(rig: Rig, trial: Trial, most_rows: int) -> tuple[bool, str]:
 
 def _try(rig: Rig, trial: Trial, rows: Rows) -> float:
     """Runs the launches in the step that is arranged, and returns the largest error as a share of its limit."""
-    device, before = rig.runner.device, dict[Buffer, np.ndarray]()
+    margins: list[Buffer] = []
     inputs = {node: values for node, values in rig.reference.inputs(trial.fused).items() if is_activation(node)}
     _load_pool(rig, trial, inputs)
     for launch in trial.launches:
         # Until a launch names a value, another may have its place.
         named = [node for node, first in trial.first_users.items() if first is launch and node.op != "write_kv"]
         for node in (node for node in named if node in trial.fused.stored):
-            before |= _spoil(rig, trial, node, len(_own(node, rows)))
+            margins += _spoil(rig, trial, node, len(_own(node, rows)))
         for node in (node for node in named if node in inputs):
             rig.write(trial.places[node], node, inputs[node][_own(node, rows)])
         rig.runner.launcher.bind(launch, may_overlap=False)()  # one that runs beside another launch does not wait
     results, has_strayed = _results(rig, trial, rows)
     if has_strayed:
         raise _Fault("It writes to other slots of the KV pool than its rows'")
-    if not all(np.array_equal(device.download(margin), each) for margin, each in before.items()):
+    if any((rig.runner.device.download(margin) != MARGIN_FILL).any() for margin in margins):
         raise _Fault("It writes past the end of its last live row")
     chosen = {node: (_own(node, rows), got.int()) for node, got in results.items() if node.op == "topk"}
     if wrong := next((node for node, ids in chosen.items() if not rig.reference.is_top(trial.fused, node, *ids)), None):
@@ -126,18 +127,17 @@ def _load_pool(rig: Rig, trial: Trial, inputs: dict[Node, Tensor]) -> None:
         rig.write_pool(cached)
 
 
-def _spoil(rig: Rig, trial: Trial, output: Node, rows: int) -> dict[Buffer, np.ndarray]:
+def _spoil(rig: Rig, trial: Trial, output: Node, rows: int) -> list[Buffer]:
     """Fills an output with NaN. Fills and returns the memory after it, as far as that belongs to no other argument."""
     name, offset, _ = place = trial.places[output]
     rig.write(place, output, torch.full((rows, output.width), torch.nan))
     whole, end = rig.runner.buffers[name], offset + rows * output.width * ITEM_BYTES[output.dtype]
     arguments = (argument for launch in trial.launches for argument in launch.arguments)
     others = [each.offset for each in arguments if each.name == name and each.offset >= end]
-    margin = np.full(min(end + MARGIN_BYTES, whole.nbytes, *others) - end, 0xA5, np.uint8)
-    if not len(margin):
-        return {}
-    rig.runner.device.upload(whole.address + end, margin)
-    return {Buffer(whole.address + end, len(margin)): margin}
+    if not (nbytes := min(end + MARGIN_BYTES, whole.nbytes, *others) - end):
+        return []
+    rig.runner.device.upload(whole.address + end, np.full(nbytes, MARGIN_FILL, np.uint8))
+    return [Buffer(whole.address + end, nbytes)]
 
 
 def _results(rig: Rig, trial: Trial, rows: Rows) -> tuple[dict[Node, Tensor], bool]:
