@@ -1,24 +1,29 @@
 """Measures speculation against plain decoding: how often drafts are right, and what they gain or cost.
 
     python benchmarks/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
-    python benchmarks/speculation.py ARTIFACT --draft ARTIFACT --rounds
+    python benchmarks/speculation.py ARTIFACT --rounds
 
-Acceptance needs real weights. `--rounds` is for random weights: it times a round of 4 tokens, and a reply whose
-drafts all miss.
+It measures n-gram lookup, the model's MTP head if it has one, and any draft model. Acceptance needs real weights.
+`--rounds` is for random weights: it times a round with drafts of each length, and a reply whose drafts all miss.
 """
 
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import pairwise
+from operator import sub
 from typing import Any
 from unittest.mock import patch
 
 from soar import LLM, SamplingParams
-from soar.runtime.engine.speculation.ngram import NgramLookup
+from soar.runtime.artifact.reader import Artifact
 from soar.runtime.engine.speculation.pacing import Pacer
 
+Start = Callable[[dict[str, Any] | None], AbstractContextManager[LLM]]  # opens the model with a speculative_config
+
+REPLY = 512  # tokens
 CODE = """def total_price(items, tax_rate):
     total = 0
     for item in items:
@@ -46,13 +51,8 @@ TASKS = {
 }
 
 
-def full_drafts() -> AbstractContextManager[Any]:
-    choose = Pacer.best_length
-
-    def longest(pacer: Pacer, rows: int, drafts: int) -> int:
-        return max(choose(pacer, rows, drafts), pacer.most_tokens)  # choosing takes time, which a round must count
-
-    return patch.multiple(Pacer, best_length=longest, repays=lambda *_: True)
+def drafts_of(length: int) -> AbstractContextManager[Any]:
+    return patch.multiple(Pacer, best_length=lambda *_: length, repays=lambda *_: True)
 
 
 def replies(llm: LLM, task: str, temperature: float) -> tuple[list[list[int]], float]:
@@ -64,55 +64,70 @@ def replies(llm: LLM, task: str, temperature: float) -> tuple[list[list[int]], f
     return [result.outputs[0].token_ids for result in results], time.perf_counter() - began
 
 
-def acceptance(plain: LLM, speculating: dict[str, LLM]) -> None:
+def acceptance(start: Start, configs: dict[str, Any], length: int) -> None:
+    cases = ("questions", 0), ("questions", 0.8), ("editing", 0)
+    with start(None) as plain:
+        expected = {case: replies(plain, *case) for case in cases}
     print("method       task       temperature  drafts of  accepted  a draft  speed-up  same tokens")
-    for task, temperature in ("questions", 0), ("questions", 0.8), ("editing", 0):
-        expected, plain_seconds = replies(plain, task, temperature)
-        for method, llm in speculating.items():
-            for length, pacing in ("4", full_drafts()), ("adaptive", nullcontext()):
-                before = llm.get_draft_counts()
-                with pacing:
-                    tokens, seconds = replies(llm, task, temperature)
-                drafts, drafted, right = (new - old for new, old in zip(llm.get_draft_counts(), before, strict=True))
-                figures = (
-                    f"{right / max(drafted, 1):8.0%}  {right / max(drafts, 1):7.2f}  {plain_seconds / seconds:8.2f}"
-                )
-                print(
-                    f"{method:12} {task:10} {temperature:11}  {length:9}  {figures}  {tokens == expected}", flush=True
-                )
+    for method, config in configs.items():
+        with start(config) as llm:
+            for (task, temperature), (plain_tokens, plain_seconds) in expected.items():
+                for name, pacing in (str(length), drafts_of(length)), ("adaptive", nullcontext()):
+                    before = llm.get_draft_counts()
+                    with pacing:
+                        tokens, seconds = replies(llm, task, temperature)
+                    drafts, drafted, right = map(sub, llm.get_draft_counts(), before)
+                    shares = f"{right / max(drafted, 1):8.0%}  {right / max(drafts, 1):7.2f}"
+                    outcome = f"{plain_seconds / seconds:8.2f}  {tokens == plain_tokens}"
+                    print(f"{method:12} {task:10} {temperature:11}  {name:9}  {shares}  {outcome}", flush=True)
 
 
-def step_ms(llm: LLM, tokens: int) -> list[float]:
-    """Returns the times from one step's tokens to the next's, at batch 1 and a short context."""
-    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-    times = [time.perf_counter() for _ in llm.stream(list(range(10, 138)), params)]
+def step_ms(llm: LLM, tokens: int, context: int, temperature: float) -> list[float]:
+    """Returns the times from one step's tokens to the next's, at batch 1."""
+    params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+    times = [time.perf_counter() for _ in llm.stream(list(range(10, 10 + context)), params)]
     return [1e3 * (later - earlier) for earlier, later in pairwise(times)]
 
 
-def rounds(plain: LLM, speculating: dict[str, LLM]) -> None:
-    print(f"plain step: {(step := statistics.median(step_ms(plain, 128))):.2f} ms")
-    reply = sum(step_ms(plain, 512))
-    with patch.object(NgramLookup, "_after_match", lambda self, text: 1):  # always a guess
-        for method, llm in speculating.items():
-            cost, counts = sum(step_ms(llm, 512)) / reply - 1, llm.get_draft_counts()
-            print(f"{method}, adaptive: {cost:+.1%} with {counts.accepted_tokens} of {counts.draft_tokens} accepted")
-            with full_drafts():
-                ms = statistics.median(step_ms(llm, 128))
-            print(f"{method}, round of 4: {ms:.2f} ms, {ms / step:.2f} plain steps")
+def rounds(start: Start, configs: dict[str, Any], length: int, context: int) -> None:
+    """Random weights loop unless they sample, and two such models agree unless they are greedy."""
+    temperatures = {method: float(method == "ngram") for method in configs}
+    with start(None) as plain:
+        plain_steps = {each: step_ms(plain, REPLY, context, each) for each in set(temperatures.values())}
+    for method, config in configs.items():
+        temperature = temperatures[method]
+        print(f"{method}: a plain step takes {(step := statistics.median(plain_steps[temperature])):.2f} ms")
+        with start(config) as llm:
+            cost = sum(step_ms(llm, REPLY, context, temperature)) / sum(plain_steps[temperature]) - 1
+            counts = llm.get_draft_counts()
+            print(f"  adaptive: {cost:+.1%}, with {counts.accepted_tokens} of {counts.draft_tokens} tokens accepted")
+            for tokens in range(length + 1):
+                with drafts_of(tokens):
+                    ms = statistics.median(step_ms(llm, 48, context, temperature))
+                print(f"  drafts of {tokens}: {ms:.2f} ms, {ms / step:.3f} plain steps", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--draft", help="a draft model, to measure beside n-gram lookup")
+    parser.add_argument("--draft", help="a draft model")
+    parser.add_argument("--tokens", type=int, default=3, help="the longest draft")
     parser.add_argument("--rounds", action="store_true")
+    parser.add_argument("--context", type=int, default=128, help="the prompt's tokens, for --rounds")
     args = parser.parse_args()
-    configs = {"ngram": {"method": "ngram"}} | ({"draft model": {"model": args.draft}} if args.draft else {})
-    speculating = {
-        name: LLM(args.model, kv_cache_tokens=2048, speculative_config=each) for name, each in configs.items()
-    }
-    with closing(LLM(args.model, kv_cache_tokens=2048)) as plain:
-        (rounds if args.rounds else acceptance)(plain, speculating)
+
+    def start(config: dict[str, Any] | None) -> AbstractContextManager[LLM]:
+        config = config and config | {"num_speculative_tokens": args.tokens}
+        return closing(LLM(args.model, max_model_len=args.context + 1024, max_num_seqs=4, speculative_config=config))
+
+    with start(None) as llm:
+        has_head = isinstance(llm.artifact.mtp_head(), Artifact)
+    configs = {"mtp": {"method": "mtp"}} if has_head else {}
+    configs |= {"ngram": {"method": "ngram"}} | ({"draft model": {"model": args.draft}} if args.draft else {})
+    if args.rounds:
+        rounds(start, configs, args.tokens, args.context)
+    else:
+        acceptance(start, configs, args.tokens)
 
 
 if __name__ == "__main__":

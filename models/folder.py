@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from soar.models.config import read_config
 from soar.models.files import ADAPTER_FILE, CONFIG_FILE, find_files, read_json
 from soar.models.hub import Snapshot, explain_hub_errors
 from soar.models.kinds import is_multimodal, skeleton
+from soar.models.mtp import split_off_head, states_head
 from soar.models.quantised.matrices import ACTIVATION_SCALE, group_tensors
 from soar.models.quantised.reader import read_scheme
 from soar.models.quantised.scheme import Scheme
@@ -30,6 +31,12 @@ class ModelFolder:
     config: PreTrainedConfig
     tensors: dict[str, StoredTensor]  # by checkpoint key. The tensors of a quantised matrix are one `QuantisedTensor`.
     scheme: Scheme | None  # how its config says that it is quantised
+    mtp_tensors: dict[str, StoredTensor] = field(default_factory=dict)  # of its MTP head, by their names in that
+
+    @property
+    def has_mtp_head(self) -> bool:
+        """Many configs state a head that their checkpoint leaves out, so they count only where there is none."""
+        return bool(self.mtp_tensors) if self.tensors else states_head(self.config)
 
     @property
     def dtype(self) -> str:
@@ -67,9 +74,10 @@ def open_model(
     tensors = group_tensors(read_checkpoint(path), scheme or Scheme()) if weights else {}
     if weights:
         _check_one_set_of_weights(path, config)
+    tensors, mtp_tensors = split_off_head(config, tensors)
     if _has_own_head(config, tensors):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return ModelFolder(path, config, tensors, scheme)
+    return ModelFolder(path, config, tensors, scheme, mtp_tensors)
 
 
 def _read_config(path: Path, name: str) -> PreTrainedConfig:

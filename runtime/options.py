@@ -229,7 +229,7 @@ class EngineOptions(Options):
         tokens, tables = self.max_num_batched_tokens, PoolLayout(model.caches).tables
         limits = min(self.max_num_seqs, tokens), self.max_model_len or model.max_length, tokens
         if not model.states:
-            return StateLayout(*limits, tables)
+            return StateLayout(*limits, tables, max_draft=self.max_draft)
         reach = max((spec.reach for spec in model.states if isinstance(spec, ConvState)), default=0)
         return StateLayout(*limits, tables, has_states=True, max_draft=self.max_draft, reach=reach)
 
@@ -266,8 +266,9 @@ class LLMOptions(EngineOptions, ModelOptions):
     )
     speculative_config: Mapping[str, Any] | str | None = option(
         None,
-        'Speculative decoding, as a dict or its JSON: {"model": PATH} for a draft model, or {"method": "ngram"} to '
-        "look drafts up in the context. Its key num_speculative_tokens sets the longest draft.",
+        'Speculative decoding, as a dict or its JSON: {"method": "mtp"} for the model\'s own head, {"model": PATH} for '
+        'a draft model, or {"method": "ngram"} to look drafts up in the context. Its key num_speculative_tokens sets '
+        "the longest draft.",
         metavar="JSON",
     )
     load_format: str = option(

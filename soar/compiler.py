@@ -15,13 +15,13 @@ from soar.codegen.replaced_kernels import KernelFiles, check_all_match, kernel_f
 from soar.dump import Dump
 from soar.export import weights
 from soar.export.staging import check_replaceable, staged
-from soar.export.writer import write_artifact
+from soar.export.writer import Compiled, write_artifact
 from soar.failures import saved_on_failure
 from soar.formats import FORMATS
 from soar.options import CompileOptions
 from soar.planning.executable import build
-from soar.planning.language_model import engine_harness
-from soar.runtime.artifact.reader import Artifact, is_artifact
+from soar.planning.language_model import engine_harness, mtp_harness
+from soar.runtime.artifact.reader import MTP, Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.checks import choice
 from soar.runtime.disk_cache.pruning import cache_bound, prune
@@ -84,21 +84,37 @@ def _write(
     dump: Dump,
 ) -> None:
     """Plans and builds the kernels of each target, and writes the artifact."""
-    random = {} if model.has_weights else weights.random_weights(model.graph)
-    dtypes = {weight.dtype for weight in random.values()}
-    harness = partial(engine_harness, max_tokens=max_tokens, random_dtypes=dtypes)
-    plans = []
-    for target in targets:
-        with progress(f"Emitting {target.name} kernels"):
-            plans.append(pipeline.plan(model.graph, target, harness, model.disabled, dump, additions.kernels))
-    sources = [source for each in plans for source in each.sources]
+    planned = _plan(model, targets, max_tokens, additions.kernels, dump)
+    sources = [source for each in planned.executables for source in each.sources]
     remedy = "Give the --target that it was written for. A rebuild drops it if --kernels names an empty folder."
     check_all_match(additions.kernels, sources, remedy)
     model.write_files(folder)
-    executables = [build(each, target) for each, target in zip(plans, targets, strict=True)]
+    head: model_sources.Optimised | Compiled | str | None = model.mtp_head()
+    if isinstance(head, model_sources.Optimised):
+        (folder / MTP).mkdir()
+        head.write_files(folder)
+        head = _built(_plan(head, targets, max_tokens, additions.kernels, Dump(None)), targets)
     added = {"added_passes": additions.passes, "replaced_kernels": replaced_keys(sources)}
     options = {"disabled_passes": model.disabled, "deterministic": any(target.deterministic for target in targets)}
-    write_artifact(folder, model.info, model.graph, executables, random, options | added)
+    write_artifact(folder, _built(planned, targets), options | added, head)
+
+
+def _plan(
+    model: model_sources.Optimised, targets: list[Target], max_tokens: int, kernels: KernelFiles, dump: Dump
+) -> Compiled:
+    fills = {} if model.has_weights else weights.random_weights(model.graph)
+    random = {name: weight for name, weight in fills.items() if name not in model.shared}
+    make_harness = mtp_harness if model.info.is_mtp_head else engine_harness
+    harness = partial(make_harness, max_tokens=max_tokens, random_dtypes={weight.dtype for weight in random.values()})
+    plans = []
+    for target in targets:
+        with progress(f"Emitting {target.name} kernels"):
+            plans.append(pipeline.plan(model.graph, target, harness, model.disabled, dump, kernels))
+    return Compiled(model.info, model.graph, plans, random)
+
+
+def _built(model: Compiled, targets: list[Target]) -> Compiled:
+    return model._replace(executables=list(map(build, model.executables, targets)))
 
 
 def _inherit(options: CompileOptions, old: Artifact) -> CompileOptions:

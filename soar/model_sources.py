@@ -22,6 +22,7 @@ from soar.formats.base import QuantisedFormat
 from soar.frontend.adapter import CausalLM
 from soar.frontend.capture import capture
 from soar.frontend.lower import lower
+from soar.frontend.mtp_head import MtpHead, add_hidden_output
 from soar.frontend.own_module import OwnModule
 from soar.models.folder import ModelFolder, open_model
 from soar.models.text import export_text, export_tokenizer
@@ -37,7 +38,7 @@ from soar.runtime.disk_cache.compiled import soar_digest
 from soar.runtime.disk_cache.entries import cache_folder, digest, mark_used, read_entry, write_entry
 from soar.runtime.disk_cache.pruning import prune
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import ALLOWS_FP8_INPUT, LOGITS, Graph
+from soar.runtime.graph import ALLOWS_FP8_INPUT, HIDDEN, LOGITS, Graph, Node, in_order
 from soar.runtime.progress import progress
 from soar.runtime.text.tokenizer import TEXT_FILES
 
@@ -56,6 +57,8 @@ class Optimised:
     has_weights: bool
     disabled: list[str]
     write_files: Callable[[Path], None]  # its weights and its text files
+    mtp_head: "Callable[[], Optimised | str | None]" = lambda: None  # optimises that too, or says why it cannot
+    shared: frozenset[str] = frozenset()  # for an MTP head, the weights that it reads from its target
 
 
 def optimise(model: str | os.PathLike[str] | nn.Module, options: CompileOptions, dump: Dump) -> Optimised:
@@ -76,7 +79,10 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
     dtype = folder.dtype if options.dtype == "auto" else options.dtype
     model = CausalLM(config, dtype)
     graph = captured_graph(model, dtype)
-    checkpoint, published, published_fp8 = read_weights(model, folder, graph, options.tensor_parallel_size or 1)
+    ranks = options.tensor_parallel_size or 1
+    if folder.has_mtp_head and ranks == 1:
+        add_hidden_output(graph, dtype)
+    checkpoint, published, published_fp8 = read_weights(model, folder, graph, ranks)
     rounded_to = weight_format(options.weight_format, dtype, published)
     weights = pipeline.Weights(checkpoint, published, rounded_to, published_fp8=published_fp8)
     graph = pipeline.optimise(graph, options, dump, weights)
@@ -86,7 +92,55 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
         logger.warning("The context is capped at %d tokens: beyond that, %s rotary scaling is not exact.", *model.cap)
         info = replace(info, max_length=model.cap.length)
     write_files = partial(_write_files, info, graph, checkpoint, partial(export_text, folder))
-    return Optimised(info, graph, bool(checkpoint), sorted(set(options.disable_pass)), write_files)
+    target = Optimised(info, graph, bool(checkpoint), sorted(set(options.disable_pass)), write_files)
+    return replace(target, mtp_head=partial(_try_mtp_head, folder, target, rounded_to, options))
+
+
+def _try_mtp_head(
+    folder: ModelFolder, target: Optimised, rounded_to: QuantisedFormat | None, options: CompileOptions
+) -> Optimised | str | None:
+    """A head that cannot be compiled is left out, since the model is whole without it."""
+    if not folder.has_mtp_head:
+        return None
+    if target.info.ranks > 1:
+        return "it does not combine with a tensor_parallel_size above 1"
+    try:
+        return _mtp_head(folder, target, rounded_to, options)
+    except SoarError as error:
+        logger.warning("The model's MTP head is left out: %s", str(error))
+        return str(error).removesuffix(".")
+
+
+def _mtp_head(
+    folder: ModelFolder, target: Optimised, rounded_to: QuantisedFormat | None, options: CompileOptions
+) -> Optimised:
+    dtype = target.info.dtype
+    head = MtpHead(folder.config, dtype)
+    graph = captured_graph(head, dtype)
+    add_hidden_output(graph, dtype)
+    widths = {each[HIDDEN].width for each in (graph.inputs(), graph.outputs, target.graph.outputs)}
+    if len(widths) > 1 or any(node.traits.keeps_state for node in graph.nodes()):
+        raise SoarError("it needs more than attention and the model's last hidden states.")
+    tensors = head.tensors(folder.tensors, folder.mtp_tensors)
+    checkpoint, published, published_fp8 = read_weights(head, replace(folder, tensors=tensors), graph, ranks=1)
+    weights = pipeline.Weights(checkpoint, published, rounded_to, published_fp8=published_fp8, only_drafts=True)
+    # It keeps its KV by a block table of its target's, and a user's passes were written for that one's graph.
+    disabled = (*options.disable_pass, "assign_block_tables")
+    options = replace(options, disable_pass=disabled, add_pass=(), kv_cache_dtype="auto")
+    graph = pipeline.optimise(graph, options, weights=weights)
+    info = _describe(graph, target.info.model_type, dtype, target.info.max_length, options)
+    info = replace(info, hidden_size=widths.pop())
+    assert isinstance(graph, PackedGraph) and isinstance(target.graph, PackedGraph)
+    theirs = target.graph.recipes
+    shared = frozenset(name for name, own in graph.recipes.items() if _steps(own) == _steps(theirs.get(name)))
+    graph.recipes = {name: recipe for name, recipe in graph.recipes.items() if name not in shared}
+    write_files = partial(_write_files, info, graph, checkpoint, lambda _: None)
+    return Optimised(info, graph, target.has_weights, target.disabled, write_files, shared=shared)
+
+
+def _steps(recipe: Node | None) -> list[object]:
+    """Returns what tells apart two recipes for a weight of one name."""
+    return [(step.op, step.shape, step.dtype, step.attrs.get("name")) for step in in_order(filter(None, [recipe]))]
 
 
 def from_module(module: nn.Module, options: CompileOptions, dump: Dump) -> Optimised:
@@ -115,34 +169,43 @@ def from_artifact(old: Artifact, options: CompileOptions, dump: Dump) -> Optimis
             f"{old.path} holds a graph that is already fused, in {old.model.dtype}. "
             "To change the dtype or to disable that pass, compile from the model."
         )
+    if not (options.fp8_activations is False or options.deterministic):
+        old.check_fp8_activations(options.fp8_activations)
+    target = _stored(old, options, sorted(before | disabled))
+    dump.graph("stored", target.graph, Report())
+    if isinstance(head := old.mtp_head(), Artifact):
+        return replace(target, mtp_head=partial(_stored, head, options, target.disabled))
+    return replace(target, mtp_head=lambda: head)
+
+
+def _stored(old: Artifact, options: CompileOptions, disabled: list[str]) -> Optimised:
     graph = old.graph()
     if options.fp8_activations is False or options.deterministic:
         for node in graph.nodes():
             node.attrs.pop(ALLOWS_FP8_INPUT, None)
-    else:
-        old.check_fp8_activations(options.fp8_activations)
-    dump.graph("stored", graph, Report())
     weights = old.files.keys() & (() if options.random_weights else old.model.weight_files())
-    names = weights | (old.files.keys() & TEXT_FILES)
+    names = weights | (old.files.keys() & (() if old.model.is_mtp_head else TEXT_FILES))
+    read = {node.attrs["name"] for node in graph.nodes() if node.op == "weight"}
+    shared = frozenset(read - old.tensors().keys() - old.random_weights.keys() if old.model.is_mtp_head else ())
 
     def write_files(artifact: Path) -> None:
         for name in names:
             shutil.copyfile(old.checked(name), artifact / name)
 
-    return Optimised(old.model, graph, bool(weights), sorted(before | disabled), write_files)
+    return Optimised(old.model, graph, bool(weights), disabled, write_files, shared=shared)
 
 
 def captured_graph(model: CausalLM, dtype: str) -> Graph:
     """Returns a model's graph as lowered. Capture takes seconds and needs only the config, so the result is cached."""
     config = {key: value for key, value in model.lm.config.to_dict().items() if key != "_name_or_path"}
     versions = soar_digest(), version("torch"), version("transformers")
-    key = digest(json.loads(json.dumps(config, default=str)), dtype, *versions)
+    key = digest(json.loads(json.dumps(config, default=str)), type(model).__name__, dtype, *versions)
     place = cache_folder("graphs") / f"{key}.json"
     if entry := read_entry(place):
         mark_used(place)
         return Graph.from_json(entry["graph"])
     with progress("Capturing the model"):
-        graph = lower(capture(model), model.computed_buffers(), prefix="lm.")
+        graph = lower(capture(model, hidden=model.fed_state), model.computed_buffers(), prefix="lm.")
     write_entry(place, {"graph": graph.to_json()})
     prune()
     return graph

@@ -23,6 +23,7 @@ from soar.passes.fuse_states import fuse_states
 from soar.passes.inline_weight_arithmetic import inline_weight_arithmetic
 from soar.passes.interleave_weights import interleave_weights
 from soar.passes.merge_projections import merge_projections
+from soar.passes.narrow_draft_output import narrow_draft_output
 from soar.passes.narrow_operands import narrow_operands
 from soar.passes.narrow_routers import narrow_routers
 from soar.passes.number_states import number_states
@@ -69,6 +70,7 @@ class Weights:
     weight_format: QuantisedFormat | None = None  # into which they are rounded, if none is published in one
     can_repack: bool = True  # False if kernels read them where their owner keeps them, and may change them
     published_fp8: Mapping[str, PublishedFp8] = field(default_factory=dict)  # by the parameter's name
+    only_drafts: bool = False  # True for an MTP head, whose logits are only guesses
 
 
 def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
@@ -101,6 +103,7 @@ def all_passes(options: CompileOptions, weights: Weights) -> list[Pass]:
         _optional(fuse_pointwise),
         _optional(fuse_states),
         _optional(narrow_operands),
+        _optional(narrow_draft_output, when=weights.only_drafts, checkpoint=checkpoint, published=weights.published),
         _required(quantise_weights, when=bool(weight_format or weights.published), **quantising),
         _required(quantise_cache, when=options.kv_cache_dtype == "fp8", checkpoint=checkpoint),
         _optional(assign_block_tables),  # here, since the dtype decides the size of a layer's page

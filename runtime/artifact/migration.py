@@ -75,11 +75,16 @@ def migrate_plan(plan: Json, version: int) -> Json:
     return plan
 
 
+def has_kernels(plan: Plan, name: str) -> bool:
+    """Returns whether a plan has the stage or the helper of this name. It lacks those that are newer than it."""
+    return name in plan.helpers or any(program.stage == name for program in plan.programs)
+
+
 def require_kernels(
     plan: Plan, name: str, feature: str, artifact: str = "This artifact", rebuild: str = "soar compile DIR -o DIR"
 ) -> None:
-    """Refuses a feature that is newer than a plan, which then lacks the stage or the helper of this name."""
-    if name not in plan.helpers and all(program.stage != name for program in plan.programs):
+    """Refuses a feature whose kernels a plan lacks."""
+    if not has_kernels(plan, name):
         raise SoarError(f"{artifact} has no kernel for {feature}. Rebuild it: {rebuild}")
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 GPU_TARGETS = ("sm80", "sm86", "sm89", "sm90")  # those that the compiler plans for
 FP8_TARGETS = ("sm89", "sm90")
 SAMPLING_STAGES = ("adjust", "mask", "filter", "sample", "logprobs")  # in the order that they run
+DRAFT_SAMPLING_STAGES = ("adjust", "filter", "sample")  # a guess has no mask yet, and needs no logprobs
 RECEIVE_BLOCK = 256  # pairs that one program of the helper `receive` takes
 PROBE_BLOCK = 8192  # words that one program of the helper `probe` reads
 FILL_BLOCK = 4096  # elements that one program of a `fill` helper takes
@@ -54,7 +55,7 @@ class Kernel:
 class Program:
     """A static list of launches that serves any number of rows up to `rows`."""
 
-    stage: str  # a body (decode, split, mixed), the head, or one of SAMPLING_STAGES
+    stage: str  # a body (decode, split, mixed), the head, or a stage of sampling or of a round
     rows: int
     launches: list[Launch]
     min_context: int = 0  # split attention pays once a sequence is this long

@@ -1,6 +1,8 @@
 """Opens an artifact, and checks each file against the manifest as it is read."""
 
+import copy
 import json
+import math
 import os
 import shlex
 import zlib
@@ -20,9 +22,10 @@ from soar.runtime.cache.spec import CacheSpec, layers_in
 from soar.runtime.cache.state_spec import ConvState, StateSpec, state_from_json
 from soar.runtime.errors import SoarError
 from soar.runtime.graph import ALLOWS_FP8_INPUT, Graph
-from soar.runtime.graph.dtypes import FP8
+from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
 
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
+MTP = "mtp"  # the folder of an MTP head's graph, plans and weights, and its key in the manifest
 BLOCK_BYTES = 16 << 20  # each block has its own checksum, so that threads can check weights as they load them
 
 
@@ -52,10 +55,21 @@ class ModelInfo:
     caches: list[CacheSpec]  # by layer
     ranks: int = 1
     states: list[StateSpec] = field(default_factory=list)  # of its convolutions and recurrences
+    hidden_size: int = 0  # only an MTP head has one: that of the states with which its target feeds it
+
+    @property
+    def is_mtp_head(self) -> bool:
+        return self.hidden_size > 0
+
+    def file(self, name: str) -> str:
+        """Returns where in an artifact this model has its graph, a plan or its weights."""
+        return f"{MTP}/{name}" if self.is_mtp_head else name
 
     def weight_files(self) -> list[str]:
         """Returns the name of each rank's file of weights."""
-        return [WEIGHTS] if self.ranks == 1 else [f"weights.{rank}.safetensors" for rank in range(self.ranks)]
+        if self.ranks == 1:
+            return [self.file(WEIGHTS)]
+        return [f"weights.{rank}.safetensors" for rank in range(self.ranks)]
 
     def in_float32(self) -> "ModelInfo":
         """Returns the model as the cpu backend caches it."""
@@ -101,11 +115,23 @@ class Artifact:
         self.files: dict[str, dict[str, Any]] = stored["files"]
         for name, entry in self.files.items():
             self._check_size(name, entry["bytes"])
-        self.manifest = migrate_manifest(stored, self._stored_graph, self.path)
-        self.model = ModelInfo.from_json(self.manifest["model"])
+        self.manifest = migrate_manifest(stored, lambda: self._read_json(GRAPH), self.path)
         self.targets: list[str] = self.manifest["targets"]
         self.deterministic: bool = self.manifest["options"]["deterministic"]
-        self.random_weights = {name: RandomWeight(*each) for name, each in self.manifest["random_weights"].items()}
+        self._read_model(self.manifest)
+
+    def _read_model(self, section: dict[str, Any]) -> None:
+        self.model = ModelInfo.from_json(section["model"])
+        self.random_weights = {name: RandomWeight(*each) for name, each in section["random_weights"].items()}
+
+    def mtp_head(self) -> "Artifact | str | None":
+        """Returns this artifact with its MTP head as the model; or why the head was left out; or None, with none."""
+        section = self.manifest.get(MTP)
+        if not isinstance(section, dict):
+            return section
+        head = copy.copy(self)
+        head._read_model(section)
+        return head
 
     @property
     def _quoted(self) -> str:
@@ -197,14 +223,14 @@ class Artifact:
         return path
 
     def check_all_but_weights(self) -> None:
-        for name in self.files.keys() - self.model.weight_files():
+        for name in self.files.keys() - {*self.model.weight_files(), f"{MTP}/{WEIGHTS}"}:
             self.checked(name)
 
-    def _stored_graph(self) -> Any:
-        return json.loads(self.checked(GRAPH).read_bytes())
+    def _read_json(self, name: str) -> Any:
+        return json.loads(self.checked(name).read_bytes())
 
     def graph(self) -> Graph:
-        return Graph.from_json(migrate_graph(self._stored_graph(), self.manifest["soar_format"]))
+        return Graph.from_json(migrate_graph(self._read_json(self.model.file(GRAPH)), self.manifest["soar_format"]))
 
     def minimum_driver(self, target: str) -> MinimumDriver | None:
         """Returns None for a target that has no cubins."""
@@ -214,8 +240,13 @@ class Artifact:
     def plan(self, target: str) -> Plan:
         if self.manifest["state"] != state.describe():
             raise SoarError(f"The kernels in {self.path} are for another engine. Rebuild: {self.rebuild_command()}")
-        stored = json.loads(self.checked(f"plans/{target}.json").read_bytes())
+        stored = self._read_json(self.model.file(f"plans/{target}.json"))
         return Plan.from_json(migrate_plan(stored, self.manifest["soar_format"]))
+
+    def weight_bytes(self) -> int:
+        """Returns the bytes that a rank's weights take on a device."""
+        random = (math.prod(each.shape) * ITEM_BYTES[each.dtype] for each in self.random_weights.values())
+        return sum(random) + sum(tensor.nbytes for tensor in self.tensors().values())
 
     def tensors(self, rank: int = 0) -> dict[str, StoredTensor]:
         """Returns the stored weights, whose checksums the caller checks as it reads them."""

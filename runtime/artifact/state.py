@@ -6,8 +6,9 @@ the other arrays describe the current step. The host changes it only by sending 
 Artifacts store the names of the arrays, the records and their fields, so a change to one needs a migration.
 """
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -19,6 +20,7 @@ from soar.runtime.errors import SoarError
 MAX_BIASES = 1024  # entries of logit_bias
 MAX_BANS = 256  # tokens that min_tokens holds back
 MAX_LOGPROBS = 20
+MAX_DRAFT_TOKENS = 32
 VOCAB_CHUNK = 2048  # sampling picks a chunk of the vocabulary, then a token in it
 
 
@@ -46,6 +48,18 @@ class Piece(IntEnum):
 
     RUN = 0  # its number among the step's prefill runs
     PAGE = 1
+
+
+class Round(IntEnum):
+    """A step with drafts. The host names only its sequences, since the round before decides where they go on."""
+
+    SEQUENCES = 0
+    DRAFTS = 1  # the first so many of them have one
+    LENGTH = 2  # of every draft
+    DRAFTED = 3  # the tokens of each draft that a model has begun on
+    FIRST_RESULT = 4  # the row at which it writes the results, and also the guesses
+    MIN_MATCH = 5  # the fewest and the most tokens that n-gram lookup compares
+    MAX_MATCH = 6
 
 
 class Sample(IntEnum):
@@ -81,7 +95,7 @@ class Setting(IntEnum):
 class Result(IntEnum):
     """What the host reads back for a row of logits. Logprobs are float32."""
 
-    TOKEN = 0  # FAILED if the logits were not finite
+    TOKEN = 0  # or FAILED, REJECTED or NO_GUESS
     LOGPROB = 1
     RANK = 2
     TOP_TOKENS = 3
@@ -90,7 +104,9 @@ class Result(IntEnum):
 
 RECORDS = Step, Span, Sample, Setting, Result
 RESULT_WORDS = 3 + 2 * MAX_LOGPROBS
-FAILED = -1
+FAILED = -1  # the logits were not finite
+REJECTED = -2  # the row is that of a drafted token which the model would not have made
+NO_GUESS = -3  # the row is that of a token which the proposer could not guess
 
 
 def describe() -> dict[str, object]:
@@ -118,10 +134,7 @@ class StateLayout:
         max_draft: int = 0,
         reach: int = 0,
     ) -> None:
-        """`max_draft` is the most tokens that a model with states may have to take back.
-
-        `reach` is the most earlier tokens that one of its convolutions reads.
-        """
+        """`max_draft` is the longest draft, and `reach` the most earlier tokens that a convolution reads."""
         self.has_states, self.max_draft, self.reach = has_states, max_draft, reach
         self.max_seqs, self.max_length, self.max_tokens = max_seqs, max_length, max_tokens
         self.max_pages, self.tables = pages_for(max_length), tables
@@ -139,6 +152,9 @@ class StateLayout:
             "tokens": (max_tokens,),
             "positions": (max_tokens,),
             **{table_array("slots", table): (max_tokens,) for table in numbers},
+            "round": (len(Round),),
+            "round_sequences": (max_seqs,),  # their state indices
+            "computed": (max_seqs,),  # for a sequence of a round, the position of the token that its draft follows
             "settings": (max_seqs, len(Setting)),
             "biases": (max_seqs, MAX_BIASES, 2),  # token, bias
             "bans": (max_seqs, MAX_BANS),
@@ -154,15 +170,26 @@ class StateLayout:
                 "first_guesses": (max_seqs,),  # the position from which a draft model's tokens are guesses, or 0
                 "state_slots": (max_seqs, self.max_pages),
             }
-        self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}
-        self.offsets, self.words = {}, 0
-        for name, shape in self.shapes.items():
-            self.offsets[name] = self.words
-            self.words += _aligned(math.prod(shape))
+        self._place_arrays()
         if self.words >= 2**31:
             raise SoarError(
                 f"{max_seqs} sequences of {max_length} tokens are too many. Lower max_num_seqs or max_model_len."
             )
+
+    def _place_arrays(self) -> None:
+        self._row_words = {name: math.prod(shape[1:]) for name, shape in self.shapes.items()}
+        self.offsets: dict[str, int] = {}
+        self.words = 0
+        for name, shape in self.shapes.items():
+            self.offsets[name] = self.words
+            self.words += _aligned(math.prod(shape))
+
+    def without(self, names: Collection[str]) -> "StateLayout":
+        """Returns the layout of a model that finds some arrays in another's state."""
+        rest = copy.copy(self)
+        rest.shapes = {name: shape for name, shape in self.shapes.items() if name not in names}
+        rest._place_arrays()
+        return rest
 
     @property
     def numbers(self) -> dict[str, int]:

@@ -71,14 +71,22 @@ def open_local_backend(name: str, artifact: Artifact, options: EngineOptions, ph
         raise
 
 
+def open_drafter(name: str, target: Backend, artifact: Artifact, options: EngineOptions, phases: Phases) -> Backend:
+    """Loads a draft model or an MTP head into a local backend, which then owns it."""
+    from soar.runtime.backends.model_runner import ModelRunner
+
+    if isinstance(target, ModelRunner):
+        plan = artifact.plan(plan_target(name, artifact))
+        return ModelRunner(target.device, artifact, plan, options, phases, target=target)
+    from soar.runtime.backends.cpu import CpuBackend
+
+    assert isinstance(target, CpuBackend)
+    return CpuBackend(artifact, options, target=target)
+
+
 def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, str]:
     """Returns the device for a backend's name, and the target whose plan it runs."""
-    _, target = choose_backend(name, artifact.targets)
-    if target not in artifact.targets:
-        raise SoarError(
-            f"{artifact.path} was compiled for {', '.join(artifact.targets)}, and this GPU is {target}. "
-            f"{_how_to_retarget(artifact, target)}"
-        )
+    target = plan_target(name, artifact)
     if name != "cuda":
         from soar.runtime.backends.interpreter import InterpreterDevice
 
@@ -89,6 +97,17 @@ def open_device(name: str, artifact: Artifact, gpu: int = 0) -> tuple[Device, st
     rebuild = artifact.rebuild_command(*(f"--target {each}" for each in artifact.targets))
     check_driver(artifact.minimum_driver(target), f"rebuild: {rebuild}")
     return CudaDevice(gpu), target
+
+
+def plan_target(name: str, artifact: Artifact) -> str:
+    """Returns the target whose plan a backend runs, and refuses an artifact that lacks it."""
+    _, target = choose_backend(name, artifact.targets)
+    if target not in artifact.targets:
+        raise SoarError(
+            f"{artifact.path} was compiled for {', '.join(artifact.targets)}, and this GPU is {target}. "
+            f"{_how_to_retarget(artifact, target)}"
+        )
+    return target
 
 
 def _how_to_retarget(artifact: Artifact, target: str) -> str:

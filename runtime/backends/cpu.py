@@ -1,69 +1,19 @@
 """Runs the fused graph through the torch references, in float32."""
 
-import math
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from soar.runtime.artifact.reader import Artifact, ModelInfo
-from soar.runtime.artifact.state import RESULT_WORDS, mask_words
-from soar.runtime.backends import engine_reference
-from soar.runtime.backends.cpu_states import HostStates, step_runs
-from soar.runtime.backends.interface import Backend, StepInput, Wait
-from soar.runtime.cache.layout import PoolLayout, table_array
-from soar.runtime.cache.spec import PAGE_TOKENS, CacheSpec, pages_for
-from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Node, reference
+from soar.runtime.artifact.state import RESULT_WORDS, Step, mask_words
+from soar.runtime.backends import engine_reference, round_reference, rounds
+from soar.runtime.backends.cpu_cache import Context, HostCache
+from soar.runtime.backends.cpu_states import step_runs
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait, feeds_mtp_head
+from soar.runtime.cache.layout import table_array
+from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
+from soar.runtime.graph import HIDDEN, LOGIT_ROWS, LOGITS, TOKENS, Node, in_order, reference
 from soar.runtime.options import EngineOptions, host_memory
-
-
-class Context(NamedTuple):
-    """The keys that a span can see, as one block table has them."""
-
-    pages: Tensor | slice
-    tokens: int  # from the start of the first
-
-
-class HostCache:
-    """The KV pool and the state slots. The pool's memory is committed only as pages are first written."""
-
-    def __init__(self, model: ModelInfo, pages: int, slots: int, max_draft: int) -> None:
-        self.states = HostStates(model.states, slots, max_draft)
-        self.convolve, self.recur = self.states.convolve, self.states.recur
-        self._specs = specs = model.caches
-        pool = PoolLayout(specs)
-        memory = torch.empty(pages * pool.page_bytes, dtype=torch.uint8)
-        buffers = (memory[offset:][:nbytes].view(torch.float32) for offset, nbytes in pool.extents(pages))
-        self.layers = [_parts(*each, is_shared=len(pool.tables) > 1) for each in zip(buffers, specs, strict=True)]
-        self.spans: list[tuple[slice, list[Context]]] = []  # of the step: its rows, and their context in each table
-
-    def write(self, node: Node, values: Tensor, slots: Tensor) -> Tensor:
-        part, slot = self.layers[node.attrs["layer"]][node.attrs["part"]], slots[:, 0]
-        part[:, slot // PAGE_TOKENS, slot % PAGE_TOKENS] = values.unflatten(1, (len(part), -1)).transpose(0, 1)
-        return values
-
-    def attend(self, node: Node, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
-        layer, out = node.attrs["layer"], queries.new_empty(len(queries), node.width)
-        for rows, contexts in self.spans:
-            pages, tokens = contexts[self._specs[layer].table or 0]
-            keys, values = (part[:, pages].flatten(1, 2)[:, :tokens] for part in self.layers[layer])
-            out[rows] = reference.attend(node, queries[rows], keys, values, sinks)
-        return out
-
-
-def _parts(buffer: Tensor, spec: CacheSpec, is_shared: bool) -> list[Tensor]:
-    """Returns a layer's keys and its values, as [head, page, token, dimension].
-
-    Where other tables share the buffer, a page must stay in one piece. Otherwise each head does, so that neighbouring
-    pages are read with no copy.
-    """
-    pages, shapes = len(buffer) // spec.page_items, spec.part_shapes
-    if is_shared:
-        parts = buffer.view(pages, -1).split([math.prod(shape) for shape in shapes], 1)
-        return [part.unflatten(1, shape).transpose(0, 1) for part, shape in zip(parts, shapes, strict=True)]
-    parts = buffer.split([pages * math.prod(shape) for shape in shapes])
-    return [part.view(heads, pages, *rest) for part, (heads, *rest) in zip(parts, shapes, strict=True)]
 
 
 class CpuBackend(Backend):
@@ -72,43 +22,138 @@ class CpuBackend(Backend):
     launcher = None
     span_tokens = 128  # bounds the memory that attention's scores take
     head_rows = 256
+    drafter: "CpuBackend | None" = None
 
-    def __init__(self, artifact: Artifact, options: EngineOptions, group: reference.Collectives | None = None) -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        options: EngineOptions,
+        group: reference.Collectives | None = None,
+        target: "CpuBackend | None" = None,
+    ) -> None:
+        """Given a `target`, it becomes that one's drafter."""
         model, graph = artifact.model.in_float32(), artifact.graph()
-        self.layout = options.layout(model)
+        self.layout, self.is_mtp_head, self._group = options.layout(model), model.is_mtp_head, group
         self._row_by_row = artifact.deterministic  # how BLAS rounds a row depends on how many there are
-        self._words = np.zeros(self.layout.words, np.int32)
-        self.state = self.layout.arrays(self._words)
+        self._allocate_state(model, target)
         nodes, tensors = graph.nodes(), _load_weights(artifact, group.rank if group else 0)
-        stored = {node: tensors.pop(node.attrs["name"]) for node in nodes if node.op == "weight"}
+        tensors = (target._tensors if target and self.is_mtp_head else {}) | tensors
+        stored = {node: tensors[node.attrs["name"]] for node in nodes if node.op == "weight"}
         self._weights = reference.Routine([node for node in nodes if node.is_static and node not in stored])(stored)
+        self._tensors: dict[str, Tensor] = tensors if HIDDEN in graph.outputs else {}  # that an MTP head may share
         self.pages, self.state_slots = options.cache_size(model, *host_memory())
         self.cache = HostCache(model, self.pages, self.state_slots, self.layout.max_draft)
-        self._inputs = [node for node in nodes if node.op == "input"]
+        self._inputs, self._outputs = [node for node in nodes if node.op == "input"], graph.outputs
         body, head = (
             [node for node in nodes if node.rows == rows and node.op != "input"] for rows in (TOKENS, LOGIT_ROWS)
         )
         self._body = reference.Routine(body, self.cache, [source for node in head for source in node.inputs], group)
-        self._head, self._output = reference.Routine(head, group=group), graph.outputs[LOGITS]
+        self._head = reference.Routine(head, group=group)
+        cached = set(in_order(node for node in body if node.op == "write_kv"))
+        self._until_cached = reference.Routine([node for node in body if node in cached], self.cache, group=group)
         self._hidden: dict[Node, Tensor] = {}
         self._logits = np.empty((0, model.vocab_size), np.float32)
-        mask_rows = max(self.layout.max_seqs, self.head_rows)
-        self.masks = np.zeros((mask_rows, mask_words(model.vocab_size)), np.int32)
+        if target:
+            target.drafter = self
 
-    @torch.inference_mode()
+    def _allocate_state(self, model: ModelInfo, target: "CpuBackend | None") -> None:
+        layout = self.layout
+        if target:
+            names = rounds.borrowed_arrays(self.is_mtp_head, target.layout)
+            lent = {name: target.state[source] for name, source in names.items()}
+            lent["results"] = target.state["guesses"]
+        else:
+            shape = STEPS_IN_FLIGHT * layout.max_tokens, RESULT_WORDS
+            lent = {name: np.zeros(shape, np.int32) for name in ("results", "guesses")}
+        self.layout = layout.without(lent)
+        self._words = np.zeros(self.layout.words, np.int32)
+        self.state: engine_reference.State = self.layout.arrays(self._words) | lent
+        self.masks = np.zeros((max(layout.max_seqs, self.head_rows), mask_words(model.vocab_size)), np.int32)
+        self._last_hidden: dict[str, Tensor] = target._last_hidden if target and self.is_mtp_head else {}
+        self.state["kept"] = np.zeros((layout.max_seqs, layout.max_draft + 1, model.hidden_size), np.float32)
+
     def forward(self, step: StepInput) -> None:
         self._receive(step.message)
-        engine_reference.prepare(self.state, len(self.layout.tables))
-        spans, inputs = engine_reference.spans(self.state), self._step_inputs(TOKENS, step.tokens)
+        if self.drafter and step.round and step.round.draft_message is not None:
+            self.drafter._receive(step.round.draft_message)
+        if step.round:
+            drafting, verifying, _ = rounds.calls(step, self.drafter)
+            self._run(drafting + verifying)
+        else:
+            self.run_stage(rounds.BODY)
+
+    def guesses(self, step: StepInput) -> np.ndarray:
+        return rounds.read_guesses(self.state["guesses"][step.buffer_set * self.layout.max_tokens :], step)
+
+    def sample(self, step: StepInput) -> Wait:
+        mtp_head = self.drafter if feeds_mtp_head(self) else None
+        if step.round:
+            self._run(rounds.calls(step, self.drafter).closing)
+        for head in () if step.round else step.heads:
+            if head.message is not None:
+                self._receive(head.message)
+            self._run([rounds.Call(stage, head.rows) for stage in ("head", *head.stages)])
+            if mtp_head:
+                mtp_head.run_stage("keep_hidden")
+        if mtp_head and not step.round:
+            mtp_head.run_stage("follow")
+        return lambda: self.state["results"][step.buffer_set * self.layout.max_tokens :][: step.samples]
+
+    def _run(self, calls: list[rounds.Call]) -> None:
+        masks = self.masks if any(call.stage == "mask" for call in calls) else None
+        for stage, _, is_drafters in calls:
+            if self.drafter and is_drafters:
+                self.drafter.run_stage(stage)
+            else:
+                self.run_stage(stage, masks)
+
+    @torch.inference_mode()
+    def run_stage(self, stage: str, masks: np.ndarray | None = None) -> None:
+        """Does what a plan's program of this stage would. `sample` does all the stages of sampling."""
+        state = self.state
+        match stage:
+            case rounds.BODY:
+                self._run_body()
+            case "head":
+                self._run_head()
+            case "sample":
+                results = engine_reference.sample(state, self._logits, masks)
+                state["results"][state["step"][Step.FIRST_RESULT] :][: len(results)] = results
+            case "look_up":
+                round_reference.look_up(state)
+            case "open_draft":
+                round_reference.open_draft(state, self.is_mtp_head, self.layout.has_states)
+            case "open_verify":
+                if self._group:
+                    state["computed"][:] = self._group.broadcast(torch.from_numpy(state["computed"])).numpy()
+                round_reference.open_verify(state, self.layout.has_states)
+            case "accept":
+                round_reference.accept(state)
+            case "keep_hidden":
+                round_reference.keep_hidden(state, self._last_hidden[HIDDEN].numpy())
+            case "recall_hidden":
+                self._last_hidden[HIDDEN] = torch.from_numpy(round_reference.recall_hidden(state))
+            case "follow":
+                self._until_cached(self._weights | self._prepare())
+
+    def _prepare(self) -> dict[Node, Tensor]:
+        """Returns the inputs of the body."""
+        engine_reference.prepare(self.state, len(self.layout.tables), lead=self.is_mtp_head)
+        return self._step_inputs(TOKENS, self.state["step"][Step.TOKENS])
+
+    def _run_body(self) -> None:
+        inputs, spans = self._prepare(), engine_reference.spans(self.state)
         self.cache.states.runs = step_runs(self.state) if self.layout.has_states else []
         if self._row_by_row:
             self._hidden = self._forward_by_row(spans, inputs)
-            return
-        self.cache.spans = [
-            (slice(offset, offset + count), self._contexts(index, start, start + count))
-            for index, start, count, offset in spans
-        ]
-        self._hidden = self._body(self._weights | inputs)
+        else:
+            self.cache.spans = [
+                (slice(offset, offset + count), self._contexts(index, start, start + count))
+                for index, start, count, offset in spans
+            ]
+            self._hidden = self._body(self._weights | inputs)
+        if HIDDEN in self._outputs:
+            self._last_hidden[HIDDEN] = self._hidden[self._outputs[HIDDEN]]
 
     def _forward_by_row(self, spans: list[list[int]], inputs: dict[Node, Tensor]) -> dict[Node, Tensor]:
         results, runs = [], [each for run in self.cache.states.runs for each in run.one_by_one()]
@@ -119,30 +164,21 @@ class CpuBackend(Backend):
                 results.append(self._body(self._weights | _one_row(inputs, offset + token)))
         return {node: torch.cat([each[node] for each in results]) for node in results[0] if not node.is_static}
 
-    @torch.inference_mode()
-    def sample(self, step: StepInput) -> Wait:
-        parts = [np.empty((0, RESULT_WORDS), np.int32)]
-        for head in step.heads:
-            if head.message is not None:
-                self._receive(head.message)
-            inputs = self._step_inputs(LOGIT_ROWS, head.rows)
-            batches = [_one_row(inputs, row) for row in range(head.rows)] if self._row_by_row else [inputs]
-            logits = [self._head(self._weights | self._hidden | each)[self._output] for each in batches]
-            self._logits = (logits[0] if len(logits) == 1 else torch.cat(logits)).numpy()
-            if head.stages:
-                parts.append(
-                    engine_reference.sample(self.state, self._logits, self.masks if "mask" in head.stages else None)
-                )
-        return lambda: np.concatenate(parts)
+    def _run_head(self) -> None:
+        rows = self.state["step"][Step.LOGIT_ROWS]
+        inputs = self._step_inputs(LOGIT_ROWS, rows)
+        batches = [_one_row(inputs, row) for row in range(rows)] if self._row_by_row else [inputs]
+        logits = [self._head(self._weights | self._hidden | each)[self._outputs[LOGITS]] for each in batches]
+        self._logits = (logits[0] if len(logits) == 1 else torch.cat(logits)).numpy()
 
     def _receive(self, message: np.ndarray) -> None:
         self._words[message[:, 0]] = message[:, 1]
 
     def _step_inputs(self, rows: str, count: int) -> dict[Node, Tensor]:
+        names = {node: node.attrs["name"] for node in self._inputs if node.rows == rows}
         return {
-            node: torch.from_numpy(self.state[node.attrs["name"]][:count, None])
-            for node in self._inputs
-            if node.rows == rows
+            node: self._last_hidden[name] if name == HIDDEN else torch.from_numpy(self.state[name][:count, None])
+            for node, name in names.items()
         }
 
     def _contexts(self, index: int, start: int, stop: int) -> list[Context]:
@@ -163,7 +199,10 @@ class CpuBackend(Backend):
         """Steps run as they are submitted."""
 
     def close(self) -> None:
+        if self.drafter:
+            self.drafter.close()
         self._weights.clear()
+        self._tensors.clear()
         self.cache.layers.clear()
         self.cache.states.layers.clear()
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from soar.runtime.artifact.state import Step
 from soar.runtime.backends.engine_reference import State, runs
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.cache.state_spec import FOLD_TOKENS, ConvState, RecurrentState, StateSpec
@@ -43,7 +44,7 @@ class Run(NamedTuple):
 def step_runs(state: State) -> list[Run]:
     """Returns the runs of the current step, in the order of their rows."""
     found = []
-    for name in "decode_runs", "prefill_runs":
+    for name in ("decode_runs", "prefill_runs") if state["step"][Step.PREFILLS] else ("decode_runs",):
         for index, start, count, offset in runs(state, name):
             may_fold = not 0 < state["first_guesses"][index] <= start
             found.append(

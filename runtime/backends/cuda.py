@@ -70,7 +70,7 @@ class CudaDevice:
             self.stream = self._own(cu.cuStreamDestroy, cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.allocated = 0
         self._spare_events: deque[Any] = deque()
-        self._graphs: list[Any] = []
+        self._graphs: dict[Action, Any] = {}  # by the function that replays each
         self._tensor_maps: dict[object, Any] = {}
         self._overlap = cu.CUlaunchAttribute()
         self._overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -195,7 +195,7 @@ class CudaDevice:
         return check(captured)
 
     def _instantiate(self, captured: Any) -> Action:
-        self._graphs.append(graph := check(cu.cuGraphInstantiate(captured, 0)))
+        graph = check(cu.cuGraphInstantiate(captured, 0))
         check(cu.cuGraphDestroy(captured))
         check(cu.cuGraphUpload(graph, self.stream))
 
@@ -203,7 +203,12 @@ class CudaDevice:
             with self.context:
                 check(cu.cuGraphLaunch(graph, self.stream))
 
+        self._graphs[replay] = graph
         return replay
+
+    def discard(self, recorded: Action) -> None:
+        with self.context:
+            check(cu.cuGraphExecDestroy(self._graphs.pop(recorded)))
 
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
         with self.context:
@@ -294,7 +299,7 @@ class CudaDevice:
 
     def _destroy_graphs(self, kept: int) -> None:
         while len(self._graphs) > kept:
-            cu.cuGraphExecDestroy(self._graphs.pop())  # one that is running ends first
+            cu.cuGraphExecDestroy(self._graphs.popitem()[1])  # one that is running ends first
 
     def close(self) -> None:
         """Releases everything. It ignores errors, since after a fault every call repeats that fault."""

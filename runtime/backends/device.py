@@ -74,6 +74,9 @@ class Device(Protocol):
     def record(self, launches: Sequence[Action]) -> Action:
         """Returns one function that queues all these launches, more cheaply than calling them."""
 
+    def discard(self, recorded: Action) -> None:
+        """Frees what `record` has returned. Its queued runs still end."""
+
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
         """Records a loop, which kernels steer by setting its conditions. `again` starts at 0.
 

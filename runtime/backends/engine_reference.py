@@ -44,10 +44,10 @@ def slots(state: State, state_index: int, positions: np.ndarray, table: int | No
     return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
-def prepare(state: State, tables: int) -> None:
+def prepare(state: State, tables: int, lead: int = 0) -> None:
     for state_index, start, count, offset in spans(state):
         positions, rows = np.arange(start, start + count), slice(offset, offset + count)
-        state["tokens"][rows] = state["history"][state_index, positions]
+        state["tokens"][rows] = state["history"][state_index, positions + lead]
         state["positions"][rows] = positions
         for table in range(tables):
             state[table_array("slots", table)][rows] = slots(state, state_index, positions, table)

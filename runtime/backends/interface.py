@@ -22,6 +22,15 @@ class HeadInput(NamedTuple):
     message: np.ndarray | None  # None for the first, whose changes come with the body's
 
 
+class RoundInput(NamedTuple):
+    """What makes a step a round, in which the device drafts tokens, checks them and keeps those that are right."""
+
+    drafts: int  # the sequences that have one
+    length: int  # of each
+    needs_masks: bool  # which the host makes from the drafts, in the middle of the round
+    draft_message: np.ndarray | None = None  # the changes to a draft model's state
+
+
 class StepInput(NamedTuple):
     """One step, as plain numbers that can be sent to another rank."""
 
@@ -32,6 +41,7 @@ class StepInput(NamedTuple):
     longest_decode: int  # the longest context of a sequence that computes one token
     heads: list[HeadInput]
     samples: int  # the rows of all its heads
+    round: RoundInput | None = None
 
 
 class Backend(Protocol):
@@ -44,12 +54,17 @@ class Backend(Protocol):
     head_rows: int  # the most rows of logits at a time
     masks: np.ndarray  # the host fills a row for each constrained sample
     launcher: Launcher | None  # what runs the plan in this process; the cpu backend has none
+    drafter: "Backend | None" = None  # a draft model or an MTP head, which runs inside this one's steps
+    is_mtp_head: bool = False
 
     def forward(self, step: StepInput) -> None:
         """Queues the body of a step. Its `sample` comes before the next."""
 
     def sample(self, step: StepInput) -> Wait:
         """Queues the rest of the step, which reads `masks`."""
+
+    def guesses(self, step: StepInput) -> np.ndarray:
+        """Waits for the drafts of a round that needs masks, and returns one a row. Each ends at any negative token."""
 
     def when_broken(self, callback: Callable[[], None]) -> None:
         """Calls back, from any thread, if the backend fails between steps. Every later wait raises the cause."""
@@ -63,8 +78,12 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
+def feeds_mtp_head(backend: Backend) -> bool:
+    return backend.drafter is not None and backend.drafter.is_mtp_head
+
+
 def empty_cache(backend: Backend, prefix_caching: bool) -> CacheManager:
     """Returns a manager of all a backend's pages and state slots."""
     layout = backend.layout
     slots = backend.state_slots if layout.has_states else 0  # else they were counted for a draft model
-    return CacheManager(backend.pages, layout.tables, prefix_caching, slots, layout.reach)
+    return CacheManager(backend.pages, layout.tables, prefix_caching, slots, layout.reach, feeds_mtp_head(backend))

@@ -113,6 +113,9 @@ class InterpreterDevice:
     def record(self, launches: Sequence[Action]) -> Action:
         return partial(run_all, launches)
 
+    def discard(self, recorded: Action) -> None:
+        """A recording holds nothing of the device's."""
+
     def record_loop(self, opening: Action, cases: Sequence[Sequence[Action]]) -> Loop:
         """Records a loop that runs only while the host waits, so commands can arrive mid-run. A condition is a word."""
         conditions = self.allocate_shared(4 * (2 + len(cases))).view(np.int32)

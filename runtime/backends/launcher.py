@@ -31,12 +31,20 @@ class Launcher:
     Names that move between runs are given to `bind` or `bind_program` each time.
     """
 
-    def __init__(self, device: Device, plan: Plan, folder: Path, links: Links | None = None) -> None:
-        """`folder` holds the kernels. A plan with collectives needs `links`."""
+    def __init__(
+        self,
+        device: Device,
+        plan: Plan,
+        folder: Path,
+        links: Links | None = None,
+        lent: Mapping[str, Buffer] | None = None,
+    ) -> None:
+        """`folder` holds the kernels. A plan with collectives needs `links`. Some of its buffers may be `lent`."""
         self.device, self.plan, self._folder, self._links = device, plan, folder, links
         self._kernels = {key: self.load(key) for key in plan.kernels if key not in plan.helpers.values()}
         self.numbers: dict[str, int] = {}
-        self.buffers = {name: device.allocate(nbytes) for name, nbytes in plan.buffers.items()}
+        self.buffers = dict(lent or {})
+        self.buffers |= {name: device.allocate(size) for name, size in plan.buffers.items() if name not in self.buffers}
         for name, (dtype, values) in plan.tables.items():
             self.buffers[name] = device.allocate(4 * len(values))
             device.upload(self.buffers[name].address, np.array(values, dtype))

@@ -9,14 +9,17 @@ import numpy as np
 from soar.runtime.artifact.plan import RECEIVE_BLOCK, Plan
 from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import RESULT_WORDS, mask_words
+from soar.runtime.backends import rounds
 from soar.runtime.backends.device import Action, Buffer, Device, Links, shared_words
-from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait, feeds_mtp_head
 from soar.runtime.backends.launcher import Launcher, Recording
+from soar.runtime.backends.round_graphs import RoundGraphs
 from soar.runtime.backends.weights import ALIGNMENT, load_weights
 from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_buffer
 from soar.runtime.cache.state_spec import state_buffer
 from soar.runtime.errors import SoarError
+from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
 
@@ -27,6 +30,8 @@ class ModelRunner(Backend):
     """The backend that runs a compiled plan."""
 
     launcher: Launcher
+    drafter: "ModelRunner | None" = None
+    _guesses: np.ndarray
 
     def __init__(
         self,
@@ -37,19 +42,23 @@ class ModelRunner(Backend):
         phases: Phases,
         links: Links | None = None,
         rank: int = 0,
+        target: "ModelRunner | None" = None,
     ) -> None:
+        """Given a `target`, it becomes that one's drafter, on the same device."""
         self.device, self.plan, self.model = device, plan, artifact.model
         self._release = weakref.finalize(self, device.close)
         phases.end("plan")
+        self.is_mtp_head = self.model.is_mtp_head
         self.layout = options.layout(artifact.model)
         self.span_tokens, self.head_rows = plan.span_tokens, plan.max_rows("head")
-        if self.layout.max_tokens > plan.max_rows("mixed"):
+        if not self.is_mtp_head and self.layout.max_tokens > plan.max_rows("mixed"):
             flags = f"--target {plan.target} --max-num-batched-tokens {self.layout.max_tokens}"
             raise SoarError(
                 f"max_num_batched_tokens is {self.layout.max_tokens}, and the largest bucket of {artifact.path} has "
                 f"{plan.max_rows('mixed')} rows. Rebuild it: {artifact.rebuild_command(flags)}"
             )
-        self.launcher = launcher = Launcher(device, plan, artifact.path / "kernels", links)
+        lent = target._lend(self) if target else {}
+        self.launcher = launcher = Launcher(device, plan, artifact.path / "kernels", links, lent)
         self.buffers = launcher.buffers
         # Only the resident loop loads its control kernel, which needs a newer driver than the rest.
         self.helpers = {role: launcher.load(key) for role, key in plan.helpers.items() if "control" not in role}
@@ -58,25 +67,46 @@ class ModelRunner(Backend):
         self.buffers |= {f"weight:{name}": each for name, each in weights.items()}
         self.synchronise()
         phases.end("weights")
-        self._allocate_state()
+        self._allocate_state(target)
         pages, self.state_slots = options.cache_size(self.model, *device.pool_memory(options.gpu_memory_utilization))
         self.pages = self._allocate_pool(pages)
         if self.model.states:
             self._allocate_slots()
         phases.end("memory")
-        launcher.numbers |= self.layout.numbers
+        launcher.numbers |= self.layout.numbers | {"max_length": (target or self).layout.max_length}  # of the history
         launcher.record(self.layout.max_tokens, options.enforce_eager)
+        self._rounds = RoundGraphs(device, options.enforce_eager)
         self.synchronise()
         phases.end("graphs")
+        if target:
+            target.drafter = self
 
-    def _allocate_state(self) -> None:
-        device, layout = self.device, self.layout
+    def _lend(self, drafter: "ModelRunner") -> dict[str, Buffer]:
+        """Returns the buffers that a drafter finds here, by its names for them. Its results are this one's guesses."""
+        arrays = rounds.borrowed_arrays(drafter.is_mtp_head, self.layout)
+        names = [*shared_workspace(drafter.plan, self.plan), "guesses", "masks"]
+        if drafter.is_mtp_head:
+            names += [name for name in self.buffers if name.startswith("weight:")]
+        sources = arrays | {name: name for name in names} | {"results": "guesses"}
+        return {name: self.buffers[source] for name, source in sources.items()}
+
+    def _allocate_state(self, target: "ModelRunner | None") -> None:
+        device = self.device
+        self.layout = layout = self.layout.without(self.buffers)
         self._state = device.allocate(4 * layout.words)
         for name, shape in layout.shapes.items():
             self.buffers[name] = Buffer(self._state.address + 4 * layout.offsets[name], 4 * int(np.prod(shape)))
-        self._results, self.buffers["results"] = shared_words(device, STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS)
         self._mailboxes = [device.allocate_shared(FIRST_MAILBOX_BYTES) for _ in range(STEPS_IN_FLIGHT)]
         self._sends: Iterator[Action] = iter(())  # of the newest step's messages
+        if self.is_mtp_head:
+            rows = layout.max_seqs * (layout.max_draft + 1)
+            self.buffers["kept"] = device.allocate(rows * self.model.hidden_size * ITEM_BYTES[self.model.dtype])
+        if target:
+            self._results = target._guesses
+            return
+        shape = STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS
+        self._results, self.buffers["results"] = shared_words(device, *shape)
+        self._guesses, self.buffers["guesses"] = shared_words(device, *shape)
         # One set of masks is enough, since a step's are made only once the step before has ended.
         rows = max(layout.max_seqs, self.head_rows)
         self.masks, self.buffers["masks"] = shared_words(device, rows, mask_words(self.model.vocab_size))
@@ -102,16 +132,51 @@ class ModelRunner(Backend):
         with self.device.context:
             self._sends = iter(self._post(step))
             next(self._sends)()
-            self.body(step).run()
+            if step.round:
+                self._begin_round(step)
+            else:
+                self.body(step).run()
+
+    def _begin_round(self, step: StepInput) -> None:
+        """Queues a round as one graph. One that needs masks is three, and the host makes them during the second."""
+        assert step.round
+        for send in self._sends:
+            send()
+        drafting, verifying, closing = rounds.calls(step, self.drafter)
+        if step.round.needs_masks:
+            self._replay(drafting, step)
+            self._drafted = self.device.mark()
+            self._replay(verifying, step)
+        else:
+            self._replay(drafting + verifying + closing, step)
+
+    def _replay(self, calls: list[rounds.Call], step: StepInput) -> None:
+        programs = []
+        for stage, rows, is_drafters in calls:
+            runner = self.drafter if self.drafter and is_drafters else self
+            recording = runner._decode(rows, step) if stage == rounds.BODY else runner.launcher.fitting(stage, rows)
+            programs.append((runner.launcher, recording.program))
+        self._rounds.replay(programs)
+
+    def guesses(self, step: StepInput) -> np.ndarray:
+        self._drafted()
+        return rounds.read_guesses(self._guesses[step.buffer_set], step)
 
     def sample(self, step: StepInput) -> Wait:
+        mtp_head = self.drafter.launcher if self.drafter and feeds_mtp_head(self) else None
         with self.device.context:
-            for head in step.heads:
+            if step.round and step.round.needs_masks:
+                self._replay(rounds.calls(step, self.drafter).closing, step)
+            for head in () if step.round else step.heads:
                 if head.message is not None:
                     next(self._sends)()
                 for stage in ("head", *head.stages):
                     self.launcher.fitting(stage, head.rows).run()
+                if mtp_head:
+                    mtp_head.fitting("keep_hidden", head.rows).run()
             finished = self.device.mark()
+            if mtp_head and not step.round:  # after the mark, since no token waits for it
+                mtp_head.fitting("follow", step.tokens).run()
 
         def wait() -> np.ndarray:
             finished()
@@ -124,14 +189,16 @@ class ModelRunner(Backend):
 
     def _post(self, step: StepInput) -> list[Action]:
         """Puts the step's messages where the device can read them, and returns a launch that applies each."""
-        messages = [step.message, *(head.message for head in step.heads if head.message is not None)]
-        room = [message.nbytes + -message.nbytes % 16 for message in messages]
+        messages = [(self, step.message), *((self, head.message) for head in step.heads if head.message is not None)]
+        if self.drafter and step.round and step.round.draft_message is not None:
+            messages.append((self.drafter, step.round.draft_message))
+        room = [message.nbytes + -message.nbytes % 16 for _, message in messages]
         if sum(room) > self._mailboxes[step.buffer_set].nbytes:
             self._mailboxes[step.buffer_set] = self.device.allocate_shared(2 * sum(room))
         mailbox, sends = self._mailboxes[step.buffer_set], []
-        for message, nbytes in zip(messages, room, strict=True):
+        for (owner, message), nbytes in zip(messages, room, strict=True):
             mailbox[: message.nbytes] = message.view(np.uint8).ravel()
-            values = mailbox.ctypes.data, self._state.address, len(message)
+            values = mailbox.ctypes.data, owner._state.address, len(message)
             sends.append(self.device.bind(self.helpers["receive"], -(-len(message) // RECEIVE_BLOCK), values))
             mailbox = mailbox[nbytes:]
         return sends
@@ -140,10 +207,11 @@ class ModelRunner(Backend):
         """Returns the program that computes a step's tokens."""
         if step.has_prefill or step.tokens > self.launcher.recordings("decode")[-1].program.rows:
             return self.launcher.fitting("mixed", step.tokens)
-        split = self.launcher.fitting("split", step.tokens)
-        if step.longest_decode >= split.program.min_context:
-            return split
-        return self.launcher.fitting("decode", step.tokens)
+        return self._decode(step.tokens, step)
+
+    def _decode(self, rows: int, step: StepInput) -> Recording:
+        split = self.launcher.fitting("split", rows)
+        return split if step.longest_decode >= split.program.min_context else self.launcher.fitting("decode", rows)
 
     def logits(self, rows: int) -> np.ndarray:
         data = self.device.download(Buffer(self.buffers["logits"].address, rows * self.model.vocab_size * 4))
@@ -154,3 +222,8 @@ class ModelRunner(Backend):
 
     def close(self) -> None:
         self._release()
+
+
+def shared_workspace(drafter: Plan, target: Plan) -> list[str]:
+    """Returns the drafter's buffers for which its target's are large enough. The two never run at once."""
+    return [name for name, nbytes in drafter.buffers.items() if 0 < nbytes <= target.buffers.get(name, 0)]

@@ -22,10 +22,20 @@ class CacheManager:
     """Hands out room in each group of layers: blocks of one pool, or state slots. A token needs room in every group."""
 
     def __init__(
-        self, pages: int, tables: Sequence[Table], prefix_caching: bool, slots: int = 0, reach: int = 0
+        self,
+        pages: int,
+        tables: Sequence[Table],
+        prefix_caching: bool,
+        slots: int = 0,
+        reach: int = 0,
+        lookahead: int = 0,
     ) -> None:
-        """A model with states has `slots`, and its convolutions read up to `reach` earlier tokens."""
-        self.tables, self._prefix_caching = tables, prefix_caching
+        """A model with states has `slots`, and its convolutions read up to `reach` earlier tokens.
+
+        What a position holds may depend on `lookahead` later tokens, as an MTP head's KV does on the next. A page's
+        key then has those too.
+        """
+        self.tables, self._prefix_caching, self._lookahead = tables, prefix_caching, lookahead
         self.prefixes = PrefixTree()
         self.pool = BlockPool(pages * len(tables), self.prefixes)
         by_window: dict[int | None, dict[int, Table]] = {}
@@ -104,7 +114,7 @@ class CacheManager:
             allocation.next_commit = sys.maxsize
             return
         prefixes = allocation.prefixes
-        for end in _page_ends(len(prefixes), min(computed, len(allocation.tokens)) // PAGE_TOKENS):
+        for end in _page_ends(len(prefixes), self._known(allocation, computed) // PAGE_TOKENS):
             prefixes.append(self._cache_page(allocation, end))
         allocation.next_commit = (len(prefixes) + 1) * PAGE_TOKENS
 
@@ -164,14 +174,15 @@ class CacheManager:
         known, prefixes = self.prefixes.known, list[Prefix]()
         parent: Parent = allocation.salt
         for end in _page_ends(0, limit // PAGE_TOKENS):
-            if not (found := known.get(_key(parent, allocation.tokens, end - PAGE_TOKENS, end))):
+            if not (found := known.get(self._key(parent, allocation, end - PAGE_TOKENS, end))):
                 break
             prefixes.append(parent := found)
         tokens = allocation.known_tokens = len(prefixes) * PAGE_TOKENS
         bookmark = allocation.bookmark
         if bookmark and bookmark[0] == parent and bookmark in known:
             prefixes.append(known[bookmark])
-            tokens += common_length(bookmark[1], allocation.tokens[tokens:limit])
+            _, wanted = self._key(parent, allocation, tokens, limit)
+            tokens += max(common_length(bookmark[1], wanted) - self._lookahead, 0)
         # A shorter hit moves a window back, so each group is asked again until all agree.
         while (agreed := min(group.find(prefixes, tokens) for group in self.groups)) < tokens:
             tokens = agreed
@@ -181,22 +192,25 @@ class CacheManager:
         """Caches the page after an allocation's prefixes, which ends at so many tokens. The caller holds the result."""
         index = len(allocation.prefixes)
         parent = allocation.prefixes[-1] if index else allocation.salt
-        prefix = self.prefixes.hold(_key(parent, allocation.tokens, index * PAGE_TOKENS, end))
+        prefix = self.prefixes.hold(self._key(parent, allocation, index * PAGE_TOKENS, end))
         for group in self.groups:
             group.commit(allocation, index, prefix)
         return prefix
 
     def _cache_tail(self, allocation: Allocation, computed: int) -> None:
         """Caches a part-filled page. Its key is too short for a search to find, so only the bookmark leads to it."""
-        if (end := min(computed, len(allocation.tokens))) % PAGE_TOKENS:
+        if (end := self._known(allocation, computed)) % PAGE_TOKENS:
             allocation.prefixes.append(tail := self._cache_page(allocation, end))
             allocation.bookmark = tail.key
+
+    def _known(self, allocation: Allocation, computed: int) -> int:
+        """Returns how many of the computed positions depend only on tokens that the host has read."""
+        return min(computed, len(allocation.tokens) - self._lookahead)
+
+    def _key(self, parent: Parent, allocation: Allocation, start: int, stop: int) -> PrefixKey:
+        return parent, tuple(allocation.tokens[start : stop + self._lookahead])
 
 
 def _page_ends(first: int, stop: int) -> range:
     """Returns the length of a sequence at the end of each of the pages [first, stop)."""
     return range((first + 1) * PAGE_TOKENS, stop * PAGE_TOKENS + 1, PAGE_TOKENS)
-
-
-def _key(parent: Parent, tokens: list[int], start: int, stop: int) -> PrefixKey:
-    return parent, tuple(tokens[start:stop])

@@ -1,11 +1,13 @@
 """Finds the artifact that serves a model with some options: the model itself, or one compiled on first use."""
 
 import os
+from importlib.util import find_spec
 
+from soar.runtime.artifact.migration import has_kernels
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.disk_cache.compiled import compile_on_first_use
-from soar.runtime.errors import SoarError
+from soar.runtime.errors import COMPILER_PACKAGES, SoarError
 from soar.runtime.options import LLMOptions
 
 
@@ -40,4 +42,15 @@ def find_artifact(model: str | os.PathLike[str], options: LLMOptions) -> Artifac
             f"{model} was compiled in {artifact.model.dtype}, not {dtype}. "
             f"Compile the model again: soar compile MODEL -o DIR --dtype {dtype}"
         )
-    return artifact
+    return _able_to_speculate(artifact, options) if options.speculative_config is not None else artifact
+
+
+def _able_to_speculate(artifact: Artifact, options: LLMOptions) -> Artifact:
+    """Returns the artifact, or its rebuild in the cache if its kernels are older than those of a round."""
+    backend, target = choose_backend(options.backend, artifact.targets)
+    if backend == "cpu" or target not in artifact.targets or has_kernels(plan := artifact.plan(target), "accept"):
+        return artifact
+    if not all(map(find_spec, COMPILER_PACKAGES)):
+        rebuild = artifact.rebuild_command("--target", target)
+        raise SoarError(f"{artifact.path} has no kernel for speculative_config. Rebuild it: {rebuild}")
+    return compile_on_first_use(os.fspath(artifact.path), target=target, max_num_batched_tokens=plan.max_rows("mixed"))

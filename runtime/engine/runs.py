@@ -1,21 +1,8 @@
 """Describes a step to the layers that keep a state, which take each sequence's tokens as one run."""
 
-from itertools import chain
-
 from soar.runtime.artifact.state import Piece, Span
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
 from soar.runtime.engine.scheduler import Chunk
-from soar.runtime.engine.sequence import Sequence
-
-
-def in_runs(chunks: list[Chunk]) -> list[Chunk]:
-    """Returns the chunks with each draft directly after the token that it follows."""
-    if len({chunk.sequence for chunk in chunks}) == len(chunks):
-        return chunks
-    by_sequence: dict[Sequence, list[Chunk]] = {}
-    for chunk in chunks:
-        by_sequence.setdefault(chunk.sequence, []).append(chunk)
-    return list(chain.from_iterable(by_sequence.values()))
 
 
 def run_arrays(chunks: list[Chunk]) -> dict[str, list[int]]:
@@ -23,19 +10,17 @@ def run_arrays(chunks: list[Chunk]) -> dict[str, list[int]]:
     decodes: list[int] = []
     prefills: list[int] = []
     pieces: list[int] = []
-    offset, previous = 0, None
+    offset = 0
     for chunk in chunks:
         sequence, start = chunk.sequence, chunk.start
         count = chunk.stop - start
-        if sequence is previous:  # a token of its draft
-            decodes[Span.COUNT - len(Span)] += 1
-        elif count == 1:
+        if count == 1:
             decodes += sequence.state_index, start, 1, offset
         else:
             for page in range(start // PAGE_TOKENS, pages_for(chunk.stop)):
                 pieces += len(prefills) // len(Span), page
             prefills += sequence.state_index, start, count, offset
-        offset, previous = offset + count, sequence
+        offset += count
     return {
         "decode_runs": decodes,
         "decode_runs_count": [len(decodes) // len(Span)],

@@ -6,7 +6,7 @@ gives up its room and is computed again later.
 """
 
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,7 +55,8 @@ class Scheduler:
         slide_windows(self.running, self.cache)
         for sequence in self.running:  # preemption shortens the list from its end
             has_room = sequence.computed < sequence.allocation.capacity
-            if sequence.device_length < sequence.max_length and (has_room or self._make_room(sequence)):
+            goes_on = sequence.device_length + sequence.unsettled < sequence.max_length  # if in doubt, it sits out
+            if goes_on and (has_room or self._make_room(sequence)):
                 chunks.append(chunk := _advance(sequence, budget, self.cache))
                 budget -= chunk.stop - chunk.start
         passed: list[Sequence] = []  # that wait a step for their prefix hit, and keep their places
@@ -74,8 +75,28 @@ class Scheduler:
         self.waiting.extendleft(reversed(passed))
         return Batch(chunks, admitted)
 
+    def reserve_past_drafts(self) -> bool:
+        """Returns whether the next step only decodes, and has room however the drafts in flight fare."""
+        if self.waiting and self._free_indices:
+            return False
+        wanted = ((each, min(each.computed + each.unsettled + 1, each.max_length - 1)) for each in self.running)
+        return all(self.cache.reserve(sequence.allocation, tokens) == tokens for sequence, tokens in wanted)
+
+    def reserve_draft(self, sequence: Sequence, length: int) -> bool:
+        """Returns whether a draft has room after the token that a sequence has just been scheduled."""
+        tokens = sequence.computed + sequence.unsettled + length
+        return self.cache.reserve(sequence.allocation, tokens) == tokens
+
+    def add_draft(self, sequence: Sequence, length: int) -> None:
+        sequence.unsettled += length
+
+    def settle_draft(self, sequence: Sequence, length: int, accepted: int) -> None:
+        sequence.unsettled -= length
+        sequence.computed += accepted
+        sequence.device_length += accepted
+
     def catch_up(self, sequences: Iterable[Sequence]) -> list[PendingSample]:
-        """Counts a token for each that the device has decoded unscheduled: in the resident loop, or from a draft."""
+        """Counts a token for each that the resident loop has decoded unscheduled."""
         samples = []
         for sequence in sequences:
             if sequence.state_index >= 0:
@@ -132,7 +153,7 @@ class Scheduler:
         sequence.had_prefix_hit |= sequence.computed > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        sequence.state_index = self._free_indices.pop()
+        sequence.state_index, sequence.admitted_length = self._free_indices.pop(), len(sequence.tokens)
         self.running.append(self.waiting.popleft())
         return sequence
 
@@ -140,7 +161,7 @@ class Scheduler:
         self.cache.release(sequence.allocation, sequence.computed, keep_cached)
         self._free_indices.append(sequence.state_index)
         sequence.state_index = -1
-        sequence.computed = 0
+        sequence.computed = sequence.unsettled = 0
 
 
 def slide_windows(sequences: Iterable[Sequence], cache: CacheManager) -> None:
@@ -149,35 +170,37 @@ def slide_windows(sequences: Iterable[Sequence], cache: CacheManager) -> None:
         return
     for sequence in sequences:
         if sequence.computed >= sequence.allocation.next_slide and sequence.allocation.held:
-            cache.slide(sequence.allocation, min(sequence.computed, len(sequence.tokens) - 1))  # `rewind` stops there
+            cache.slide(sequence.allocation, min(sequence.computed, len(sequence.tokens) - 1))
     cache.begin_step()
 
 
-def schedule_exactly(sequences: Collection[Sequence], budget: int, cache: CacheManager) -> Batch:
-    """Schedules sequences that have their `state_index` already. There is no queue: one that finds no room sits out."""
-    batch = Batch([], [])
-    slide_windows(sequences, cache)
-    for sequence in sequences:
-        length, allocation = sequence.device_length, sequence.allocation
-        if not budget or length >= sequence.max_length:
+def schedule_up_to(goals: Mapping[Sequence, int], budget: int, cache: CacheManager) -> Batch:
+    """Schedules each sequence towards so many computed tokens. It samples none, and one that finds no room sits out.
+
+    They have their `state_index`, and the device has their tokens.
+    """
+    chunks = []
+    slide_windows(goals, cache)
+    for sequence, goal in goals.items():
+        if not (sequence.allocation.capacity or _resume(sequence, goal, cache)):
             continue
-        if not allocation.capacity and _resume(sequence, length - 1, cache):
-            batch.admitted.append(sequence)
-        if allocation.capacity and cache.reserve(allocation, sequence.computed + 1) > sequence.computed:
-            batch.chunks.append(chunk := _advance(sequence, budget, cache))
-            budget -= chunk.stop - chunk.start
-    return batch
+        start = sequence.computed
+        if (stop := cache.reserve(sequence.allocation, min(goal, start + budget))) > start:
+            chunks.append(Chunk(sequence, start, stop, samples=False))
+            sequence.computed, budget = stop, budget - (stop - start)
+        if sequence.computed >= sequence.allocation.next_commit:
+            cache.commit(sequence.allocation, sequence.computed)
+    return Batch(chunks, [])
 
 
-def rewind(sequence: Sequence, valid: int) -> None:
-    """Forgets what the device has sampled beyond a sequence's tokens, and what it has computed beyond `valid`."""
-    sequence.device_length = len(sequence.tokens)
-    sequence.computed = min(sequence.computed, valid, len(sequence.tokens) - 1)
+def count_computed(sequence: Sequence, tokens: int) -> None:
+    """Counts tokens that a round has computed for a sequence that no scheduler runs."""
+    sequence.computed += tokens
 
 
 def _start_over(sequence: Sequence) -> None:
     """Readies a sequence for the queue, and asks for the prompt logprobs that are wanted and have not been read."""
-    rewind(sequence, 0)
+    sequence.device_length, sequence.computed = len(sequence.tokens), 0
     position = sequence.first_scored + len(sequence.prompt_logprobs)
     is_wanted = sequence.params.prompt_logprobs is not None and sequence.choice == 0
     sequence.next_scored = position if is_wanted and position < sequence.prompt_length else None

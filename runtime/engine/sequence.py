@@ -45,6 +45,8 @@ class Sequence:
     # Progress, which only the scheduler writes. It includes the steps that are in flight.
     device_length: int = 0  # the tokens that the device has, or has been told to sample
     computed: int = 0  # the tokens that are in the cache
+    unsettled: int = 0  # drafted tokens in flight. Those that the device accepts will add to the two counts above.
+    admitted_length: int = 0  # the tokens that the host sent when it last began to run; the device samples the rest
     next_scored: int | None = None  # the first position whose prompt logprob is wanted and not yet asked for
     state_index: int = -1  # its place in the device's state, while it runs
     cached_tokens: int | None = None  # its prefix hit when it was first admitted

@@ -11,7 +11,7 @@ from soar.runtime.backends.interface import Backend
 from soar.runtime.engine.core import Engine
 from soar.runtime.engine.resident.start import check_resident, start_resident
 from soar.runtime.engine.speculation.config import SpeculativeConfig
-from soar.runtime.engine.speculation.start import check_draft, leave_room_for_draft, start_speculation
+from soar.runtime.engine.speculation.start import find_drafter, leave_room_for_draft, start_speculation
 from soar.runtime.engine.stepper import OverlappedStepper, Stepper
 from soar.runtime.errors import explain_missing_packages
 from soar.runtime.options import EngineOptions
@@ -30,14 +30,13 @@ def start_engine(
     phases: Phases,
 ) -> Engine:
     """Refuses what it can before the weights load. `draft` is the model that `speculation` names, if any."""
-    name, target = choose_backend(backend_name, artifact.targets)
+    name, _ = choose_backend(backend_name, artifact.targets)
     if options.resident:
         check_resident(artifact, name, options, speculates=speculation is not None)
     if speculation:
         options = replace(options, max_draft=speculation.most_tokens)
-    if draft:
-        check_draft(draft, artifact)
-    own_options = leave_room_for_draft(options, draft, artifact, name, target) if draft else options
+    draft = find_drafter(speculation, draft, artifact, options)
+    own_options = leave_room_for_draft(options, draft, artifact, name) if draft else options
     with ExitStack() as on_failure:  # a notebook keeps the traceback, and with it the models
         backend = open_backend(name, artifact, own_options, phases)
         on_failure.callback(backend.close)

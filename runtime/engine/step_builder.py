@@ -1,6 +1,7 @@
 """Turns a scheduled batch into the changes that the device's state needs, as (index, word) pairs."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import chain
 from operator import itemgetter
 from typing import NamedTuple
@@ -8,13 +9,22 @@ from typing import NamedTuple
 import numpy as np
 
 from soar.runtime.artifact.plan import SAMPLING_STAGES
-from soar.runtime.artifact.state import MAX_BANS, Setting, Span, Step
-from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, HeadInput, StepInput
-from soar.runtime.engine.runs import in_runs, run_arrays
-from soar.runtime.engine.scheduler import Batch
+from soar.runtime.artifact.state import MAX_BANS, Round, Setting, Span, Step
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, HeadInput, RoundInput, StepInput, feeds_mtp_head
+from soar.runtime.engine.runs import run_arrays
+from soar.runtime.engine.scheduler import Batch, Chunk
 from soar.runtime.engine.sequence import PendingSample, Sequence
 
 SpanWords = tuple[int, int, int, int]  # the fields of a Span
+
+
+class Drafts(NamedTuple):
+    """The drafts that a round is to make."""
+
+    sequences: list[Sequence]  # whose `unsettled` counts them already
+    length: int
+    ngrams: range = range(0)  # the lengths to look up, if that is how
+    message: np.ndarray | None = None  # the changes to a draft model's state
 
 
 class BuiltStep(NamedTuple):
@@ -30,6 +40,7 @@ class StepBuilder:
 
     def __init__(self, backend: Backend) -> None:
         self._layout, self._span_tokens, self._head_rows = backend.layout, backend.span_tokens, backend.head_rows
+        self._reads_every_row = feeds_mtp_head(backend)
         self._buffer_set = 0
         self._words: list[int] = []  # of the next message
         self._counts: list[int] = []  # of the words in each write
@@ -41,7 +52,6 @@ class StepBuilder:
             self._write_sequence(sequence)
         chunks = batch.chunks
         if self._layout.has_states:
-            chunks = in_runs(chunks)
             for array, words in run_arrays(chunks).items():
                 self._write(array, 0, words)
         decodes: list[SpanWords] = []
@@ -70,7 +80,7 @@ class StepBuilder:
         self._write("step", 0, [offset, len(decodes), len(prefills)])
         self._write("decode_spans", 0, list(chain.from_iterable(decodes)))
         self._write("prefill_spans", 0, list(chain.from_iterable(prefills)))
-        self._write_rows_with_logits(logit_rows, prefills)
+        self._write_read_rows(range(offset) if self._reads_every_row else logit_rows, prefills)
         masks = _number_masks(samples)
         self._write_head(0, logit_rows, samples, masks)
         longest = decodes[0][Span.START] + 1 if decodes else 0
@@ -79,19 +89,53 @@ class StepBuilder:
         step = StepInput(self._buffer_set, message, offset, bool(prefills), longest, heads, len(samples))
         return BuiltStep(step, samples, list(masks))
 
-    def write_tokens(self, sequence: Sequence, position: int, tokens: list[int]) -> None:
-        """Has the next step put tokens into a running sequence."""
-        self._write("history", sequence.state_index, tokens, skip=position)
+    def build_round(self, chunks: list[Chunk], drafts: Drafts) -> BuiltStep:
+        """Builds a step in which every chunk is one sampled token, and some have a draft after it."""
+        self._buffer_set = (self._buffer_set + 1) % STEPS_IN_FLIGHT
+        lengths = dict.fromkeys(drafts.sequences, drafts.length)
+        sequences = [*drafts.sequences, *(chunk.sequence for chunk in chunks if chunk.sequence not in lengths)]
+        samples: list[PendingSample] = []  # at the latest positions that they may have
+        for sequence in sequences:
+            length = lengths.get(sequence, 0)
+            if sequence.unsettled == length:  # else only the device knows
+                self._write("computed", sequence.state_index, [sequence.computed - 1])
+            self._write_tables(sequence)
+            last = sequence.computed + sequence.unsettled
+            samples += [(sequence, position) for position in range(last - length, last + 1)]
+        fields = {
+            Round.SEQUENCES: len(sequences),
+            Round.DRAFTS: len(lengths),
+            Round.LENGTH: drafts.length,
+            Round.DRAFTED: 0,
+            Round.FIRST_RESULT: self._buffer_set * self._layout.max_tokens,
+            Round.MIN_MATCH: drafts.ngrams.start,
+            Round.MAX_MATCH: drafts.ngrams.stop - 1,
+        }
+        self._write("round", 0, [fields[field] for field in Round])
+        self._write("round_sequences", 0, [sequence.state_index for sequence in sequences])
+        if masks := _number_masks(samples):
+            self._write("mask_rows", 0, [masks.get(sample, -1) for sample in samples])
+        rows, longest = len(samples), max(position for _, position in samples)
+        head = HeadInput(rows, _stages(sequences, bool(masks)), None)
+        own = RoundInput(len(lengths), drafts.length, bool(masks), drafts.message)
+        step = StepInput(self._buffer_set, self._flush(), rows, False, longest, [head], rows, own)
+        return BuiltStep(step, samples, list(masks))
 
-    def write_first_guess(self, sequence: Sequence) -> None:
-        """Tells the next step that all beyond a sequence's tokens are guesses, which no checkpoint may take in."""
+    def table_changes(self, sequences: Iterable[Sequence]) -> np.ndarray | None:
+        """Returns a message with the room that some sequences have gained since their last step, if any."""
+        for sequence in sequences:
+            self._write_tables(sequence)
+        return self._flush() if self._words else None
+
+    def clear_first_guess(self, sequence: Sequence) -> None:
+        """Tells the next step that none of a sequence's tokens is a guess, so that checkpoints may take them in."""
         if self._layout.has_states:
-            self._write("first_guesses", sequence.state_index, [len(sequence.tokens)])
+            self._write("first_guesses", sequence.state_index, [0])
 
-    def _write_rows_with_logits(self, logit_rows: list[int], prefills: list[SpanWords]) -> None:
-        """Tells the last layer what it must compute. The `logit_rows` are those of all heads, in rising order."""
-        spans = [span for span in prefills if _holds_any(span, logit_rows)]
-        self._write("logit_rows_end", 0, [logit_rows[-1] + 1 if logit_rows else 1])
+    def _write_read_rows(self, rows: list[int] | range, prefills: list[SpanWords]) -> None:
+        """Tells the last layer what it must compute. The `rows` are all that are read after it, in rising order."""
+        spans = [span for span in prefills if _holds_any(span, rows)]
+        self._write("logit_rows_end", 0, [rows[-1] + 1 if rows else 1])
         self._write("logit_spans", 0, list(chain.from_iterable(spans)))
         self._write("logit_spans_count", 0, [len(spans)])
 
@@ -103,8 +147,7 @@ class StepBuilder:
             own = samples[first : first + self._head_rows]
             if first:
                 self._write_head(first, logit_rows, samples, masks)
-            needed = set(["mask"] if masks else []).union(*{sequence.stages for sequence, _ in own})
-            stages = tuple(stage for stage in SAMPLING_STAGES if stage in needed)
+            stages = _stages([sequence for sequence, _ in own], bool(masks))
             heads.append(HeadInput(len(own), stages, self._flush() if first else None))
         return heads
 
@@ -136,7 +179,7 @@ class StepBuilder:
         sequence.allocation.unsent.clear()
 
     def _write(self, array: str, row: int, words: list[int], skip: int = 0) -> None:
-        """Adds words to the message. numpy is slow on so few, and between steps with drafts the device waits."""
+        """Adds words to the message. It is a list until the end, since numpy is slow on so few."""
         self._shifts.append(self._layout.index(array, row) + skip - len(self._words))
         self._counts.append(len(words))
         self._words += words
@@ -149,7 +192,12 @@ class StepBuilder:
         return message
 
 
-def _holds_any(span: SpanWords, rows: list[int]) -> bool:
+def _stages(sequences: list[Sequence], has_masks: bool) -> tuple[str, ...]:
+    needed = set(["mask"] if has_masks else []).union(*{sequence.stages for sequence in sequences})
+    return tuple(stage for stage in SAMPLING_STAGES if stage in needed)
+
+
+def _holds_any(span: SpanWords, rows: list[int] | range) -> bool:
     *_, count, offset = span
     return bisect_left(rows, offset) < bisect_left(rows, offset + count)
 

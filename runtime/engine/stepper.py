@@ -1,6 +1,7 @@
 """How steps reach a backend. A stepper decides what runs next, and the step queue keeps one step ahead of the host."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from soar.runtime.backends.interface import Backend, Wait
 from soar.runtime.engine.scheduler import Batch, Scheduler
 from soar.runtime.engine.sequence import PendingSample, Sequence
-from soar.runtime.engine.step_builder import BuiltStep, StepBuilder
+from soar.runtime.engine.step_builder import BuiltStep, Drafts, StepBuilder
 
 if TYPE_CHECKING:
     from soar.runtime.sampling.grammar import Grammars
@@ -42,12 +43,13 @@ class StepQueue:
         self.in_flight: BuiltStep | None = None  # the newest step, whose results have not been read
         self._wait: Wait  # for those results
 
-    def submit(
-        self, batch: Batch, run_wait: RunWait, drafts: Mapping[Sequence, list[int]] | None = None
-    ) -> Iterator[StepOutput]:
-        """Queues a batch, unless it is empty, and yields the output of the step before, if that is unread."""
+    def submit(self, batch: Batch, run_wait: RunWait, drafts: Drafts | None = None) -> Iterator[StepOutput]:
+        """Queues a batch, unless it is empty, and yields the output of the step before, if that is unread.
+
+        With `drafts`, the step is a round.
+        """
         earlier = self.in_flight and (self.in_flight.samples, self._wait)
-        step = self.in_flight = self.builder.build(batch) if batch.chunks else None
+        step = self.in_flight = self._build(batch, drafts)
         if step:
             self.backend.forward(step.input)
         if step and not step.masked:
@@ -56,14 +58,25 @@ class StepQueue:
             samples, wait = earlier
             yield samples, run_wait(wait)
         if step and step.masked:  # a mask needs the token before it, so it is made while the body runs
-            self._fill_masks([sequence for sequence, _ in step.masked], drafts or {})
+            guesses = self._guesses(step, drafts.sequences, run_wait) if drafts else {}
+            self._fill_masks([sequence for sequence, _ in step.masked], guesses)
             self._wait = self.backend.sample(step.input)
 
-    def _fill_masks(self, owners: list[Sequence], drafts: Mapping[Sequence, list[int]]) -> None:
+    def _build(self, batch: Batch, drafts: Drafts | None) -> BuiltStep | None:
+        if not batch.chunks:
+            return None
+        return self.builder.build_round(batch.chunks, drafts) if drafts else self.builder.build(batch)
+
+    def _guesses(self, step: BuiltStep, sequences: list[Sequence], run_wait: RunWait) -> dict[Sequence, list[int]]:
+        rows = run_wait(lambda: self.backend.guesses(step.input)).tolist()
+        drafts = (list(takewhile(lambda token: token >= 0, row)) for row in rows)
+        return dict(zip(sequences, drafts, strict=True))
+
+    def _fill_masks(self, owners: list[Sequence], guesses: dict[Sequence, list[int]]) -> None:
         """Fills a mask for each owner. No draft reaches a position that a budget could force."""
         masks = self.backend.masks
         if self.grammars:
-            by_matcher = {sequence.matcher: draft for sequence, draft in drafts.items()}
+            by_matcher = {sequence.matcher: draft for sequence, draft in guesses.items()}
             self.grammars.fill_masks(masks, [each.matcher for each in owners], by_matcher)
         for row, sequence in enumerate(owners):
             if sequence.budget and (token := sequence.budget.forced_token()) is not None:

@@ -15,6 +15,7 @@ from soar.runtime.graph.op_table import OPS, Op
 TOKENS = "T"  # the rows of the body: one for each token in the step
 LOGIT_ROWS = "R"  # the rows of the head: one for each token whose logits are wanted
 LOGITS = "logits"  # the output of a language model
+HIDDEN = "hidden"  # its last hidden states: an output if it has an MTP head, and the head's input and output
 ALLOWS_FP8_INPUT = "allows_fp8_input"  # the attribute of a `linear` whose input steps of many rows may round
 COLLECTIVES = tuple(name for name, op in OPS.items() if op.kind == "collective")
 

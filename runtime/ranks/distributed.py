@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from soar.runtime.backends.interface import StepInput, Wait
+from soar.runtime.backends.interface import Backend, StepInput, Wait
 from soar.runtime.backends.launcher import Launcher
 from soar.runtime.errors import LostRankError, SoarError
 from soar.runtime.ranks.commands import CHECK, CHECK_SECONDS, FORWARD, PATIENCE, SAMPLE, STOP, encode_step
@@ -29,7 +29,7 @@ logger = logging.getLogger("soar")
 T = TypeVar("T")
 
 
-class DistributedBackend:
+class DistributedBackend(Backend):
     """Runs each step on every rank. Its sizes, masks and launcher are those of rank 0's shard."""
 
     def __init__(self, shard: "Shard", group: "RankGroup", cleanup: ExitStack) -> None:
@@ -42,7 +42,11 @@ class DistributedBackend:
         self._release = weakref.finalize(self, self._steps.stop)
 
     def forward(self, step: StepInput) -> None:
-        self._steps.submit([FORWARD, encode_step(step)], partial(self._local.forward, step))
+        self._forwarded = self._steps.submit([FORWARD, encode_step(step)], partial(self._local.forward, step))
+
+    def guesses(self, step: StepInput) -> np.ndarray:
+        self._forwarded.result()
+        return self._steps.trusted(partial(self._local.guesses, step))
 
     def sample(self, step: StepInput) -> Wait:
         wait = self._steps.submit([SAMPLE], partial(self._local.sample, step))

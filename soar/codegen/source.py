@@ -22,7 +22,7 @@ from soar.runtime.graph import TOKENS, Node
 from soar.runtime.graph.columns import Columns
 from soar.runtime.graph.dtypes import STORED_DTYPES
 
-RECORDS = (*state.RECORDS, state.Piece, *resident.RECORDS)
+RECORDS = (*state.RECORDS, state.Piece, state.Round, *resident.RECORDS)
 ROWS = sympy.Symbol("rows", integer=True, positive=True)  # of a bucket
 
 

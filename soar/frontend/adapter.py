@@ -22,6 +22,8 @@ PASSED_ALONG = ("position_ids", "logits_to_keep")  # tensors that models give ev
 class CausalLM(torch.nn.Module):
     """A transformers model on the meta device, as a function of one sequence."""
 
+    fed_state: Tensor | None = None  # an example of the hidden state that it takes with each token, if any
+
     def __init__(self, config: Any, dtype: str) -> None:
         super().__init__()
         _refuse_what_the_graph_hides(config.get_text_config(decoder=True))
@@ -36,7 +38,7 @@ class CausalLM(torch.nn.Module):
         self.lm = skeleton(config, dtype=getattr(torch, dtype), **implementations)
         if dtype == "float32":
             self.lm.float()  # some layers make their weights in 16 bits, whatever the model's dtype
-        _keep_in_float32(self.lm, getattr(torch, dtype))
+        keep_in_float32(self.lm, getattr(torch, dtype))
         self.cap = fix_frequencies(text_model(self.lm))
         self.eval().requires_grad_(False)
 
@@ -57,7 +59,7 @@ class CausalLM(torch.nn.Module):
         return buffers
 
 
-def _keep_in_float32(lm: Any, dtype: torch.dtype) -> None:
+def keep_in_float32(lm: Any, dtype: torch.dtype) -> None:
     """Widens the weights that `from_pretrained` would load in float32, such as the bias by which a router chooses."""
     if plan := lm._get_dtype_plan(dtype):
         pattern = build_glob_alternation(list(plan))[0]

@@ -63,16 +63,19 @@ def is_attention(traced: fx.Node) -> bool:
     return traced.target is torch.ops.soar.attention.default
 
 
-def capture(model: torch.nn.Module, device: str = "meta") -> ExportedProgram:
-    """Traces `model(tokens [1, T], positions [1, T], logit_rows [R])` with T and R symbolic."""
+def capture(model: torch.nn.Module, device: str = "meta", hidden: Tensor | None = None) -> ExportedProgram:
+    """Traces `model(tokens [1, T], positions [1, T], logit_rows [R])` with T and R symbolic.
+
+    Given one token's `hidden` state, the model also takes one like it for each token.
+    """
     # Dynamo would take one tensor passed twice for one input, and a size of 1 for a constant.
-    examples = tuple(torch.zeros(shape, dtype=torch.long, device=device) for shape in [(1, 7), (1, 7), (3,)])
+    examples = [torch.zeros(shape, dtype=torch.long, device=device) for shape in [(1, 7), (1, 7), (3,)]]
+    examples += [] if hidden is None else [hidden.repeat(1, 7, 1)]
     tokens, logit_rows = Dim("T", min=1), Dim("R", min=1)
+    shapes = ({1: tokens}, {1: tokens}, {0: logit_rows}, {1: tokens})[: len(examples)]
     try:
         with torch.no_grad(), _quiet(), _no_collection(), standing_in(model):
-            return torch.export.export(
-                model, examples, dynamic_shapes=({1: tokens}, {1: tokens}, {0: logit_rows}), strict=True
-            )
+            return torch.export.export(model, tuple(examples), dynamic_shapes=shapes, strict=True)
     except Exception as error:  # whatever the model's own code or Dynamo raises
         raise SoarError(f"Cannot capture this model as one graph: {_reason(error)}.") from error
 

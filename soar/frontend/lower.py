@@ -18,7 +18,7 @@ from soar.frontend.precision import HALVES, Precision
 from soar.frontend.traced import FLOATS, MAX_VECTOR, RowCount, TracedOp, op_name, readers, schema
 from soar.frontend.views import Unsupported, View, layout
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import LOGIT_ROWS, LOGITS, Graph, Node
+from soar.runtime.graph import HIDDEN, LOGIT_ROWS, LOGITS, Graph, Node
 
 STEP_INPUTS = ("tokens", "positions", "logit_rows")
 
@@ -36,12 +36,12 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
     stored = {spec.arg.name: spec for spec in program.graph_signature.input_specs if spec.target}
     given = [traced for traced in program.graph.find_nodes(op="placeholder") if traced.name not in stored]
     values: dict[fx.Node, Any] = {
-        traced: View.of(ops.step_input(name), *layout(traced.meta["val"]))
-        for traced, name in zip(given, STEP_INPUTS, strict=True)
+        traced: View.of(_input(name, traced.meta["val"]), *layout(traced.meta["val"]))
+        for traced, name in zip(given, (*STEP_INPUTS, HIDDEN), strict=False)
     }
     weights = [traced.meta["val"] for traced in nodes if traced.name in stored and _is_weight(stored[traced.name])]
     is_narrow = bool(weights) and max(weights, key=Tensor.numel).dtype in HALVES
-    precision = Precision(nodes, given, {weight.dtype for weight in weights if is_narrow})
+    precision = Precision(nodes, given[: len(STEP_INPUTS)], {weight.dtype for weight in weights if is_narrow})
     for traced in (traced for traced in nodes if traced not in given):
         module = _module_path(traced, prefix)
         try:
@@ -57,6 +57,10 @@ def lower(program: ExportedProgram, buffers: Mapping[str, Tensor], prefix: str =
         if isinstance(values[traced], View):
             attribute(values[traced].node, module, source_lines(traced))
     return _finish(values[output.all_input_nodes[0]])
+
+
+def _input(name: str, example: Tensor) -> Node:
+    return ops.graph_input(name, example.shape[-1], FLOATS[example.dtype]) if name == HIDDEN else ops.step_input(name)
 
 
 def _check_stand_ins(graph: fx.Graph, prefix: str) -> None:

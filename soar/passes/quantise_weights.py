@@ -32,7 +32,7 @@ def quantise_weights(
     matrices = [
         node
         for node, users in fusion.users.items()
-        if node.op == "weight" and len(node.shape) == 2 and not any(_must_stay_dense(user, routing) for user in users)
+        if node.op == "weight" and len(node.shape) == 2 and not any(_must_stay(user, routing) for user in users)
     ]
     with progress("Quantising weights", len(matrices)) as advance:
         for matrix in matrices:
@@ -46,7 +46,7 @@ def quantise_weights(
                 recipes = part_recipes(recipe, suited, checkpoint)
                 outcome = recipes if isinstance(recipes, str) else (suited, recipes)
             if isinstance(outcome, tuple):
-                _replace(graph, matrix, users, *outcome)
+                store_in_parts(graph, matrix, matrix.attrs["name"], users, *outcome)
             if outcome:
                 rule = f"to_{weight_format.name}" if weight_format else "keep_published"
                 report.record(rule, users[0], outcome if isinstance(outcome, str) else None)
@@ -70,19 +70,21 @@ def part_recipes(matrix: Node, weight_format: QuantisedFormat, checkpoint: Check
     ]
 
 
-def _must_stay_dense(user: Node, routing: set[Node]) -> bool:
-    """Whether it is a router, or looks up experts' rows. The kernel that dequantises rows takes one index a token."""
-    return user in routing or (user.op == "lookup" and any(step.op == "topk" for step in in_order(user.inputs[1:])))
+def _must_stay(user: Node, routing: set[Node]) -> bool:
+    """Whether it is a router, reads a format's part, or looks up experts' rows, which no kernel can dequantise."""
+    looks_up_picks = user.op == "lookup" and any(step.op == "topk" for step in in_order(user.inputs[1:]))
+    return user in routing or user.op == "dequantise" or looks_up_picks
 
 
 def _is_in_the_body(users: list[Node]) -> bool:
     return all(user.op == "linear" for user in users) and users[0].rows == TOKENS
 
 
-def _replace(
-    graph: PackedGraph, matrix: Node, users: list[Node], weight_format: QuantisedFormat, recipes: list[Node]
+def store_in_parts(
+    graph: PackedGraph, matrix: Node, stem: str, users: list[Node], weight_format: QuantisedFormat, recipes: list[Node]
 ) -> None:
-    named = dict(zip(weight_format.tensor_names(matrix.attrs["name"]), recipes, strict=True))
+    """Has some users of a matrix read it from parts, whose names begin with `stem`."""
+    named = dict(zip(weight_format.tensor_names(stem), recipes, strict=True))
     graph.recipes |= named
     parts = [ops.weight(name, recipe.shape, recipe.dtype) for name, recipe in named.items()]
     dequantised = ops.dequantise(parts, weight_format, matrix.shape, matrix.dtype)

@@ -11,7 +11,7 @@ from soar.codegen.source import Call, Source, Value
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.round_activations import round_activations
 from soar.runtime.artifact.plan import Argument
-from soar.runtime.graph import Graph
+from soar.runtime.graph import Graph, in_order
 
 Calls = dict[Fused, list[Call]]
 Twins = dict[Value, Value]
@@ -28,6 +28,7 @@ class Stage:
     min_contexts: Mapping[sympy.Range, int] = field(default_factory=dict)  # by guard
     # For arguments that describe all its rows, others that describe only those which a later stage reads.
     read_rows: Mapping[Argument, Argument] = field(default_factory=dict)
+    only_caches: bool = False  # whether it runs only the kernels that the graph's KV depends on
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
         for guard in stage.guards:
             own_graph, kernels = many if int(guard.stop) > (harness.rounds_from or 0) else few
             own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
+            if stage.only_caches:
+                needed = set(in_order(node for node in own_graph.nodes() if node.op == "write_kv"))
+                own = [fused for fused in own if not needed.isdisjoint(fused.nodes)]
             buckets.append(Bucket(stage.name, guard, own_graph, own, stage.opening, stage.min_contexts.get(guard, 0)))
     return buckets
 

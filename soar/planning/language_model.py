@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 
 from soar.codegen.kernels import attention, engine
-from soar.codegen.source import count_of
+from soar.codegen.kernels.engine import rounds
+from soar.codegen.source import Call, Source, count_of
 from soar.planning.bucket_shapes import Harness, Stage, guards_up_to
-from soar.runtime.artifact.plan import SAMPLING_STAGES, Argument
+from soar.runtime.artifact.plan import DRAFT_SAMPLING_STAGES, SAMPLING_STAGES, Argument
 from soar.runtime.artifact.state import Step
 from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_specs
-from soar.runtime.graph import LOGIT_ROWS, LOGITS, TOKENS, Graph
+from soar.runtime.graph import COLLECTIVES, HIDDEN, LOGIT_ROWS, LOGITS, TOKENS, Graph
 from soar.targets import Target
 
 NEVER = 2**31 - 1  # a context that no sequence reaches
@@ -17,36 +18,69 @@ LEAST_ROUNDED_ROWS = 65  # with fewer, reading the weights bounds a step, so FP8
 
 
 def engine_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dtypes: Iterable[str] = ()) -> Harness:
-    """Returns the stages of a step: one of three bodies, then the head, then sampling.
+    """Returns the stages of a step: one of three bodies, then the head, then sampling. Those of a round follow.
 
     A `max_tokens` beyond the target's buckets adds one. Weights in `random_dtypes` are filled at load.
     """
-    vocab_size = graph.outputs[LOGITS].width
-    few, many = guards_up_to(target.decode_buckets), guards_up_to(_mixed_buckets(target, max_tokens))
-    tables = len(PoolLayout(cache_specs(graph)).tables)
+    tables, nodes = len(PoolLayout(cache_specs(graph)).tables), graph.nodes()
+    has_states = any(node.traits.keeps_state for node in nodes)
     prepare = [engine.prepare(target, tables)]
-    sampling = engine.sampling_stages(vocab_size, target)
+    many = guards_up_to(_mixed_buckets(target, max_tokens))
+    in_rounds = rounds.target_stages(target, has_states, is_split=any(node.op in COLLECTIVES for node in nodes))
+    in_rounds["open_draft"] = [rounds.open_draft(target, has_states, is_mtp_head=False)]
+    stages = [
+        *_decode_stages(graph, target, prepare),
+        Stage("mixed", many, TOKENS, prepare, read_rows=_rows_with_logits(graph)),
+        *_sampling_stages(graph, target, SAMPLING_STAGES),
+        *_own_stages(in_rounds, target),
+    ]
+    return _harness(graph, target, stages, engine.helpers(random_dtypes, target.pdl, tables, has_states))
+
+
+def mtp_harness(graph: Graph, target: Target, max_tokens: int = 0, random_dtypes: Iterable[str] = ()) -> Harness:
+    """Returns the stages of an MTP head. It drafts by decoding, and `follow` writes its KV for a step of its target."""
+    prepare = [engine.prepare(target, tables=1, lead=True)]
+    every = guards_up_to(sorted({*target.decode_buckets, *_mixed_buckets(target, max_tokens)}))
+    in_rounds = rounds.hidden_stages(graph.outputs[HIDDEN], target)
+    in_rounds["open_draft"] = [rounds.open_draft(target, has_states=False, is_mtp_head=True)]
+    stages = [
+        *_decode_stages(graph, target, prepare),
+        Stage("follow", every, TOKENS, prepare, only_caches=True),
+        *_sampling_stages(graph, target, DRAFT_SAMPLING_STAGES),
+        *_own_stages(in_rounds, target),
+    ]
+    return _harness(graph, target, stages, engine.fills(random_dtypes))
+
+
+def _decode_stages(graph: Graph, target: Target, prepare: list[Call]) -> list[Stage]:
+    few = guards_up_to(target.decode_buckets)
     layers = [node for node in graph.nodes() if node.op == "paged_attention"]
     split_contexts = {
         guard: attention.split_context(layers, int(guard.sup), target) if layers else NEVER for guard in few
     }
-    stages = [
-        Stage("decode", few, TOKENS, prepare),
-        Stage("split", few, TOKENS, prepare, split_contexts),
-        Stage("mixed", many, TOKENS, prepare, read_rows=_rows_with_logits(graph)),
-        Stage("head", few, LOGIT_ROWS),
-        *(Stage(name, few, None, sampling[name]) for name in SAMPLING_STAGES),
-    ]
+    return [Stage("decode", few, TOKENS, prepare), Stage("split", few, TOKENS, prepare, split_contexts)]
+
+
+def _sampling_stages(graph: Graph, target: Target, names: Iterable[str]) -> list[Stage]:
+    few, calls = guards_up_to(target.decode_buckets), engine.sampling_stages(graph.outputs[LOGITS].width, target)
+    return [Stage("head", few, LOGIT_ROWS), *(Stage(name, few, None, calls[name]) for name in names)]
+
+
+def _own_stages(calls: dict[str, list[Call]], target: Target) -> list[Stage]:
+    """Returns stages that run none of the graph's kernels, and are too light to need more than one bucket."""
+    return [Stage(name, guards_up_to(target.decode_buckets[-1:]), None, own) for name, own in calls.items()]
+
+
+def _harness(graph: Graph, target: Target, stages: list[Stage], helpers: dict[str, Source]) -> Harness:
     logit_rows = target.decode_buckets[-1]
     # The second half of the logits holds them again after penalties and biases.
-    buffers = {LOGITS: 2 * logit_rows * vocab_size * 4, "cutoffs": logit_rows * 4}
-    has_states = any(node.traits.keeps_state for node in graph.nodes())
-    rounds_from = LEAST_ROUNDED_ROWS if target.fp8 and not target.deterministic else None
-    return Harness(stages, engine.helpers(random_dtypes, target.pdl, tables, has_states), buffers, rounds_from)
+    buffers = {LOGITS: 2 * logit_rows * graph.outputs[LOGITS].width * 4, "cutoffs": logit_rows * 4}
+    return Harness(stages, helpers, buffers, LEAST_ROUNDED_ROWS if target.fp8 and not target.deterministic else None)
 
 
 def _rows_with_logits(graph: Graph) -> dict[Argument, Argument]:
-    if any(node.rows == TOKENS for node in graph.outputs.values()):
+    """For an MTP head, the engine names every row as one that is read."""
+    if any(node.rows == TOKENS for name, node in graph.outputs.items() if name != HIDDEN):
         return {}
     return {
         count_of(Step.TOKENS): Argument("logit_rows_end"),

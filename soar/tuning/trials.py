@@ -34,6 +34,8 @@ def first_layers(graph: Graph) -> Graph:
     """Returns a copy of the graph in which the head follows an early layer. It keeps a layer of each kind."""
     graph = Graph.from_json(graph.to_json())
     nodes, last = graph.nodes(), next(iter(lasting_values(graph)))
+    while len(sources := [source for source in last.inputs if not source.is_static]) == 1 and last.traits.kind == "row":
+        (last,) = sources  # back past the final norm, which is in the body if an MTP head reads it
     kinds = {node: _kind(node) for node in nodes if node.traits.kind == "core" and node.rows == last.rows}
     unseen = set(kinds.values())
     weight_bytes = layers = 0

@@ -18,7 +18,7 @@ import torch
 from soar.codegen.build.cubins import build_cubins
 from soar.codegen.schedules import Problem, Tiles
 from soar.export.weights import random_weights
-from soar.export.writer import write_artifact
+from soar.export.writer import Compiled, write_artifact
 from soar.planning.bucket_shapes import Bucket, bucket_shapes
 from soar.planning.executable import Executable, build
 from soar.planning.language_model import engine_harness
@@ -36,7 +36,7 @@ from soar.runtime.cache.spec import PAGE_TOKENS, cache_buffer, cache_specs
 from soar.runtime.cache.state_spec import state_buffer, state_specs
 from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import Graph
+from soar.runtime.graph import LOGITS, Graph
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -110,7 +110,7 @@ def _hold(
     steps = [step for contest in some for step in contest.steps]
     pool, slots = max(step.pages for step in steps) * PAGE_TOKENS, max(step.sequences for step in steps)
     with tempfile.TemporaryDirectory(prefix="soar-") as folder, closing(CudaDevice()) as device:
-        write_artifact(Path(folder), model, graph, [executable], weights, {})
+        write_artifact(Path(folder), Compiled(model, graph, [executable], weights), {})
         options = EngineOptions(
             kv_cache_tokens=pool,
             num_state_slots=slots,
@@ -210,7 +210,7 @@ class _Judge:
 
     def _result(self, graph: Action, program: Program, step: StepShape) -> np.ndarray:
         """Returns the first and the last rows that a program computes."""
-        name = "logits" if program.stage == "head" else "hidden:0"
+        name = LOGITS if program.stage == "head" else next(iter(self._outputs))  # which the body leaves for the head
         dtype = self._outputs[name].dtype
         width, address = self._outputs[name].width, self.runner.buffers[name].address
         row_bytes = width * ITEM_BYTES[dtype]

@@ -13,9 +13,11 @@ from soar.runtime.artifact.reader import Artifact
 from soar.runtime.artifact.state import StateLayout
 from soar.runtime.artifact.summary import describe
 from soar.runtime.cache.spec import cache_specs
+from soar.runtime.disk_cache import find_artifact
 from soar.runtime.errors import SoarError
 from soar.runtime.ranks import start
 from soar.runtime.text.tokenizer import Tokenizer
+from tests.support.engines import NGRAM
 from tests.support.frozen import NAMES, thaw
 from tests.support.ranks import workers_as_threads
 
@@ -73,6 +75,24 @@ def test_the_plans_of_a_released_artifact_use_only_the_names_of_today(tmp_path):
 def test_a_released_control_kernel_still_steers_the_resident_loop(tmp_path):
     frozen = thaw("1-sm90", tmp_path)
     assert frozen.reply("interpreter", resident=True) == frozen.tokens
+
+
+@pytest.mark.parametrize(
+    "name", [name if name == "1-sm90" else pytest.param(name, marks=pytest.mark.slow) for name in NAMES]
+)
+def test_a_released_artifact_still_speculates(name, tmp_path, always):
+    """It has no kernels for a round, so the cache holds a rebuild."""
+    frozen = thaw(name, tmp_path)
+    before = contents(frozen.artifact)
+    for backend in "cpu", "interpreter":
+        assert frozen.reply(backend, speculative_config=NGRAM) == frozen.tokens
+    assert contents(frozen.artifact) == before
+
+
+def test_with_no_compiler_speculation_on_a_released_artifact_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(find_artifact, "find_spec", lambda _: None)
+    with pytest.raises(SoarError, match=r"no kernel for speculative_config\. Rebuild it: soar compile"):
+        thaw("1", tmp_path).reply("interpreter", speculative_config=NGRAM)
 
 
 def test_a_released_artifact_still_chats(tmp_path):

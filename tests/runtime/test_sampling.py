@@ -52,6 +52,7 @@ class FixedLogits:
     """A backend whose model gives the same logits at every position."""
 
     layout, pages, span_tokens, head_rows = StateLayout(64, 64, 64), 64, 64, 64
+    drafter = None
 
     def __init__(self, row):
         self.row, self.words = np.asarray(row, np.float32), np.zeros(self.layout.words, np.int32)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jsonschema
@@ -13,8 +14,17 @@ import pytest
 import soar
 from soar import LLM, SamplingParams, SoarError, StructuredOutputsParams
 from soar.runtime.sampling import grammar
-from tests.support.constraints import END, GREEDY_WORD, SCHEMAS, WORDS, byte_model, check_a_mixed_batch
-from tests.support.engines import NGRAM
+from tests.support.constraints import (
+    END,
+    GREEDY_WORD,
+    SCHEMAS,
+    WORDS,
+    byte_model,
+    byte_model_with_head,
+    check_a_mixed_batch,
+)
+from tests.support.drafters import MTP
+from tests.support.engines import NGRAM, tokens
 from tests.support.ranks import children, is_running
 from tests.support.servers import byte_folder, until
 
@@ -40,7 +50,7 @@ def texts(llm, params):
 
 
 @pytest.mark.parametrize(
-    "limits", [{}, {"kv_cache_tokens": 384, "max_num_batched_tokens": 40}], ids=["roomy", "preempted"]
+    "limits", [{}, {"kv_cache_tokens": 320, "max_num_batched_tokens": 40}], ids=["roomy", "preempted"]
 )
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
 def test_greedy_tokens_equal_transformers(built, method, limits, always):
@@ -51,6 +61,17 @@ def test_greedy_tokens_equal_transformers(built, method, limits, always):
     counts = llm.get_draft_counts()
     assert bool(limits) == bool(llm.engine.scheduler.preemptions)
     assert not method or 0 < counts.accepted_tokens < counts.draft_tokens
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("interpreter", marks=pytest.mark.slow)])
+def test_an_mtp_heads_drafts_change_no_constrained_token(backend, tmp_path, always):
+    """The two share their noise, so at this temperature a random head is often right where most tokens are allowed."""
+    model, artifact = byte_model_with_head(tmp_path, target="cpu")
+    llm, plain = (LLM(artifact, backend=backend, speculative_config=each, kv_cache_tokens=4096) for each in (MTP, None))
+    check_a_mixed_batch(llm, model, [70, 3, 1])
+    params = replace(held_to(30, n=3, regex=r"([ -~]{3}-){6}"), temperature=9)
+    assert tokens(llm.generate("Hello", params)) == tokens(plain.generate("Hello", params))
+    assert llm.get_draft_counts().accepted_tokens > 5
 
 
 def test_the_emitted_kernels(built):

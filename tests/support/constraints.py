@@ -4,6 +4,7 @@ import torch
 
 import soar
 from soar import SamplingParams, StructuredOutputsParams
+from tests.support.drafters import WithHead
 from tests.support.families import greedy, logits, random_model, random_prompts, tiny_config
 from tests.support.servers import byte_folder
 from tests.support.tool_calls import SPECIAL
@@ -31,6 +32,12 @@ def byte_model(root, template="", special=("<end>",), **options):
     model = random_model(tiny_config("llama", vocab_size=300, eos_token_id=END, max_position_embeddings=4096))
     model.save_pretrained(byte_folder(root / "model", template, special))
     return model, soar.compile(root / "model", root / "artifact", **options)
+
+
+def byte_model_with_head(root, **options):
+    oracle = WithHead.random(tiny_config("llama", vocab_size=300, eos_token_id=END, max_position_embeddings=4096))
+    folder = oracle.save(byte_folder(root / "model", "", ("<end>",)), "last layer")
+    return oracle.model, soar.compile(folder, root / "artifact", **options)
 
 
 def greedy_word(model, prompt):

@@ -1,13 +1,13 @@
 """A backend that knows what every KV slot and every state slot holds."""
 
 from collections import deque
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 
 from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting, Span, StateLayout, Step
-from soar.runtime.backends import engine_reference
-from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend
+from soar.runtime.backends import engine_reference, round_reference, rounds
+from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, feeds_mtp_head
 from soar.runtime.cache.layout import ONE_TABLE, table_array
 from soar.runtime.cache.spec import PAGE_TOKENS
 from tests.support.fake_states import REACH, SPOILED, FakeStates
@@ -48,20 +48,30 @@ class FakeBackend(Backend):
         self.states = FakeStates(slots, max_draft, self.state, fingerprints) if slots else None
         self.kv = np.zeros(pages * len(tables) * PAGE_TOKENS, np.int64)  # the blocks, which all tables share
         self.results = np.zeros((STEPS_IN_FLIGHT * max_tokens, RESULT_WORDS), np.int32)
-        self.queue, self.submitted = deque(), []
+        self.state |= {"results": self.results, "guesses": np.zeros_like(self.results)}
+        self.queue, self.submitted = deque(), []  # the queue has a backend and a step in each entry
+        self.computed_tokens = 0
+
+    def draft_for(self, target):
+        """Becomes a drafter, which runs in its target's queue."""
+        names = rounds.borrowed_arrays(self.is_mtp_head, target.layout)
+        self.state |= {name: target.state[source] for name, source in names.items()}
+        self.results, self.queue, target.drafter = target.state["guesses"], target.queue, self
+        return self
 
     def _zeros(self, words):
         return np.zeros(words, np.int32)
 
     def forward(self, step):
-        assert step.buffer_set not in [queued.buffer_set for queued in self.queue], "its host buffers are still in use"
-        self.queue.append(step)
+        in_use = [queued.buffer_set for owner, queued in self.queue if owner is self]
+        assert step.buffer_set not in in_use, "its host buffers are still in use"
+        self.queue.append((self, step))
         self.submitted.append(step)
 
     def sample(self, step):
         def wait():
-            assert self.queue.popleft() is step
-            self._run(step)
+            while any(queued is step for _, queued in self.queue):
+                self._run_oldest()
             return self.results[step.buffer_set * self.layout.max_tokens :][: step.samples]
 
         return wait
@@ -76,42 +86,74 @@ class FakeBackend(Backend):
 
     def synchronise(self):
         while self.queue:
-            self._run(self.queue.popleft())
+            self._run_oldest()
+
+    def _run_oldest(self):
+        owner, step = self.queue.popleft()
+        owner._receive(step.message)
+        (owner._run_round if step.round else owner._run)(step)
 
     def _run(self, step):
-        self._receive(step.message)
-        hidden = self._body(step) * self._last_layer_rows(step.tokens)
+        state = self.state
+        assert state["step"][Step.TOKENS] == step.tokens and step.has_prefill == (state["step"][Step.PREFILLS] > 0)
+        decodes = state["decode_spans"][: state["step"][Step.DECODES]]
+        assert step.longest_decode == max(decodes[:, Span.START] + 1, default=0)
+        self.hidden = self._body() * self._last_layer_rows(step.tokens)
         assert sum(head.rows for head in step.heads) == step.samples
         for head in step.heads:
             if head.message is not None:
                 self._receive(head.message)
-            assert 0 < head.rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
-            for index in range(head.rows):
-                result = self.results[self.state["step"][Step.FIRST_RESULT] + index]
-                self._sample(
-                    hidden[self.state["logit_rows"][index]], *self.state["samples"][index], head.stages, result
-                )
+            self._head(head.rows, head.stages)
+            if feeds_mtp_head(self):
+                self.drafter.run_stage("keep_hidden", head.rows, ())
+        if feeds_mtp_head(self):
+            self.drafter.run_stage("follow", step.tokens, ())
+
+    def _run_round(self, step):
+        if step.round.draft_message is not None:
+            self.drafter._receive(step.round.draft_message)
+        for stage, rows, is_drafters in chain(*rounds.calls(step, self.drafter)):
+            (self.drafter if is_drafters else self).run_stage(stage, rows, step.heads[0].stages)
+
+    def run_stage(self, stage, rows, sampling):
+        state = self.state
+        if stage == rounds.BODY:
+            assert state["step"][Step.TOKENS] == rows <= self.head_rows
+            self.hidden = self._body()
+        elif stage == "sample":
+            self._head(rows, sampling)
+        elif stage == "open_draft":
+            round_reference.open_draft(state, self.is_mtp_head, self.layout.has_states)
+        elif stage == "open_verify":
+            round_reference.open_verify(state, self.layout.has_states)
+        elif stage in ("look_up", "accept"):
+            getattr(round_reference, stage)(state)
+
+    def _head(self, rows, stages):
+        assert 0 < rows == self.state["step"][Step.LOGIT_ROWS] <= self.head_rows
+        for index in range(rows):
+            result = self.results[self.state["step"][Step.FIRST_RESULT] + index]
+            self._sample(self.hidden[self.state["logit_rows"][index]], *self.state["samples"][index], stages, result)
 
     def _receive(self, message):
         indices = message[:, 0]
         assert indices.min() >= 0 and len(np.unique(indices)) == len(indices), "a device applies them in any order"
         self.words[indices] = message[:, 1]
 
-    def _body(self, step):
+    def _body(self):
         """Checks all that each span and run reads, and writes its own. Returns the fingerprint of each row."""
         state, spans = self.state, sorted(engine_reference.spans(self.state), key=lambda span: span[3])
-        assert [span[3] for span in spans] + [step.tokens] == [0, *accumulate(span[2] for span in spans)]
-        assert state["step"][Step.TOKENS] == step.tokens <= self.layout.max_tokens
-        assert step.has_prefill == (state["step"][Step.PREFILLS] > 0)
-        decodes = state["decode_spans"][: state["step"][Step.DECODES]]
-        assert step.longest_decode == max(decodes[:, Span.START] + 1, default=0)
+        tokens = state["step"][Step.TOKENS]
+        self.computed_tokens += tokens
+        assert [span[3] for span in spans] + [tokens] == [0, *accumulate(span[2] for span in spans)]
+        assert tokens <= self.layout.max_tokens
         assert max(span[2] for span in spans) <= self.span_tokens
         numbers = range(len(self.layout.tables))
         engine_reference.prepare(state, len(numbers))
-        written = np.concatenate([self._places(state[table_array("slots", n)][: step.tokens], n) for n in numbers])
+        written = np.concatenate([self._places(state[table_array("slots", n)][:tokens], n) for n in numbers])
         assert written.min() >= 0 and len(np.unique(written)) == len(written)
         self.kv[written] = 0  # first, since a layer writes for all spans before it reads for any
-        runs = self.states.read(spans, step.has_prefill) if self.states else []
+        runs = self.states.read(spans, state["step"][Step.PREFILLS] > 0) if self.states else []
         spoiled = {run.index for run in runs if run.is_spoiled}
         hidden = np.concatenate([self._span(row, at, at + count, row in spoiled) for row, at, count, _ in spans])
         for run in runs:
@@ -164,3 +206,46 @@ class FakeBackend(Backend):
         result[Result.TOKEN] = history[position]
         if "logprobs" in stages:
             result.view(np.float32)[Result.LOGPROB] = logprob(fingerprint)
+
+
+class FakeMtpHead(FakeBackend):
+    """Its KV at a position stands for the tokens up to the next. It checks all of that, and each state it is fed."""
+
+    is_mtp_head = True
+
+    def __init__(self, target, wrong_share):
+        layout, self.target = target.layout, target
+        super().__init__(1, layout.max_seqs, layout.max_tokens, wrong_share)
+        entries = target.pages * len(layout.tables) * layout.tables[rounds.whole_table(layout)].stride
+        self.kv = np.zeros(entries * PAGE_TOKENS, np.int64)
+        self.state["kept"] = np.zeros((layout.max_seqs, layout.max_draft + 1), np.int64)
+
+    def run_stage(self, stage, rows, sampling):
+        if stage == "keep_hidden":
+            round_reference.keep_hidden(self.state, self.target.hidden)
+        elif stage == "recall_hidden":
+            self.hidden = round_reference.recall_hidden(self.state)
+        elif stage == "follow":
+            self._write(self.target.hidden)
+        else:
+            super().run_stage(stage, rows, sampling)
+
+    def _write(self, fed):
+        """A row that was fed the state of other tokens, as after a rejection, leaves KV that no token has."""
+        made = np.zeros(self.state["step"][Step.TOKENS], np.int64)
+        for index, start, count, offset in engine_reference.spans(self.state):
+            context = fingerprints(self.state["history"][index, : start + count + 1])[start:]
+            own = fed[offset : offset + count]
+            made[offset : offset + count] = np.where(own == context[:-1], context[1:], np.minimum(own, 0))
+            self.kv[engine_reference.slots(self.state, index, np.arange(start, start + count))] = made[offset:][:count]
+        return made
+
+    def _body(self):
+        made = self._write(self.hidden)
+        for index, start, _, offset in engine_reference.spans(self.state):
+            read = self.kv[engine_reference.slots(self.state, index, np.arange(start + 1))]
+            if SPOILED in read:
+                made[offset] = SPOILED
+            else:
+                assert (read == fingerprints(self.state["history"][index, : start + 2])[1:]).all()
+        return made

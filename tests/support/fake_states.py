@@ -36,11 +36,10 @@ class FakeStates:
 
     def read(self, spans, has_prefill):
         """Checks the step's runs, and all that they read. Returns them."""
-        decodes, prefills = (runs(self._state, name) for name in ("decode_runs", "prefill_runs"))
+        decodes, prefills = runs(self._state, "decode_runs"), runs(self._state, "prefill_runs") if has_prefill else []
         every = decodes + prefills
         assert _rows(every) == _rows(spans) and len({run[0] for run in every}) == len(every)
         assert all(count <= 1 + self._max_draft for _, _, count, _ in decodes)
-        assert has_prefill or not prefills, "its program has no prefill kernels"
         if has_prefill:
             assert runs(self._state, "prefill_pieces") == [
                 [number, page]

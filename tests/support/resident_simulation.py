@@ -3,7 +3,6 @@
 import ctypes
 from functools import partial
 from itertools import product
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -64,13 +63,14 @@ class LoopBackend(FakeBackend):
         step = self.state["step"]
         count = step[Step.LOGIT_ROWS]
         starts = self.state["decode_spans"][:count, Span.START].tolist()
+        assert step[Step.TOKENS] == step[Step.DECODES] == count and not step[Step.PREFILLS]
         assert starts == sorted(starts, reverse=True)
         assert rows == min(each for each in BUCKETS if each >= count)
         assert (context > 0) == (starts[0] + 1 >= SPLIT_CONTEXT)
         if self.states:  # as the loop's bindings have it
             self.state["decode_runs"][:count] = self.state["decode_spans"][:count]
-            self.state["decode_runs_count"][0], self.state["prefill_runs_count"][0] = step[0], 0
-        hidden = self._body(SimpleNamespace(tokens=count, has_prefill=False, longest_decode=starts[0] + 1))
+            self.state["decode_runs_count"][0] = step[0]
+        hidden = self._body()
         self.loop_steps.append([tuple(sample) for sample in self.state["samples"][:count].tolist()])
         for index, sample in enumerate(self.loop_steps[-1]):
             result = results[step[Step.FIRST_RESULT] + index]

@@ -7,11 +7,24 @@ from soar.runtime.cache.paged import HeldPages
 from soar.runtime.cache.prefixes import Prefix
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.core import Engine
+from soar.runtime.engine.speculation.costs import StepCosts, WeightReads
 from soar.runtime.engine.speculation.draft_model import DraftModel
+from soar.runtime.engine.speculation.pacing import GPU_ROWS, Pacer
+from soar.runtime.engine.speculation.stepper import SpeculativeStepper
 from soar.runtime.engine.stepper import OverlappedStepper
 from soar.runtime.options import EngineOptions
 from soar.runtime.sampling.params import SamplingParams
-from tests.support.fake_backend import EOS, MAX_LENGTH, POISON, VOCAB, FakeBackend, fingerprints, logprob, next_token
+from tests.support.fake_backend import (
+    EOS,
+    MAX_LENGTH,
+    POISON,
+    VOCAB,
+    FakeBackend,
+    FakeMtpHead,
+    fingerprints,
+    logprob,
+    next_token,
+)
 
 WINDOWED = {  # the block tables of models with windows, which end on a page's edge, beside one, or far from any
     "only windows": (Table(65),),
@@ -25,6 +38,25 @@ def start(pages=32, max_seqs=8, max_tokens=128, caching=True, stepper=None, tabl
     options = EngineOptions(enable_prefix_caching=caching)
     backend = FakeBackend(pages, max_seqs, max_tokens, tables=tables, **more)
     return Engine(backend, stepper or OverlappedStepper(), options, VOCAB, [EOS])
+
+
+def dense_costs(draft_cost):
+    return StepCosts(WeightReads({1.0: 1000}), WeightReads({1.0: 1000 * draft_cost}), GPU_ROWS)
+
+
+def speculating(method, pages=32, max_seqs=8, max_tokens=128, wrong=0.2, cost=0.15, draft=None, max_draft=4, **more):
+    """`wrong` is the share of a drafter's guesses that miss, and `draft` has the limits of a draft model."""
+    backend, draft_model = FakeBackend(pages, max_seqs, max_tokens, max_draft=max_draft, **more), None
+    backend.head_rows = 20
+    if method == "mtp":
+        FakeMtpHead(backend, wrong).draft_for(backend).head_rows = 20
+    if method == "draft_model":
+        limits = {"pages": 32, "max_seqs": max_seqs, "max_tokens": max_tokens, "max_draft": max_draft} | (draft or {})
+        FakeBackend(wrong_share=wrong, **limits).draft_for(backend).head_rows = 20
+        draft_model = DraftModel(backend.drafter)
+    pacer = Pacer(max_draft, dense_costs(0 if method == "ngram" else cost))
+    stepper = SpeculativeStepper(pacer, min(max_tokens, backend.head_rows), range(1, 3), draft_model)
+    return Engine(backend, stepper, EngineOptions(), VOCAB, [EOS])
 
 
 def add(engine, prompt, max_tokens=50):
@@ -105,8 +137,8 @@ def check_slots(states, sequences, prefixes):
 def check_invariants(engine):
     scheduler = engine.scheduler
     check_cache(scheduler.cache, scheduler.running, engine.stepper.run.lent.values() if engine.stepper.is_busy else ())
-    if isinstance(drafter := getattr(engine.stepper, "proposer", None), DraftModel):
-        check_cache(drafter.cache, [shadow.sequence for shadow in drafter._shadows.values()])
+    if drafter := getattr(engine.stepper, "draft_model", None):
+        check_cache(drafter.cache, list(drafter.shadows.values()))
     rows = [sequence.state_index for sequence in scheduler.running] + scheduler._free_indices
     assert sorted(rows) == list(range(engine.backend.layout.max_seqs))
     assert not any(

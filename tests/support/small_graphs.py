@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from soar import LLM, SamplingParams, ops, pipeline
 from soar.export.weights import write_weights
-from soar.export.writer import write_artifact
+from soar.export.writer import Compiled, write_artifact
 from soar.models.checkpoint import read_checkpoint
 from soar.options import CompileOptions
 from soar.passes.analysis.fusion import Fusion
@@ -140,7 +140,7 @@ def interpret(graph, folder, target=TARGETS["cpu"]):
     (artifact / "generation.json").write_text('{"eos_token_ids": [], "sampling": {}}')
     info = ModelInfo("small", "float32", graph.outputs[LOGITS].width, 64, 0, cache_specs(graph))
     executable = build(pipeline.plan(graph, target), target)
-    write_artifact(artifact, info, graph, [executable], {}, {"disabled_passes": []})
+    write_artifact(artifact, Compiled(info, graph, [executable], {}), {"disabled_passes": []})
     backend = "cuda" if target.capability else "interpreter"
     llm = LLM(artifact, backend=backend, max_num_seqs=2, max_num_batched_tokens=16, kv_cache_tokens=256)
     results = []

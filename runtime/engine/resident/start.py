@@ -24,7 +24,7 @@ SWITCH_CUDA = 12, 8  # the first release whose graphs have SWITCH nodes
 def check_resident(artifact: Artifact, name: str, options: EngineOptions, speculates: bool) -> None:
     """Refuses the options, backends and machines that the loop cannot work with. `name` is the chosen backend's."""
     conflicts = {
-        "speculative_config, whose drafts need the host at every step": speculates,
+        "speculative_config, whose rounds the host paces": speculates,
         "enforce_eager, since the loop is a CUDA graph": options.enforce_eager,
         "a tensor_parallel_size above 1, whose ranks follow the host": artifact.model.ranks > 1,
     }

@@ -1,99 +1,75 @@
-"""Guesses with a smaller model, which has a backend and a KV pool of its own.
+"""Keeps the cache of a draft model, which computes a sequence only once drafts for it are worth that.
 
-Each sequence has a shadow there, with the same state index, seed and sampling settings. So both models add the
-same noise to their logits, and they tend to sample the same token at any temperature.
+Each sequence has a shadow there, with the same state index. Rounds keep a shadow two tokens behind the newest of its
+sequence. One that has missed some steps first catches up, in steps of the draft model's own.
 """
 
-from dataclasses import dataclass, field, replace
-from itertools import takewhile
+import numpy as np
 
-from soar.runtime.artifact.state import FAILED, Result
 from soar.runtime.backends.interface import Backend, empty_cache
-from soar.runtime.cache.allocation import common_length
-from soar.runtime.engine.scheduler import Batch, rewind, schedule_exactly
+from soar.runtime.engine.scheduler import count_computed, schedule_up_to
 from soar.runtime.engine.sequence import Sequence
 from soar.runtime.engine.stepper import RunWait, StepQueue
 
-
-@dataclass
-class Shadow:
-    """The draft model's copy of a sequence."""
-
-    sequence: Sequence  # its tokens are only those that the target has settled, so no guess enters the prefix cache
-    guess: list[int] = field(default_factory=list)  # what the draft model sampled after them
-    sent_tokens: int = 0  # how many of them the device knows
+LAG = 2  # the tokens with which a draft begins
 
 
 class DraftModel:
-    """The proposer that runs a model. Nothing is preempted in its cache: a shadow that finds no room guesses less."""
+    """The shadows of the running sequences. Nothing is preempted here: one that finds no room gets no draft."""
 
-    def __init__(self, backend: Backend, cost: float) -> None:
-        self.backend, self.cost = backend, cost
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
         self.reset()
 
     def reset(self) -> None:
         self.cache = empty_cache(self.backend, prefix_caching=True)
+        self.shadows: dict[Sequence, Sequence] = {}
         self._queue = StepQueue(self.backend)
-        self._shadows: dict[Sequence, Shadow] = {}
-        self.backend.synchronise()
-
-    def close(self) -> None:
-        self.backend.close()
-
-    def propose(self, counts: dict[Sequence, int], run_wait: RunWait) -> dict[Sequence, list[int]]:
-        for target, shadow in list(self._shadows.items()):
-            if shadow.sequence.state_index != target.state_index:
-                del self._shadows[target]
-                self.cache.release(shadow.sequence.allocation, shadow.sequence.computed)
-        room = self.backend.layout.max_length
-        counts = {target: count for target, count in counts.items() if len(target.tokens) + count <= room}
-        shadows = {target: self._follow(target, count) for target, count in counts.items()}
-        self._sample({shadow.sequence: shadow for shadow in shadows.values()}, run_wait)
-        return {target: list(takewhile(FAILED.__ne__, shadow.guess)) for target, shadow in shadows.items()}
 
     def backlog(self, sequence: Sequence) -> int:
-        shadow = self._shadows.get(sequence)
-        return len(sequence.tokens) - (shadow.sequence.computed if shadow else 0)
+        """Returns the tokens that it may have to compute before it can draft for a sequence that is scheduled."""
+        shadow = self.shadows.get(sequence)
+        return sequence.computed - LAG - (shadow.computed if shadow else 0)
 
-    def _follow(self, target: Sequence, count: int) -> Shadow:
-        """Brings a shadow up to its target's tokens. It keeps the KV of the guesses that came true.
+    def follow(self, sequences: list[Sequence], length: int, run_wait: RunWait) -> list[Sequence]:
+        """Readies the shadows of some scheduled sequences for a round, and returns those that can have a draft."""
+        for sequence in [each for each, shadow in self.shadows.items() if shadow.state_index != each.state_index]:
+            self.forget(sequence)
+        room = self.backend.layout.max_length
+        sequences = [each for each in sequences if each.computed + each.unsettled + length <= room]
+        for sequence in sequences:
+            if sequence not in self.shadows:
+                self.shadows[sequence] = _shadow_of(sequence)
+        self._catch_up({self.shadows[each]: each.computed - LAG for each in sequences}, run_wait)
+        ready = [each for each in sequences if not self.backlog(each) and self._has_room(each, length)]
+        for sequence in ready:
+            count_computed(self.shadows[sequence], 1)
+        return ready
 
-        With no new token its guess stands. So it never computes a settled token twice, which a state could not.
-        """
-        if target not in self._shadows:
-            self._shadows[target] = Shadow(_imitate(target))
-        shadow = self._shadows[target]
-        own, known = shadow.sequence, len(shadow.sequence.tokens)
-        new = target.tokens[known:]
-        if new or not shadow.guess:
-            own.tokens += new
-            rewind(own, valid=known + common_length(shadow.guess, new))
-            shadow.guess = []
-        own.max_length = len(own.tokens) + count
-        return shadow
+    def table_changes(self, sequences: list[Sequence]) -> np.ndarray | None:
+        return self._queue.builder.table_changes(self.shadows[each] for each in sequences)
 
-    def _sample(self, shadows: dict[Sequence, Shadow], run_wait: RunWait) -> None:
-        """Runs each shadow to its `max_length`. The device appends what it samples, so steps queue back to back."""
-        while (batch := self._schedule(shadows)).chunks or self._queue.in_flight:
-            for samples, results in self._queue.submit(batch, run_wait):
-                for (own, _), token in zip(samples, results[:, Result.TOKEN].tolist(), strict=True):
-                    shadows[own].guess.append(token)
+    def settle(self, sequence: Sequence, accepted: int) -> None:
+        """Hears how many guesses came true. Their KV is kept."""
+        count_computed(self.shadows[sequence], accepted)
 
-    def _schedule(self, shadows: dict[Sequence, Shadow]) -> Batch:
-        batch = schedule_exactly(shadows, self.backend.layout.max_tokens, self.cache)
-        for own in batch.admitted:  # the step sends all their tokens
-            shadows[own].sent_tokens = len(own.tokens)
-        for own in (chunk.sequence for chunk in batch.chunks if chunk.start < len(chunk.sequence.tokens)):
-            self._queue.builder.write_first_guess(own)
-            if (sent := shadows[own].sent_tokens) < len(own.tokens):
-                self._queue.builder.write_tokens(own, sent, own.tokens[sent:])
-                shadows[own].sent_tokens = len(own.tokens)
-        return batch
+    def forget(self, sequence: Sequence) -> None:
+        if shadow := self.shadows.pop(sequence, None):
+            self.cache.release(shadow.allocation, shadow.computed)
+
+    def _catch_up(self, goals: dict[Sequence, int], run_wait: RunWait) -> None:
+        while (batch := schedule_up_to(goals, self.backend.layout.max_tokens, self.cache)).chunks:
+            for chunk in batch.chunks:
+                self._queue.builder.clear_first_guess(chunk.sequence)
+            list(self._queue.submit(batch, run_wait))  # they have no results
+
+    def _has_room(self, sequence: Sequence, length: int) -> bool:
+        allocation, tokens = self.shadows[sequence].allocation, sequence.computed + sequence.unsettled + length - 1
+        return allocation.capacity > 0 and self.cache.reserve(allocation, tokens) == tokens
 
 
-def _imitate(target: Sequence) -> Sequence:
-    unmasked = replace(target.params, structured_outputs=None, thinking_token_budget=None)
-    params = replace(unmasked, logprobs=None, prompt_logprobs=None)
-    prompt = target.tokens[: target.prompt_length]
-    same = target.max_length, target.stop_tokens, target.seed, target.choice
-    return Sequence(prompt, params, *same, salt=target.allocation.salt, state_index=target.state_index)
+def _shadow_of(sequence: Sequence) -> Sequence:
+    """Returns a sequence with the same list of tokens. Those are all settled, so no guess enters the prefix cache."""
+    shadow = Sequence(sequence.tokens, sequence.params, sequence.max_length, salt=sequence.allocation.salt)
+    shadow.state_index, shadow.allocation.prompt_length = sequence.state_index, sequence.prompt_length
+    return shadow

@@ -1,28 +1,41 @@
-"""Chooses how many tokens to draft, from how often drafts have been right and from the size of the step.
+"""Chooses how many tokens to draft, from how often drafts have been right and from the size of the step."""
 
-Times are modelled, never measured, so that a run repeats: in 16 bits another draft length rounds differently. Their
-unit is a step with no rows, which only reads the weights.
-"""
+from dataclasses import dataclass, field
 
-from dataclasses import dataclass
+from soar.runtime.engine.speculation.costs import StepCosts
 
 # The rows that double a step's time. A CPU is bound by arithmetic much sooner than a GPU.
 GPU_ROWS, CPU_ROWS = 128, 4
-ROUND_COST = 0.2  # of a step with drafts: the next cannot be queued behind it, and one row has a faster kernel
+ROUND_COST = 0.1  # of a step: one row has faster kernels, and the plain step after a round cannot be queued behind it
 LIKELY_REPLY = 128  # in tokens; most replies end long before their limit
-PRIOR_ACCEPTANCE, PRIOR_TOKENS = 0.75, 2
-KEPT_A_ROUND, KEPT_A_STEP = 0.9, 0.99  # of the evidence. It fades with no drafts too, so they are tried again.
+PRIOR_ACCEPTANCE = 0.75  # which counts as one token
+KEPT_A_ROUND, KEPT_A_STEP = 0.96, 0.99  # of the evidence. It fades with no drafts too, so they are tried again.
+
+
+@dataclass
+class Acceptance:
+    """A fading count of guesses, and of those that were right."""
+
+    right: float = 0.0
+    judged: float = 0.0
+
+    @property
+    def rate(self) -> float:
+        return (self.right + PRIOR_ACCEPTANCE) / (self.judged + 1)
+
+    def record(self, right: int, judged: int) -> None:
+        kept = KEPT_A_ROUND if judged else KEPT_A_STEP
+        self.right, self.judged = kept * self.right + right, kept * self.judged + judged
 
 
 @dataclass
 class Pacer:
-    """A fading record of how drafts have fared, and a model of what they cost."""
+    """A record of how drafts have fared, and a model of what they cost."""
 
     most_tokens: int
-    doubling_rows: int
-    draft_cost: float  # of drafting one more token, as a share of a step
-    accepted: float = 0.0
-    judged: float = 0.0  # tokens that were accepted, or were the first of their draft to be rejected
+    costs: StepCosts
+    first: Acceptance = field(default_factory=Acceptance)  # of a draft's first token
+    later: Acceptance = field(default_factory=Acceptance)  # of one after a right one. With lookup it is far higher.
 
     def best_length(self, rows: int, drafts: int) -> int:
         """Returns the length, perhaps 0, that is fastest if `drafts` of a step's `rows` get a draft."""
@@ -36,23 +49,21 @@ class Pacer:
 
     def repays(self, backlog: int, remaining: int, saving: float) -> bool:
         """Returns whether drafts for a sequence's remaining tokens should save more than its backlog costs."""
-        return saving * min(remaining, LIKELY_REPLY) > self.draft_cost * backlog / self.doubling_rows
+        return saving * min(remaining, LIKELY_REPLY) > self.costs.catching_up(backlog)
 
-    def record(self, accepted: int, rejections: int) -> None:
-        """Takes the outcome of one step, with drafts or without."""
-        kept = KEPT_A_ROUND if accepted or rejections else KEPT_A_STEP
-        self.accepted = kept * self.accepted + accepted
-        self.judged = kept * self.judged + accepted + rejections
+    def record(self, length: int, accepted: list[int]) -> None:
+        """Takes the outcome of one step: the tokens that were accepted of each draft, if it had any."""
+        begun = [count for count in accepted if count]
+        right = sum(begun) - len(begun)
+        self.first.record(len(begun), len(accepted))
+        self.later.record(right, right + sum(count < length for count in begun))
 
     def _token_times(self, rows: int, drafts: int) -> list[float]:
         """Returns the time for a token with drafts of each length, from none to the most."""
-        acceptance = (self.accepted + PRIOR_ACCEPTANCE * PRIOR_TOKENS) / (self.judged + PRIOR_TOKENS)
-        drafting = self.draft_cost * self._step_time(drafts)
-        times, tokens = [self._step_time(rows) / rows], float(rows)
+        step, guess = self.costs.step, self.costs.guess(drafts)
+        times, tokens, chance = [step(rows) / rows], float(rows), self.first.rate
         for length in range(1, self.most_tokens + 1):
-            tokens += drafts * acceptance**length
-            times.append((ROUND_COST + length * drafting + self._step_time(rows + drafts * length)) / tokens)
+            tokens += drafts * chance
+            chance *= self.later.rate
+            times.append((ROUND_COST + length * guess + step(rows + drafts * length)) / tokens)
         return times
-
-    def _step_time(self, rows: int) -> float:
-        return 1 + rows / self.doubling_rows

@@ -1,119 +1,111 @@
-"""Adds drafts to a step, and keeps the results that they prove right.
+"""Makes rounds of the steps that only decode. `soar.runtime.backends.rounds` says what the device does in one.
 
-Each token of a draft is one more row, from whose logits the device samples as it always does. A sample depends only on
-the logits, the seed and the position. So as long as the draft equals the samples, the next is the very token that plain
-decoding would have made. No guess can change the output.
+The host queues a round before it reads the one before, so it knows where a sequence stands only to within a draft. It
+gives each room for the furthest that it may have come. Any other step needs exact positions, and waits.
 """
 
 from collections.abc import Iterator
-from itertools import chain
 from operator import add
-from typing import Protocol
 
-import numpy as np
-
-from soar.runtime.artifact.state import Result
-from soar.runtime.cache.allocation import common_length
+from soar.runtime.artifact.state import NO_GUESS, REJECTED, Result
 from soar.runtime.engine.scheduler import Chunk, Scheduler
-from soar.runtime.engine.sequence import PendingSample, Sequence
+from soar.runtime.engine.sequence import Sequence
+from soar.runtime.engine.speculation.draft_model import DraftModel
 from soar.runtime.engine.speculation.pacing import Pacer
+from soar.runtime.engine.step_builder import Drafts
 from soar.runtime.engine.stepper import DraftCounts, RunWait, StepOutput, Stepper, StepQueue
 
 
-class Proposer(Protocol):
-    """A source of guesses."""
-
-    cost: float  # of one token, as a share of a step
-
-    def propose(self, counts: dict[Sequence, int], run_wait: RunWait) -> dict[Sequence, list[int]]:
-        """For running sequences, guesses up to so many of the tokens that follow those that the host has read."""
-
-    def backlog(self, sequence: Sequence) -> int:
-        """Returns the tokens that it may have to compute before it can guess."""
-
-    def reset(self) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class SpeculativeStepper(Stepper):
-    """Adds drafts to steps. One with drafts is read before the next is scheduled, and the others overlap as usual."""
+    """Chooses the drafts of each step. The device makes them: by lookup, or with its backend's drafter."""
 
-    def __init__(self, proposer: Proposer, most_tokens: int, doubling_rows: int, max_rows: int) -> None:
-        self.proposer, self._max_rows = proposer, max_rows
-        self._pacer = Pacer(most_tokens, doubling_rows, proposer.cost)
+    def __init__(
+        self, pacer: Pacer, max_rows: int, ngrams: range = range(0), draft_model: DraftModel | None = None
+    ) -> None:
+        self._pacer, self._max_rows, self._ngrams, self.draft_model = pacer, max_rows, ngrams, draft_model
         self.draft_counts: DraftCounts = DraftCounts()
-        self._drafts: dict[Sequence, list[int]] = {}  # in the step in flight
+        self._in_flight: Drafts | None = None
 
     def reset(self) -> None:
-        self._drafts = {}
-        self.proposer.reset()
+        self._in_flight = None
+        if self.draft_model:
+            self.draft_model.reset()
 
-    def close(self) -> None:
-        self.proposer.close()
+    def cancel(self, sequence: Sequence) -> None:
+        if self.draft_model:
+            self.draft_model.forget(sequence)
 
     def step(self, scheduler: Scheduler, queue: StepQueue, run_wait: RunWait) -> Iterator[StepOutput]:
-        if self._drafts:  # their fate decides where each sequence goes on
-            yield self._verify(scheduler, *queue.collect(run_wait))
+        earlier, self._in_flight = self._in_flight, None
+        if earlier and not (self._best_length(len(scheduler.running)) and scheduler.reserve_past_drafts()):
+            yield self._settle(scheduler, earlier, queue.collect(run_wait))
+            earlier = None
         batch = scheduler.schedule()
-        if batch.chunks:
-            batch.chunks.extend(self._place(self._propose(batch.chunks, run_wait), scheduler, queue))
-        yield from queue.submit(batch, run_wait, self._drafts)
+        is_round = any(chunk.sequence.unsettled for chunk in batch.chunks)  # even with no drafts
+        drafts = self._choose(batch.chunks, scheduler, run_wait)
+        if drafts.sequences:
+            self._in_flight = drafts
+        else:
+            self._pacer.record(0, [])
+        for output in queue.submit(batch, run_wait, drafts if drafts.sequences or is_round else None):
+            yield self._settle(scheduler, earlier, output) if earlier else output
 
-    def _place(self, guesses: dict[Sequence, list[int]], scheduler: Scheduler, queue: StepQueue) -> list[Chunk]:
-        """Makes a draft of as much of each guess as the cache has room for, and returns a chunk for each token."""
-        chunks = []
-        for sequence, guess in guesses.items():
-            first = sequence.computed
-            last = max(sequence.first_forced - 1, first)  # whether a token is forced depends on all those before it
-            stop = scheduler.cache.reserve(sequence.allocation, min(first + len(guess), last))
-            if draft := guess[: stop - first]:
-                self._drafts[sequence] = draft
-                queue.builder.write_tokens(sequence, first, draft)
-                chunks += [Chunk(sequence, start, start + 1, True) for start in range(first, stop)]
-        if not chunks:
-            self._pacer.record(0, 0)
-        return chunks
+    def _best_length(self, rows: int) -> int:
+        return rows and max(min(self._pacer.best_length(rows, rows), self._max_rows // rows - 1), 0)
 
-    def _propose(self, chunks: list[Chunk], run_wait: RunWait) -> dict[Sequence, list[int]]:
-        rows = len(chunks)
-        length = min(self._pacer.best_length(rows, rows), self._max_rows // rows - 1)
-        if length < 1 or not all(chunk.samples and chunk.stop - chunk.start == 1 for chunk in chunks):
-            return {}
-        # The step before may still be running. Rather than wait for its token, guess that too, and skip it.
-        sequences = (chunk.sequence for chunk in chunks)
-        unread = {each: each.computed - len(each.tokens) for each in sequences if each.computed + 1 < each.max_length}
-        saving = self._pacer.saving(rows, length)
-        counts = {each: count + length for each, count in unread.items() if self._may_catch_up(each, saving)}
-        guesses = self.proposer.propose(counts, run_wait)
-        if len(guesses) < rows:
-            length = min(length, self._pacer.best_length(rows, len(guesses)))
-        return {sequence: guess[unread[sequence] :][:length] for sequence, guess in guesses.items()}
+    def _choose(self, chunks: list[Chunk], scheduler: Scheduler, run_wait: RunWait) -> Drafts:
+        """Returns the drafts to add to a step, which have one length, and gives them room."""
+        rows, length = len(chunks), self._best_length(len(chunks))
+        if not length or any(chunk.start < chunk.sequence.admitted_length for chunk in chunks):
+            return Drafts([], 0)
+        longest = {chunk.sequence: _longest_draft(chunk.sequence) for chunk in chunks}
+        length = min(length, max(longest.values()))
+        sequences = [sequence for sequence, most in longest.items() if 0 < length <= most]
+        if self.draft_model and sequences:
+            sequences = self._worth_catching_up(self.draft_model, sequences, self._pacer.saving(rows, length))
+        if 0 < len(sequences) < rows:
+            length = min(length, self._pacer.best_length(rows, len(sequences)))
+        sequences = [sequence for sequence in sequences if length and scheduler.reserve_draft(sequence, length)]
+        message = None
+        if self.draft_model and sequences:
+            sequences = self.draft_model.follow(sequences, length, run_wait)
+            message = self.draft_model.table_changes(sequences)
+        for sequence in sequences:
+            scheduler.add_draft(sequence, length)
+        return Drafts(sequences, length if sequences else 0, self._ngrams, message)
 
-    def _may_catch_up(self, sequence: Sequence, saving: float) -> bool:
-        """Returns whether the proposer should compute its backlog. It never does so ahead of the first token."""
-        if not (backlog := self.proposer.backlog(sequence)):
-            return True
-        known = len(sequence.tokens)
-        return known > sequence.prompt_length and self._pacer.repays(backlog, sequence.max_length - known, saving)
+    def _worth_catching_up(self, draft_model: DraftModel, sequences: list[Sequence], saving: float) -> list[Sequence]:
+        """Returns those whose backlog the draft model should compute. It never does so ahead of the first token."""
 
-    def _verify(self, scheduler: Scheduler, samples: list[PendingSample], results: np.ndarray) -> StepOutput:
-        """Returns the output of a step as if it had held only the accepted tokens of each draft."""
-        drafts, self._drafts = self._drafts, {}
-        tokens = results[:, Result.TOKEN].tolist()
-        rows_of: dict[Sequence, list[int]] = {}  # its own token's row, and then those of its draft
-        for row, (sequence, _) in enumerate(samples):
-            rows_of.setdefault(sequence, []).append(row)
-        total = rejections = 0
-        for sequence, draft in drafts.items():
-            accepted = common_length(draft, [tokens[row] for row in rows_of[sequence]])
-            total += accepted
-            rejections += accepted < len(draft)
-            if sequence.state_index >= 0:  # else it has ended or restarted, and the engine ignores all its samples
-                del rows_of[sequence][accepted + 1 :]
-                scheduler.catch_up([sequence] * accepted)
-        self._pacer.record(total, rejections)
-        drafted = sum(map(len, drafts.values()))
-        self.draft_counts = DraftCounts(*map(add, self.draft_counts, (len(drafts), drafted, total)))
-        kept = list(chain.from_iterable(rows_of.values()))
-        return [samples[row] for row in kept], results[kept]
+        def is_worth(sequence: Sequence) -> bool:
+            backlog, known = draft_model.backlog(sequence), len(sequence.tokens)
+            has_begun = known > sequence.prompt_length
+            return not backlog or (has_begun and self._pacer.repays(backlog, sequence.max_length - known, saving))
+
+        return list(filter(is_worth, sequences))
+
+    def _settle(self, scheduler: Scheduler, drafts: Drafts, output: StepOutput) -> StepOutput:
+        """Counts what the device has accepted in a round, and returns the output without the other guesses' rows."""
+        samples, results = output
+        rows = len(drafts.sequences) * (1 + drafts.length)
+        tokens = results[:, Result.TOKEN]
+        is_kept = (tokens != REJECTED) & (tokens != NO_GUESS)
+        kept_of_each = is_kept[:rows].reshape(-1, 1 + drafts.length)  # a view
+        accepted = (kept_of_each.sum(1) - 1).tolist()
+        for entry, (sequence, count) in enumerate(zip(drafts.sequences, accepted, strict=True)):
+            if sequence.state_index < 0:  # it has ended or restarted, and the engine expects to drop all its samples
+                kept_of_each[entry] = True
+                continue
+            scheduler.settle_draft(sequence, drafts.length, count)
+            if self.draft_model:
+                self.draft_model.settle(sequence, count)
+        self._pacer.record(drafts.length, accepted)
+        guessed = tokens[:rows].reshape(kept_of_each.shape)[:, 1:] != NO_GUESS
+        counts = int(guessed[:, 0].sum()), int(guessed.sum()), sum(accepted)
+        self.draft_counts = DraftCounts(*map(add, self.draft_counts, counts))
+        return [sample for sample, kept in zip(samples, is_kept.tolist(), strict=True) if kept], results[is_kept]
+
+
+def _longest_draft(sequence: Sequence) -> int:
+    """A draft stops short of a token that a budget could force, since that depends on all those before it."""
+    return sequence.first_forced - 1 - sequence.computed - sequence.unsettled

@@ -12,7 +12,7 @@ from soar import model_sources, pipeline
 from soar.codegen.replaced_kernels import KernelFiles, check_all_match, kernel_files, replaced_keys
 from soar.compiler import resolve_targets
 from soar.dump import Dump
-from soar.export.writer import write_artifact
+from soar.export.writer import Compiled, write_artifact
 from soar.models.folder import ModelFolder, open_model
 from soar.models.text import export_text
 from soar.options import CompileOptions
@@ -137,7 +137,7 @@ def _check_plans(
     local, *others = subjects
     executables = [build(local.executable, local.target), *map(_without_cubins, others)]
     model.write_files(scratch)
-    write_artifact(scratch, model.info, model.graph, executables, {}, {})
+    write_artifact(scratch, Compiled(model.info, model.graph, executables, {}), {})
     artifact = Artifact(scratch)
     check_weights(artifact, model.graph, oracle, findings)
     oracle.weights.clear()

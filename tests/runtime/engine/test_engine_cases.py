@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from soar import LLM
-from soar.runtime.cache import manager
+from soar.runtime.cache.manager import CacheManager
 from soar.runtime.cache.spec import PAGE_TOKENS
 from tests.support.engines import exactly, fill_pool_with_nan, is_idle, kv_buffers, record_slots, tokens
 from tests.support.families import greedy, random_prompts
@@ -91,8 +91,8 @@ def test_prefixes_with_one_hash_stay_apart(llama, monkeypatch):
         def __hash__(self):
             return 0
 
-    key = manager._key
-    monkeypatch.setattr(manager, "_key", lambda *args: Colliding(key(*args)))
+    key = CacheManager._key
+    monkeypatch.setattr(CacheManager, "_key", lambda *args: Colliding(key(*args)))
     llm, (a, b, c) = start(llama), random_prompts([PAGE_TOKENS] * 3)
     prompts = [[*a, *c, 9], [*b, *c, 9], [*c, *a, 9], [*a, *b, 9]]  # equal pages, behind different ones
     results = [llm.generate([prompt], exactly(4))[0] for prompt in prompts]

@@ -14,6 +14,7 @@ from soar.runtime.cache import states
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.ranks import start
 from soar.targets import TARGETS
+from tests.support.drafters import noisy_copy
 from tests.support.engines import NGRAM, exactly, is_idle, tokens
 from tests.support.families import logits, random_prompts
 from tests.support.folders import copy_with_tokenizer
@@ -69,17 +70,11 @@ def check_two_turns(llm, model):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model"])
-def test_prefix_hits_and_drafts(method, backend, hybrid, always):
-    """The draft model is the model itself, but every third guess is spoiled, so that both roll back."""
+def test_prefix_hits_and_drafts(method, backend, hybrid, always, tmp_path):
+    """The draft model is the model with a noisy head, so that both roll back."""
     model, artifact = hybrid
-    config = {"ngram": NGRAM, "draft_model": {"model": artifact}}.get(method)
+    config = {"model": noisy_copy(model, tmp_path)} if method == "draft_model" else {"ngram": NGRAM}.get(method)
     llm = LLM(artifact, backend=backend, speculative_config=config, **TIGHT)
-    if method == "draft_model":
-        propose = llm.engine.stepper.proposer.propose
-        llm.engine.stepper.proposer.propose = lambda *given: {
-            sequence: [token if place % 3 else 0 for place, token in enumerate(guess, len(sequence.tokens))]
-            for sequence, guess in propose(*given).items()
-        }
     assert check_two_turns(llm, model) == [PAGE_TOKENS] * 2
     counts = llm.get_draft_counts()
     assert not method or counts.accepted_tokens < counts.draft_tokens

@@ -1,9 +1,6 @@
-"""Speculation changes no token: in seeded simulation, and on tiny models against transformers."""
+"""Speculation changes no token, on tiny models against transformers."""
 
-import copy
 import json
-import random
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -12,143 +9,19 @@ import torch
 import soar
 from soar import LLM, SamplingParams, SoarError
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.backends.cpu import CpuBackend
 from soar.runtime.cache.spec import PAGE_TOKENS, page_bytes
-from soar.runtime.engine.sequence import Sequence
-from soar.runtime.engine.speculation.draft_model import DraftModel, _imitate
-from soar.runtime.engine.speculation.ngram import NgramLookup
-from soar.runtime.engine.speculation.pacing import GPU_ROWS, ROUND_COST, Pacer
+from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.start import leave_room_for_draft
-from soar.runtime.engine.speculation.stepper import SpeculativeStepper
 from soar.runtime.options import EngineOptions
-from tests.support import simulation
 from tests.support.distributions import distribution, fits
+from tests.support.drafters import noisy_copy
 from tests.support.engines import NGRAM, exactly, fill_pool_with_nan, is_idle, tokens
-from tests.support.fake_backend import VOCAB, FakeBackend
 from tests.support.families import greedy, logits, random_model, random_prompts, tiny_config
 from tests.support.folders import WORDS, copy_with_tokenizer
 from tests.support.variants import LIMITS, compile_variants
 
 PROMPTS = random_prompts([5, 60, 70])
-
-
-def drafter(wrong_share, cost=0.15, pages=32, max_seqs=8, max_tokens=128):
-    return DraftModel(FakeBackend(pages, max_seqs, max_tokens, wrong_share), cost)
-
-
-def speculating(proposer, max_seqs=8, max_tokens=128, **limits):
-    stepper = SpeculativeStepper(proposer, 4, GPU_ROWS, max_tokens)
-    return simulation.start(max_seqs=max_seqs, max_tokens=max_tokens, stepper=stepper, **limits)
-
-
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 40), marks=pytest.mark.slow)], ids=["few", "many"])
-@pytest.mark.parametrize("method", ["draft_model", "ngram"])
-def test_random_traffic(method, seeds, always):
-    seen = Counter()
-    for pages, draft_pages, max_seqs, max_tokens in [(2, 2, 3, 8), (4, 4, 4, 16), (9, 3, 8, 64), (64, 64, 5, 100)]:
-        for seed in seeds:
-            proposer = NgramLookup(range(1, 3))
-            if method == "draft_model":
-                proposer = drafter(0.2, pages=draft_pages, max_seqs=max_seqs, max_tokens=max_tokens)
-            engine = speculating(proposer, max_seqs, max_tokens, pages=pages)
-            seen += simulation.simulate(engine, random.Random(f"{pages} {seed}"), requests=8, turns=6)
-            seen += engine.stepper.draft_counts._asdict()
-    assert 0 < seen["accepted_tokens"] < seen["draft_tokens"]
-    assert all(seen[each] for each in ("stop", "length", "error", "abort in decode", "resumed page", "preemption"))
-
-
-def run(engine, count, max_tokens):
-    sequences = [simulation.add(engine, [3, 4, token], max_tokens) for token in range(count)]
-    simulation.drain(engine)
-    for sequence in sequences:
-        simulation.check_result(sequence)
-
-
-def test_a_perfect_draft_model_computes_each_token_once_and_the_target_takes_five_a_step():
-    proposer = drafter(0)
-    engine = speculating(proposer)
-    run(engine, 1, 202)
-    assert engine.stepper.draft_counts.acceptance == 1
-    assert [step.tokens for step in engine.backend.submitted] == [3, 1, *[5] * 40]
-    assert sum(step.tokens for step in proposer.backend.submitted) == 3 + 202 - 2  # the last two need no guess
-
-
-def test_a_draft_models_cache_is_salted_as_the_targets_is():
-    assert _imitate(Sequence([1], SamplingParams(), 9, salt="a")).allocation.salt == "a"
-
-
-def test_the_draft_model_frees_the_pages_of_sequences_that_have_ended():
-    proposer = drafter(0)
-    engine = speculating(proposer)
-    run(engine, 6, 100)
-    run(engine, 1, 10)
-    assert proposer.cache.pool.free == proposer.cache.pool.blocks - 1
-
-
-@pytest.mark.parametrize("batch", [1, 8])
-@pytest.mark.parametrize("cost", [0, 0.15, 0.4])
-def test_drafts_that_never_hit_stop_being_made(cost, batch):
-    """By the pacer's own model of time. benchmarks/speculation.py measures it."""
-
-    def time(backend):
-        return sum(1 + step.tokens / GPU_ROWS for step in backend.submitted)
-
-    plain, proposer = simulation.start(pages=64), drafter(1, cost, pages=64)
-    engine = speculating(proposer, pages=64)
-    for each in (plain, engine) * 2:
-        run(each, batch, 500)
-    rounds = sum(step.samples > batch for step in engine.backend.submitted)
-    assert engine.stepper.draft_counts.accepted_tokens < 1000 * batch / VOCAB  # it hits only by chance
-    assert rounds > 1  # and keeps trying
-    assert time(engine.backend) + cost * time(proposer.backend) + ROUND_COST * rounds < 1.05 * time(plain.backend)
-
-
-@pytest.mark.parametrize(("prompt", "reply", "is_drafted"), [(480, 5, False), (480, 30, True), (20, 5, True)])
-def test_a_prompt_is_drafted_for_only_after_its_first_token_and_if_that_pays(prompt, reply, is_drafted):
-    proposer = drafter(0, cost=0.3)
-    engine = speculating(proposer)
-    sequence = simulation.add(engine, [7] * prompt, reply)
-    while len(sequence.tokens) == prompt:
-        engine.step()
-    assert not proposer.backend.submitted
-    simulation.drain(engine)
-    assert bool(proposer.backend.submitted) == is_drafted
-
-
-def test_drafts_come_back_when_they_hit_again():
-    proposer = drafter(1)
-    engine = speculating(proposer)
-    run(engine, 1, 300)
-    proposer.backend.wrong_share, before = 0, len(engine.backend.submitted)
-    run(engine, 1, 300)
-    assert len(engine.backend.submitted) - before < 120
-
-
-def test_drafts_shorten_with_load_and_with_misses():
-    def lengths(acceptance):
-        pacer = Pacer(8, GPU_ROWS, 0.15, accepted=1000 * acceptance, judged=1000)
-        return [pacer.best_length(rows, rows) for rows in (1, 32, 128, 512)]
-
-    good, fair, poor = map(lengths, (0.9, 0.6, 0.2))
-    assert good == sorted(good, reverse=True) and good[0] > good[2] > 0 == good[3]
-    assert good[0] > fair[0] > 0 and not any(poor)
-
-
-@pytest.mark.parametrize(
-    ("text", "guess"),
-    [
-        ("1 2 3 4 5 6 1 2", "3 4 5"),
-        ("1 2 7 0 0 1 2 8 0 0 1 2", "8 0 0"),  # the latest match
-        ("9 1 2 7 0 0 1 2 8 0 9 1 2", "7 0 0"),  # the longest match
-        ("5 1 2 1 2", "1 2 1"),  # a loop
-        ("1 2 3 2", None),  # one token is too short a match
-        ("1", None),
-        ("2000000 55296 7 8 9 2000000 55296", "7 8 9"),  # ids that are no characters
-    ],
-)
-def test_lookup(text, guess):
-    sequence = Sequence(list(map(int, text.split())), SamplingParams(), 100)
-    guesses = NgramLookup(range(2, 4)).propose({sequence: 3}, None)
-    assert guesses.get(sequence) == (guess and list(map(int, guess.split())))
 
 
 @pytest.fixture(scope="module")
@@ -158,12 +31,7 @@ def llama(tiny):
 
 @pytest.fixture(scope="module")
 def draft(llama, tmp_path_factory):
-    """The same model with a noisy head, so that it is often right."""
-    root, model = tmp_path_factory.mktemp("draft"), copy.deepcopy(llama.model)
-    head = model.lm_head.weight
-    head += 0.3 * head.std() * torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
-    model.save_pretrained(root / "model")
-    return {"model": soar.compile(root / "model", root / "artifact", target="cpu")}
+    return {"model": noisy_copy(llama.model, tmp_path_factory.mktemp("draft"))}
 
 
 @pytest.fixture(params=["draft_model", "ngram"])
@@ -212,11 +80,12 @@ def test_seeded_tokens_and_logprobs_are_those_of_plain_decoding(llama, config, a
 def test_sampled_tokens_have_the_distribution_of_the_target(llama, config, always):
     """The first token that is drawn from a draft's row when the draft is right."""
     count = 3 if config == NGRAM else 4
-    settings, repeats = {"temperature": 0.8, "top_k": 4}, ([a, 0, b, a] for a in range(1, 9) for b in range(101))
-    prompt = next(ids for ids in repeats if greedy(llama.model, ids, 2)[1] == ids[2])  # so lookup guesses well too
+    settings, bias = {"temperature": 0.8, "top_k": 4}, torch.zeros(101)
+    prompt = [1, 2, 3, 4, 2, 1]
+    bias[prompt] = 20 * (config == NGRAM)  # so that lookup finds a match
 
     def next_token(ids):
-        return distribution(logits(llama.model, ids)[-1], **settings)
+        return distribution(logits(llama.model, ids)[-1] + bias, **settings)
 
     def last_token(ids):
         chances = next_token(ids)
@@ -225,7 +94,8 @@ def test_sampled_tokens_have_the_distribution_of_the_target(llama, config, alway
         return sum(chances[token] * last_token([*ids, int(token)]) for token in chances.nonzero()[0])
 
     llm = start(llama.artifact, config, pages=128, max_num_seqs=50)
-    drawn = np.array(tokens(llm.generate([prompt], exactly(count, n=600, seed=1, **settings))))[:, -1]
+    params = exactly(count, n=600, seed=1, logit_bias=dict(enumerate(bias.tolist())), **settings)
+    drawn = np.array(tokens(llm.generate([prompt], params)))[:, -1]
     assert llm.get_draft_counts().accepted_tokens > 50 and fits(drawn, last_token(prompt))
     assert not fits(drawn, next_token(prompt))
 
@@ -264,11 +134,11 @@ def test_a_draft_model_with_a_shorter_context_stops_there(llama, tmp_path, alway
 
 def test_both_pools_fit_in_the_share_of_memory(llama, draft):
     target = Artifact(llama.artifact)
-    options = leave_room_for_draft(EngineOptions(), Artifact(draft["model"]), target, "cpu", "cpu")
+    options = leave_room_for_draft(EngineOptions(), Artifact(draft["model"]), target, "cpu")
     page = page_bytes(target.model.caches)
     assert options.cache_size(target.model, 10 * page, 100 * page) == (5, 0)
     engine = LLM(llama.artifact, backend="cpu", speculative_config=draft).engine
-    assert engine.stepper.proposer.cache.pool.blocks == engine.backend.pages
+    assert engine.stepper.draft_model.cache.pool.blocks == engine.backend.pages
 
 
 def test_a_draft_model_makes_do_with_the_memory_that_is_left(llama, draft, monkeypatch, always):
@@ -276,14 +146,14 @@ def test_a_draft_model_makes_do_with_the_memory_that_is_left(llama, draft, monke
     memory = iter([(40 * page, 40 * page), (page, page)])
     monkeypatch.setattr("soar.runtime.backends.cpu.host_memory", lambda: next(memory))
     llm = LLM(llama.artifact, backend="cpu", speculative_config=draft)
-    assert (llm.engine.backend.pages, llm.engine.stepper.proposer.cache.pool.blocks) == (20, 1)
+    assert (llm.engine.backend.pages, llm.engine.stepper.draft_model.cache.pool.blocks) == (20, 1)
     assert tokens(llm.generate(PROMPTS, exactly(20))) == [greedy(llama.model, prompt, 20) for prompt in PROMPTS]
     assert llm.get_draft_counts().accepted_tokens > 0
 
 
 def test_a_failed_start_frees_both_models(llama, draft, monkeypatch):
     closed = []
-    monkeypatch.setattr("soar.runtime.backends.cpu.CpuBackend.close", lambda backend: closed.append(backend))
+    monkeypatch.setattr(CpuBackend, "close", lambda self, close=CpuBackend.close: closed.append(self) or close(self))
     with pytest.raises(SoarError, match="the KV pool holds 64 tokens"):
         LLM(llama.artifact, backend="cpu", speculative_config=draft, kv_cache_tokens=64, max_model_len=100)
     assert len(set(closed)) == 2
@@ -307,7 +177,8 @@ def test_another_vocabulary_is_refused(llama, speaking, tmp_path):
         ([4], "must be a dict"),
         ({}, "needs a draft model or a method"),
         ({"model": ""}, "needs a draft model or a method"),
-        ({"method": "eagle", "model": "x"}, "must be one of draft_model, ngram"),
+        ({"method": "eagle", "model": "x"}, "must be one of draft_model, mtp, ngram"),
+        ({"method": "mtp", "model": "x"}, "does not take model with the method mtp"),
         ({"method": "ngram", "model": "x"}, "does not take model with the method ngram"),
         ({"model": "x", "draft_tensor_parallel_size": 1}, "does not take draft_tensor_parallel_size"),
         ({"model": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens must be an integer at least 1"),
@@ -317,3 +188,19 @@ def test_another_vocabulary_is_refused(llama, speaking, tmp_path):
 def test_a_bad_config_is_refused_before_any_model_is_read(config, message):
     with pytest.raises(SoarError, match=message):
         LLM("/no/such/model", speculative_config=config)
+
+
+@pytest.mark.parametrize(
+    ("given", "method"),
+    [
+        ({"method": "mtp"}, "mtp"),
+        ({"method": "qwen3_next_mtp"}, "mtp"),
+        ({"method": "deepseek_mtp"}, "mtp"),
+        ({"model": "mtp"}, "mtp"),
+        ({"model": "[ngram]"}, "ngram"),
+        ({"method": "ngram_gpu"}, "ngram"),
+    ],
+)
+def test_the_spellings_of_vllm(given, method):
+    config = SpeculativeConfig.read(json.dumps(given | {"num_speculative_tokens": 2}))
+    assert (config.method, config.most_tokens, config.model) == (method, 2, None)

@@ -5,24 +5,18 @@ from collections import Counter
 
 import pytest
 
+from soar.runtime.backends import round_reference
 from soar.runtime.cache import states
 from soar.runtime.cache.layout import NO_ATTENTION, ONE_TABLE
 from soar.runtime.cache.manager import CacheManager
 from soar.runtime.cache.slots import SlotPool
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.resident import layout
-from soar.runtime.engine.scheduler import rewind
-from soar.runtime.engine.speculation.draft_model import DraftModel
-from soar.runtime.engine.speculation.ngram import NgramLookup
-from soar.runtime.engine.speculation.pacing import GPU_ROWS
-from soar.runtime.engine.speculation.stepper import SpeculativeStepper
-from soar.runtime.engine.step_builder import StepBuilder
-from tests.support.fake_backend import POISON, FakeBackend
+from tests.support.fake_backend import POISON
 from tests.support.resident_simulation import start_resident
-from tests.support.simulation import WINDOWED, add, check_result, drain, random_tokens, simulate, start
+from tests.support.simulation import WINDOWED, add, check_result, drain, random_tokens, simulate, speculating, start
 
 HYBRIDS = {"full attention": ONE_TABLE, "windows": WINDOWED["both kinds"], "no attention": NO_ATTENTION}
-MAX_DRAFT = 4
 
 
 def seeds(few, many):
@@ -34,15 +28,6 @@ def seeds(few, many):
 def close_snapshots(monkeypatch):
     """The simulation's replies are short."""
     monkeypatch.setattr(states, "SNAPSHOT_INTERVAL", 2 * PAGE_TOKENS)
-
-
-def speculating(proposer, pages=32, **more):
-    stepper = SpeculativeStepper(proposer, MAX_DRAFT, GPU_ROWS, 150)
-    return start(pages, 4, 150, stepper=stepper, max_draft=MAX_DRAFT, **more)
-
-
-def drafter(slots, pages=32, tables=ONE_TABLE):
-    return DraftModel(FakeBackend(pages, 4, 150, 0.2, tables, slots, MAX_DRAFT), 0.15)
 
 
 @seeds(1, 25)
@@ -58,27 +43,31 @@ def test_random_traffic(seeds, close_snapshots):
 
 
 @seeds(1, 40)
-@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+@pytest.mark.parametrize("method", ["draft_model", "ngram", "mtp"])
 def test_random_traffic_with_drafts(method, seeds, always, close_snapshots):
     seen = Counter()
     for seed in seeds:
         for name, tables in HYBRIDS.items():
-            rng, proposer = random.Random(f"{name} {seed}"), NgramLookup(range(1, 3))
-            if method == "draft_model":
-                proposer = drafter(rng.choice([1, 3, 9]), rng.choice([3, 9, 32]), rng.choice(list(HYBRIDS.values())))
-            engine = speculating(proposer, rng.choice([5, 32]), tables=tables, slots=rng.choice([1, 4, 12]))
+            if method == "mtp" and tables is NO_ATTENTION:
+                continue
+            rng = random.Random(f"{name} {seed}")
+            draft = {"slots": rng.choice([1, 3, 9]), "pages": rng.choice([3, 9, 32])}
+            draft["tables"] = rng.choice(list(HYBRIDS.values()))
+            own = {"tables": tables, "slots": rng.choice([1, 4, 12]), "max_draft": rng.choice([1, 4])}
+            engine = speculating(method, rng.choice([5, 32]), 4, 150, draft=draft, **own)
             seen += simulate(engine, rng, requests=6, turns=3) + Counter(engine.stepper.draft_counts._asdict())
     assert 0 < seen["accepted_tokens"] < seen["draft_tokens"] and seen["hit"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target_slots", [0, 9])
-def test_random_traffic_with_drafts_that_come_and_go(target_slots, close_snapshots):
-    """The pacer leaves some steps with no draft, so the draft model is also asked twice with no token between."""
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
+def test_random_traffic_with_drafts_that_come_and_go(method, target_slots, close_snapshots):
+    """The pacer leaves some steps with no draft, so that a draft model has to catch up."""
     for seed in range(40):
-        proposer = drafter(9)
-        proposer.backend.wrong_share = seed % 4 / 4
-        simulate(speculating(proposer, slots=target_slots), random.Random(seed), requests=6, turns=3)
+        limits = {"draft": {"slots": 9}, "slots": target_slots, "max_draft": 1 + seed % 3}
+        engine = speculating(method, 32, 4, 150, wrong=seed % 4 / 4, **limits)
+        simulate(engine, random.Random(seed), requests=6, turns=3)
 
 
 @pytest.mark.slow
@@ -108,14 +97,18 @@ def test_the_simulation_notices_a_double_update():
     engine = start(max_tokens=32, slots=2)
     sequence = add(engine, random_tokens(random.Random(0), 50))
     engine.step()
-    rewind(sequence, 31)  # which attention alone would not mind
+    sequence.computed = 31  # which attention alone would not mind
     with pytest.raises(AssertionError, match="takes in a token twice"):
         drain(engine)
 
 
 def test_the_simulation_notices_a_guess_that_is_folded_in(monkeypatch, always):
-    monkeypatch.setattr(StepBuilder, "write_first_guess", lambda *_: None)
-    engine = speculating(drafter(2))
+    def without_first_guesses(state, *arguments, open_draft=round_reference.open_draft):
+        open_draft(state, *arguments)
+        state["first_guesses"][:] = 0
+
+    monkeypatch.setattr(round_reference, "open_draft", without_first_guesses)
+    engine = speculating("draft_model", draft={"slots": 2})
     add(engine, [3, 4], 100)
     with pytest.raises(AssertionError, match="takes in a token twice"):
         drain(engine)

@@ -10,11 +10,7 @@ from soar.runtime.cache.layout import Table
 from soar.runtime.cache.manager import CacheManager
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.resident import layout
-from soar.runtime.engine.speculation.draft_model import DraftModel
-from soar.runtime.engine.speculation.ngram import NgramLookup
-from soar.runtime.engine.speculation.pacing import GPU_ROWS
-from soar.runtime.engine.speculation.stepper import SpeculativeStepper
-from tests.support.fake_backend import MAX_LENGTH, POISON, FakeBackend
+from tests.support.fake_backend import MAX_LENGTH, POISON
 from tests.support.resident_simulation import start_resident
 from tests.support.simulation import (
     WINDOWED,
@@ -25,6 +21,7 @@ from tests.support.simulation import (
     drain,
     random_tokens,
     simulate,
+    speculating,
     start,
 )
 
@@ -49,18 +46,17 @@ def test_random_traffic(seeds):
 
 
 @seeds(1, 8)
-@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+@pytest.mark.parametrize("method", ["draft_model", "ngram", "mtp"])
 def test_random_traffic_with_drafts(method, seeds, always):
     seen = Counter()
     for seed in seeds:
         for name, tables in WINDOWED.items():
-            rng, proposer = random.Random(f"{name} {seed}"), NgramLookup(range(1, 3))
-            if method == "draft_model":
-                draft = FakeBackend(rng.choice([2, 3, 9]), 4, 150, 0.2, rng.choice(list(WINDOWED.values())))
-                proposer = DraftModel(draft, 0.15)
-            stepper = SpeculativeStepper(proposer, 4, GPU_ROWS, 150)
-            engine = start(rng.choice([3, 5]), 4, 150, stepper=stepper, tables=tables)
-            seen += simulate(engine, rng, requests=6, turns=4) + Counter(stepper.draft_counts._asdict())
+            if method == "mtp" and all(table.window for table in tables):
+                continue
+            rng = random.Random(f"{name} {seed}")
+            draft = {"pages": rng.choice([2, 3, 9]), "tables": rng.choice(list(WINDOWED.values()))}
+            engine = speculating(method, rng.choice([3, 5]), 4, 150, draft=draft, tables=tables)
+            seen += simulate(engine, rng, requests=6, turns=4) + Counter(engine.stepper.draft_counts._asdict())
     assert 0 < seen["accepted_tokens"] < seen["draft_tokens"]
     assert seen.keys() >= {"hit", "preemption", "longer than the pool"}
 

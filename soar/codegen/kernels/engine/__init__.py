@@ -13,17 +13,17 @@ from soar.runtime.engine.resident import layout as resident
 from soar.runtime.graph.dtypes import FP8
 from soar.targets import Target
 
-NUMBERS = ("max_length", "max_pages", "table_words", "slot_words")
+NUMBERS = ("max_length", "max_pages", "table_words", "slot_words", "max_draft")
 FLOAT_BUFFERS = ("logits", "cutoffs", "summary")
 MASK_BLOCK = 256  # words of a mask that one program applies
 
 
-def prepare(target: Target, tables: int) -> Call:
+def prepare(target: Target, tables: int, lead: bool = False) -> Call:
     names = "step decode_spans prefill_spans history block_tables tokens positions slots max_length max_pages"
     if tables > 1:
         names += " table_words slot_words"
     values = {"span_tokens": target.span_tokens, "tables": tables, "tables_block": power_of_two(tables)}
-    return _call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, None, **values)
+    return named_call("prepare", names, at_most(ROWS, 2 * target.sms), target, 4, None, lead=lead, **values)
 
 
 def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
@@ -35,7 +35,7 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
     scratch = {"tally": Scratch(ROWS * vocab * 4), "summary": Scratch(ROWS * chunks * 8)}
 
     def call(template: str, names: str, programs: sympy.Expr = ROWS, warps: int = max(block // 256, 1)) -> Call:
-        return _call(template, f"step samples settings logits {names}", programs, target, warps, scratch, **values)
+        return named_call(template, f"step samples settings logits {names}", programs, target, warps, scratch, **values)
 
     return {
         "adjust": [call("adjust", "tally biases bans history max_length")],
@@ -56,9 +56,11 @@ def helpers(random_dtypes: Iterable[str], pdl: bool, tables: int, has_states: bo
     signature = Signature("probe", {"words_ptr": "*i32", "sums_ptr": "*i32"}, False)
     sources["probe"] = render("engine/probe", signature, 8, block=PROBE_BLOCK)
     sources[resident.CONTROL] = control(pdl, tables, has_states)
-    for dtype in sorted(random_dtypes):
-        sources[f"fill:{dtype}"] = _random_fill(dtype)
-    return sources
+    return sources | fills(random_dtypes)
+
+
+def fills(random_dtypes: Iterable[str]) -> dict[str, Source]:
+    return {f"fill:{dtype}": _random_fill(dtype) for dtype in sorted(random_dtypes)}
 
 
 def _random_fill(dtype: str) -> Source:
@@ -79,13 +81,14 @@ def control(pdl: bool, tables: int, has_states: bool) -> Source:
     return render("engine/control", Signature("control", parameters, pdl), resident.MAX_ENTRIES // 32, **values)
 
 
-def _call(
+def named_call(
     template: str,
     names: str,
     programs: sympy.Expr,
     target: Target,
     warps: int,
     scratch: dict[str, Scratch] | None = None,
+    /,
     **values: int,
 ) -> Call:
     """Emits a kernel whose parameters are named after the buffers and numbers that they take."""
