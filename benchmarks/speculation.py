@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 from soar import LLM, SamplingParams
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.engine.speculation.lookup import Lookup
 from soar.runtime.engine.speculation.pacing import Pacer
 
 Start = Callable[[dict[str, Any] | None], AbstractContextManager[LLM]]  # opens the model with a speculative_config
@@ -97,7 +98,7 @@ def rounds(start: Start, configs: dict[str, Any], length: int, context: int) -> 
     for method, config in configs.items():
         temperature = temperatures[method]
         print(f"{method}: a plain step takes {(step := statistics.median(plain_steps[temperature])):.2f} ms")
-        with start(config) as llm:
+        with start(config) as llm, patch.object(Lookup, "repeating", lambda _, sequences: sequences):  # always a draft
             cost = sum(step_ms(llm, REPLY, context, temperature)) / sum(plain_steps[temperature]) - 1
             counts = llm.get_draft_counts()
             print(f"  adaptive: {cost:+.1%}, with {counts.accepted_tokens} of {counts.draft_tokens} tokens accepted")

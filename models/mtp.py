@@ -5,7 +5,7 @@ Mellum store it under `mtp.`. Of a head with several layers, the first makes eve
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from transformers import PreTrainedConfig
 
@@ -31,6 +31,11 @@ Tensors = dict[str, StoredTensor]
 
 def states_head(config: PreTrainedConfig) -> bool:
     return any(getattr(config.get_text_config(decoder=True), name, None) for name in LAYER_COUNTS)
+
+
+def has_unknown_head(keys: Iterable[str]) -> bool:
+    """Returns whether a head in some other layout is left among a model's own tensors."""
+    return any(re.search(r"(^|\.)mtp[._]", key) for key in keys)
 
 
 def split_off_head(config: PreTrainedConfig, tensors: Mapping[str, StoredTensor]) -> tuple[Tensors, Tensors]:

@@ -25,6 +25,7 @@ from soar.frontend.lower import lower
 from soar.frontend.mtp_head import MtpHead, add_hidden_output
 from soar.frontend.own_module import OwnModule
 from soar.models.folder import ModelFolder, open_model
+from soar.models.mtp import has_unknown_head
 from soar.models.text import export_text, export_tokenizer
 from soar.options import CompileOptions
 from soar.passes.pack_weights import PackedGraph
@@ -101,7 +102,7 @@ def _try_mtp_head(
 ) -> Optimised | str | None:
     """A head that cannot be compiled is left out, since the model is whole without it."""
     if not folder.has_mtp_head:
-        return None
+        return "its tensors are in a layout that SOAR does not know" if has_unknown_head(folder.tensors) else None
     if target.info.ranks > 1:
         return "it does not combine with a tensor_parallel_size above 1"
     try:

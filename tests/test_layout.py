@@ -25,6 +25,7 @@ NEED_TORCH = {
     "soar.runtime.graph.reference",
     "soar.formats.exact12",
     "soar.runtime.backends.cpu",
+    "soar.runtime.backends.cpu_cache",
     "soar.runtime.backends.cpu_states",
 }
 NEED_TORCH |= {f"soar.runtime.ranks.{name}" for name in ("group", "links", "loading", "start")}

@@ -56,7 +56,7 @@ def describe(artifact: Artifact) -> dict[str, Any]:
     manifest, model = artifact.manifest, artifact.model
     packed = (node for node in _quantised(artifact) if format_of(node.attrs).is_packed)  # others show as their dtype
     formats = {node.inputs[0].attrs["name"]: node.attrs["format"] for node in packed}
-    layers = count_layers(artifact.graph()).total
+    layers, head = count_layers(artifact.graph()).total, artifact.mtp_head()
     return {
         "format": manifest["soar_format"],
         "tools": manifest["tools"],
@@ -65,6 +65,7 @@ def describe(artifact: Artifact) -> dict[str, Any]:
         | {"cache_dtypes": [spec.dtype for spec in model.caches], "layers": layers}
         | {"kv_bytes_per_token": page_bytes(model.caches) // PAGE_TOKENS}
         | {"state_bytes_per_slot": sum(spec.slot_bytes(max_draft=0) for spec in model.states)},
+        "mtp_head": {"weight_bytes": head.weight_bytes()} if isinstance(head, Artifact) else head,
         "bytes": sum(file["bytes"] for file in artifact.files.values()),
         "targets": {target: _describe_target(artifact, target) for target in artifact.targets},
         "tensors": {
@@ -111,6 +112,10 @@ def as_text(artifact: Artifact) -> str:
         ("built with", ", ".join(f"{tool} {version}" for tool, version in facts["tools"].items())),
         ("disabled passes", ", ".join(facts["options"]["disabled_passes"]) or "none"),
     ]
+    if isinstance(head := facts["mtp_head"], dict):
+        rows += [("MTP head", f"{size_text(head['weight_bytes'])} of weights, loaded only to draft")]
+    elif head:
+        rows += [("MTP head", f"left out: {head}")]
     if artifact.deterministic:
         rows += [("deterministic", "a request's logits do not depend on its batch")]
     if artifact.has_fp8_activations():

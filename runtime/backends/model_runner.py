@@ -31,7 +31,7 @@ class ModelRunner(Backend):
 
     launcher: Launcher
     drafter: "ModelRunner | None" = None
-    _guesses: np.ndarray
+    host_arrays: dict[str, np.ndarray]  # `results` and `guesses`, with a set of rows for each step in flight
 
     def __init__(
         self,
@@ -102,11 +102,12 @@ class ModelRunner(Backend):
             rows = layout.max_seqs * (layout.max_draft + 1)
             self.buffers["kept"] = device.allocate(rows * self.model.hidden_size * ITEM_BYTES[self.model.dtype])
         if target:
-            self._results = target._guesses
+            self.host_arrays = {"results": target.host_arrays["guesses"]}
             return
-        shape = STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS
-        self._results, self.buffers["results"] = shared_words(device, *shape)
-        self._guesses, self.buffers["guesses"] = shared_words(device, *shape)
+        self.host_arrays = {}
+        for name in "results", "guesses":
+            shared = shared_words(device, STEPS_IN_FLIGHT, layout.max_tokens, RESULT_WORDS)
+            self.host_arrays[name], self.buffers[name] = shared
         # One set of masks is enough, since a step's are made only once the step before has ended.
         rows = max(layout.max_seqs, self.head_rows)
         self.masks, self.buffers["masks"] = shared_words(device, rows, mask_words(self.model.vocab_size))
@@ -160,7 +161,7 @@ class ModelRunner(Backend):
 
     def guesses(self, step: StepInput) -> np.ndarray:
         self._drafted()
-        return rounds.read_guesses(self._guesses[step.buffer_set], step)
+        return rounds.read_guesses(self.host_arrays["guesses"][step.buffer_set], step)
 
     def sample(self, step: StepInput) -> Wait:
         mtp_head = self.drafter.launcher if self.drafter and feeds_mtp_head(self) else None
@@ -185,7 +186,7 @@ class ModelRunner(Backend):
         return wait
 
     def results(self, step: StepInput) -> np.ndarray:
-        return self._results[step.buffer_set, : step.samples]
+        return self.host_arrays["results"][step.buffer_set, : step.samples]
 
     def _post(self, step: StepInput) -> list[Action]:
         """Puts the step's messages where the device can read them, and returns a launch that applies each."""

@@ -31,6 +31,7 @@ class MtpHead(CausalLM):
             own = _one_layer_config(self.lm.config)
             with torch.device("meta"):
                 layer = MtpLayer(own, type(decoder.layers[-1]), type(decoder.norm), 0)
+            has_angles_by_type = isinstance(decoder.rotary_emb.rope_type, dict)
         except Exception as error:  # the model's own code, on a config that it may not have been written for
             raise SoarError(f"transformers cannot build it: {error!r}.") from error
         decoder.layers.append(layer.to(getattr(torch, dtype)).eval().requires_grad_(False))
@@ -39,7 +40,7 @@ class MtpHead(CausalLM):
         self.fed_state = torch.zeros(own.hidden_size, dtype=getattr(torch, dtype), device="meta")
         layer_type = (getattr(own, "layer_types", None) or [None])[0]
         self._window = own.sliding_window if layer_type == "sliding_attention" else None
-        self._rotary = {"layer_type": layer_type} if isinstance(decoder.rotary_emb.rope_type, dict) else {}
+        self._rotary = {"layer_type": layer_type} if has_angles_by_type else {}
 
     def forward(self, tokens: Tensor, positions: Tensor, logit_rows: Tensor, hidden: Tensor) -> Tensor:  # type: ignore[override]
         decoder = self.lm.get_decoder()

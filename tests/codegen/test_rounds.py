@@ -10,10 +10,10 @@ from soar import LLM
 from soar.codegen.kernels.engine import rounds
 from soar.runtime.artifact.state import NO_GUESS, RESULT_WORDS, Result, Round, StateLayout
 from soar.runtime.backends import round_graphs, round_reference
+from soar.tools.verify.rounds import checks
 from tests.support.engines import NGRAM, exactly, tokens
 from tests.support.families import greedy, random_prompts
 from tests.support.hybrids import hybrid_config
-from tests.support.round_kernels import assert_rounds_match_their_twins
 from tests.support.variants import FEW
 
 LIMITS = {"max_num_batched_tokens": 64, "max_num_seqs": 6, "max_model_len": 200, "kv_cache_tokens": 512}
@@ -45,7 +45,7 @@ def test_the_kernels_match_their_twins(tmp_path, monkeypatch):
     hybrid_config("lfm2").save_pretrained(tmp_path / "model")
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=FEW, random_weights=True)
     llm = LLM(artifact, backend="interpreter", speculative_config=NGRAM, **LIMITS)
-    assert_rounds_match_their_twins(llm.engine.backend, range(12))
+    assert [check() for _, check in checks(llm.engine.backend, range(12))] == [(True, "exact")] * 4
 
 
 def test_a_round_is_one_replay_and_only_the_latest_graphs_are_kept(tiny, tmp_path, always, monkeypatch):

@@ -12,12 +12,12 @@ from soar.planning.tile_tables import with_known_tiles
 from soar.runtime.backends import choose_backend, round_graphs
 from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.targets import TARGETS
+from soar.tools.verify.rounds import checks
 from tests.support.constraints import byte_model_with_head, check_a_mixed_batch
 from tests.support.drafters import MTP, WithHead, record_guesses, worst_error
 from tests.support.engines import NGRAM, exactly, fill_pool_with_nan, tokens
 from tests.support.families import expert_config, greedy, random_prompts
 from tests.support.hybrids import hybrid_config
-from tests.support.round_kernels import assert_rounds_match_their_twins
 from tests.support.wide_hybrids import WIDE_HYBRIDS
 
 pytestmark = pytest.mark.gpu
@@ -40,7 +40,7 @@ def guesses_of(artifact, vocab, monkeypatch):
         guesses = record_guesses(llm, monkeypatch)
         llm.generate([first], exactly(6))
         results = llm.generate([first[: PAGE_TOKENS + 1] + ending, short], exactly(6))
-        assert results[0].num_cached_tokens == PAGE_TOKENS and len(guesses) > 20
+        assert results[0].num_cached_tokens == PAGE_TOKENS and len(guesses) > 15
     return guesses
 
 
@@ -50,7 +50,7 @@ def test_the_kernels_match_their_twins(few, tmp_path):
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=target, random_weights=True)
     config, limits = NGRAM | {"num_speculative_tokens": 32}, {"max_num_batched_tokens": 256, "max_num_seqs": 100}
     with closing(LLM(artifact, speculative_config=config, kv_cache_tokens=512, **limits)) as llm:
-        assert_rounds_match_their_twins(llm.engine.backend, range(60))
+        assert [check() for _, check in checks(llm.engine.backend, range(60))] == [(True, "exact")] * 4
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe_text", "deepseek_v3"])

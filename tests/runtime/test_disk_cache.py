@@ -167,7 +167,7 @@ def test_a_fine_tune_reuses_the_captured_graph(tiny, tmp_path, monkeypatch):
 
 
 def test_another_config_or_a_cut_off_graph_is_captured_again(model, tmp_path, monkeypatch):
-    def capture(_):
+    def capture(*_, **__):
         raise SoarError("captured again")
 
     shutil.copytree(cache_folder("graphs"), tmp_path / "cache" / "graphs")

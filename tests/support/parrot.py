@@ -14,7 +14,8 @@ from itertools import pairwise
 import numpy as np
 
 from soar import cli
-from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Setting
+from soar.runtime.artifact.state import FAILED, RESULT_WORDS, Result, Round, Setting
+from soar.runtime.backends import round_reference
 from soar.runtime.backends.interface import Backend
 from soar.runtime.cache.spec import pages_for
 from soar.runtime.engine import start as engine_start
@@ -34,7 +35,7 @@ class Parrot(Backend):
         self.layout, self.pages = options.layout(artifact.model), pages_for(options.kv_cache_tokens or 1 << 19)
         self.masks = np.zeros((self.head_rows, -(-artifact.model.vocab_size // 32)), np.int32)  # it obeys none
         self._words = np.zeros(self.layout.words, np.int32)
-        self._state = self.layout.arrays(self._words)
+        self._state = self.layout.arrays(self._words) | {"guesses": np.zeros((self.head_rows, RESULT_WORDS), np.int32)}
         self._step_seconds, self._busy_until = step_seconds, 0.0
         self._takes_dictation = artifact.model.vocab_size > SAY
         self._driver_call = ctypes.CDLL(None).usleep  # it releases the GIL
@@ -46,12 +47,21 @@ class Parrot(Backend):
 
     def sample(self, step):
         tokens = []
+        if step.round:
+            self._state["round"][Round.FIRST_RESULT] = 0
+            round_reference.look_up(self._state)
+            round_reference.open_verify(self._state, has_states=False)
         for head in step.heads:
             if head.message is not None:
                 self._words[head.message[:, 0]] = head.message[:, 1]
-            tokens += [self._token(*sample) for sample in self._state["samples"][: head.rows].tolist()]
+            samples = self._state["samples"][: head.rows].tolist()
+            tokens += [self._token(*sample) for sample in samples]
         results = np.zeros((step.samples, RESULT_WORDS), np.int32)
         results[:, Result.TOKEN] = tokens
+        if self.layout.max_draft and step.samples:  # only lookup and acceptance read a reply back
+            self._state["history"][tuple(zip(*samples, strict=True))] = tokens
+        if step.round:
+            round_reference.accept(self._state | {"results": results})
         done = self._busy_until = max(self._busy_until, time.perf_counter()) + self._step_seconds
         return lambda: time.sleep(max(done - time.perf_counter(), 0)) or results
 

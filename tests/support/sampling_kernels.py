@@ -19,6 +19,7 @@ SETTINGS = [
     {"temperature": 1e-40, "logprobs": 0},
     {"top_k": 1, "logprobs": 20},
     {"top_k": 7, "temperature": 3.0},
+    {"top_k": 1000, "temperature": 9.0, "logit_bias": {4400: 9, 4095: 9}},
     {"top_k": 10**9, "top_p": 0.9},
     {"top_p": 1e-40},
     {"top_p": 0.95, "temperature": 0.8},

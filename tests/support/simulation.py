@@ -9,6 +9,7 @@ from soar.runtime.cache.spec import PAGE_TOKENS
 from soar.runtime.engine.core import Engine
 from soar.runtime.engine.speculation.costs import StepCosts, WeightReads
 from soar.runtime.engine.speculation.draft_model import DraftModel
+from soar.runtime.engine.speculation.lookup import Lookup
 from soar.runtime.engine.speculation.pacing import GPU_ROWS, Pacer
 from soar.runtime.engine.speculation.stepper import SpeculativeStepper
 from soar.runtime.engine.stepper import OverlappedStepper
@@ -55,7 +56,8 @@ def speculating(method, pages=32, max_seqs=8, max_tokens=128, wrong=0.2, cost=0.
         FakeBackend(wrong_share=wrong, **limits).draft_for(backend).head_rows = 20
         draft_model = DraftModel(backend.drafter)
     pacer = Pacer(max_draft, dense_costs(0 if method == "ngram" else cost))
-    stepper = SpeculativeStepper(pacer, min(max_tokens, backend.head_rows), range(1, 3), draft_model)
+    lookup = Lookup(range(1, 3)) if method == "ngram" else None
+    stepper = SpeculativeStepper(pacer, min(max_tokens, backend.head_rows), lookup, draft_model)
     return Engine(backend, stepper, EngineOptions(), VOCAB, [EOS])
 
 

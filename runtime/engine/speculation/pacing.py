@@ -9,7 +9,7 @@ GPU_ROWS, CPU_ROWS = 128, 4
 ROUND_COST = 0.1  # of a step: one row has faster kernels, and the plain step after a round cannot be queued behind it
 LIKELY_REPLY = 128  # in tokens; most replies end long before their limit
 PRIOR_ACCEPTANCE = 0.75  # which counts as one token
-KEPT_A_ROUND, KEPT_A_STEP = 0.96, 0.99  # of the evidence. It fades with no drafts too, so they are tried again.
+KEPT_A_ROUND, KEPT_A_STEP = 0.97, 0.995  # of the evidence. It fades with no drafts too, so they are tried again.
 
 
 @dataclass

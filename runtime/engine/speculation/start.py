@@ -13,6 +13,7 @@ from soar.runtime.cache.sizing import CacheSize
 from soar.runtime.engine.speculation.config import SpeculativeConfig
 from soar.runtime.engine.speculation.costs import StepCosts, WeightReads
 from soar.runtime.engine.speculation.draft_model import DraftModel
+from soar.runtime.engine.speculation.lookup import Lookup
 from soar.runtime.engine.speculation.pacing import CPU_ROWS, GPU_ROWS, Pacer
 from soar.runtime.engine.speculation.stepper import SpeculativeStepper
 from soar.runtime.errors import SoarError
@@ -119,7 +120,8 @@ def start_speculation(
         draft_model, max_rows = None if drafter.is_mtp_head else DraftModel(drafter), min(max_rows, drafter.head_rows)
     draft_reads = WeightReads.of(draft.graph()) if draft else WeightReads({})
     costs = StepCosts(WeightReads.of(target.graph()), draft_reads, CPU_ROWS if backend_name == "cpu" else GPU_ROWS)
-    return SpeculativeStepper(Pacer(config.most_tokens, costs), max_rows, config.ngrams, draft_model)
+    lookup = None if draft else Lookup(config.ngrams)
+    return SpeculativeStepper(Pacer(config.most_tokens, costs), max_rows, lookup, draft_model)
 
 
 def _entries_a_page(layout: StateLayout) -> int:

@@ -11,6 +11,7 @@ from soar.runtime.artifact.state import NO_GUESS, REJECTED, Result
 from soar.runtime.engine.scheduler import Chunk, Scheduler
 from soar.runtime.engine.sequence import Sequence
 from soar.runtime.engine.speculation.draft_model import DraftModel
+from soar.runtime.engine.speculation.lookup import Lookup
 from soar.runtime.engine.speculation.pacing import Pacer
 from soar.runtime.engine.step_builder import Drafts
 from soar.runtime.engine.stepper import DraftCounts, RunWait, StepOutput, Stepper, StepQueue
@@ -20,9 +21,9 @@ class SpeculativeStepper(Stepper):
     """Chooses the drafts of each step. The device makes them: by lookup, or with its backend's drafter."""
 
     def __init__(
-        self, pacer: Pacer, max_rows: int, ngrams: range = range(0), draft_model: DraftModel | None = None
+        self, pacer: Pacer, max_rows: int, lookup: Lookup | None = None, draft_model: DraftModel | None = None
     ) -> None:
-        self._pacer, self._max_rows, self._ngrams, self.draft_model = pacer, max_rows, ngrams, draft_model
+        self._pacer, self._max_rows, self._lookup, self.draft_model = pacer, max_rows, lookup, draft_model
         self.draft_counts: DraftCounts = DraftCounts()
         self._in_flight: Drafts | None = None
 
@@ -61,6 +62,8 @@ class SpeculativeStepper(Stepper):
         longest = {chunk.sequence: _longest_draft(chunk.sequence) for chunk in chunks}
         length = min(length, max(longest.values()))
         sequences = [sequence for sequence, most in longest.items() if 0 < length <= most]
+        if self._lookup:
+            sequences = self._lookup.repeating(sequences)
         if self.draft_model and sequences:
             sequences = self._worth_catching_up(self.draft_model, sequences, self._pacer.saving(rows, length))
         if 0 < len(sequences) < rows:
@@ -72,7 +75,8 @@ class SpeculativeStepper(Stepper):
             message = self.draft_model.table_changes(sequences)
         for sequence in sequences:
             scheduler.add_draft(sequence, length)
-        return Drafts(sequences, length if sequences else 0, self._ngrams, message)
+        ngrams = self._lookup.lengths if self._lookup else range(0)
+        return Drafts(sequences, length if sequences else 0, ngrams, message)
 
     def _worth_catching_up(self, draft_model: DraftModel, sequences: list[Sequence], saving: float) -> list[Sequence]:
         """Returns those whose backlog the draft model should compute. It never does so ahead of the first token."""

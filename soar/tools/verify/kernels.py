@@ -13,7 +13,7 @@ from soar.runtime.backends.interpreter import InterpreterDevice, StrayAccess
 from soar.runtime.graph import TOKENS, Node
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
-from soar.tools.verify import engine, runs
+from soar.tools.verify import engine, rounds, runs
 from soar.tools.verify.findings import Findings, cause
 from soar.tools.verify.reference_run import is_activation
 from soar.tools.verify.rig import Check, Rig, Rows
@@ -38,7 +38,7 @@ def check_kernels(
         Check(trial.keys, partial(_check, rig, trial, INTERPRETER_ROWS if interprets else trial.program.rows))
         for trial in trials
     ]
-    checks += engine.checks(rig)
+    checks += engine.checks(rig) + rounds.checks(rig.runner)
     for keys, check in sorted(checks, key=lambda each: not set(each.keys) & set(replaced)):
         if not set(keys) & set(wanted):
             continue

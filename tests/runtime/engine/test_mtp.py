@@ -1,6 +1,9 @@
 """An MTP head against transformers' `MtpModel`. Wired wrongly it would give the right tokens, and no gain."""
 
 import logging
+import re
+import subprocess
+import sys
 from functools import cache
 
 import pytest
@@ -8,16 +11,18 @@ import torch
 import transformers
 from packaging.version import Version
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
 import soar
 from soar import LLM, SamplingParams, SoarError
 from soar.runtime.artifact.reader import Artifact
+from soar.runtime.artifact.summary import as_text
 from soar.runtime.cache.spec import PAGE_TOKENS
 from tests.support.drafters import MTP, WithHead, record_guesses, worst_error
 from tests.support.engines import exactly, fill_pool_with_nan, is_idle, tokens
 from tests.support.families import MORE_FAMILIES, expert_config, greedy, random_prompts, tiny_config
+from tests.support.folders import edit_json
 from tests.support.hybrids import hybrid_config
 from tests.support.variants import FEW
 
@@ -31,6 +36,7 @@ MODELS = {  # each one's config, and the layout of its head
     "deepseek_v3": (lambda: expert_config("deepseek_v3"), "last layer"),
     "windows": (lambda: expert_config("gpt_oss"), "mtp"),
 }
+FILE = "model.safetensors"
 QUICK = "qwen3_5", "deepseek_v3"
 EXACT = {"disable_pass": ["narrow_draft_output"]}
 LIMITS = {"max_num_batched_tokens": 48, "max_num_seqs": 4, "kv_cache_tokens": 2048, "enforce_eager": True}
@@ -169,6 +175,7 @@ def test_seeded_tokens_are_those_of_plain_decoding(trained_artifact, pages, alwa
 def test_the_head_stores_neither_the_embedding_nor_the_output_matrix_again(name, built):
     names = Artifact(built(name)[2]).mtp_head().tensors()
     assert names and all(".layers.2." in name for name in names)
+    assert re.search(r"MTP head +[\d.]+ kB of weights", as_text(Artifact(built(name)[2])))
 
 
 def test_start_up_says_that_a_head_is_not_in_use(built, tiny, caplog):
@@ -193,15 +200,23 @@ def test_a_model_with_no_head_is_refused(tiny):
 def test_a_head_that_cannot_be_compiled_leaves_the_model_whole(built, tmp_path, caplog):
     oracle, folder, _ = built("qwen3_5")
     oracle.model.save_pretrained(tmp_path / "model")
-    tensors = load_file(folder / "model.safetensors")
+    tensors = load_file(folder / FILE)
     del tensors["mtp.norm.weight"]
-    save_file(tensors, tmp_path / "model" / "model.safetensors")
+    save_file(tensors, tmp_path / "model" / FILE)
     artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=FEW)
     assert "MTP head is left out: The checkpoint lacks" in caplog.text
     rebuilt = soar.compile(artifact, tmp_path / "rebuilt", target=FEW)
     assert tokens(LLM(rebuilt, backend="cpu", **LIMITS).generate([[3]], exactly(4))) == [greedy(oracle.model, [3], 4)]
     with pytest.raises(SoarError, match="Cannot draft with an MTP head of this model: The checkpoint lacks"):
         LLM(rebuilt, backend="cpu", speculative_config=MTP)
+
+
+def test_a_head_in_another_layout_is_named_as_such(built, tmp_path):
+    built("qwen3_5")[0].model.save_pretrained(tmp_path / "model")
+    file = tmp_path / "model" / FILE
+    save_file(load_file(file) | {"mtp.layers.0.eh_proj.weight": torch.zeros(2)}, file)
+    with pytest.raises(SoarError, match="in a layout that SOAR does not know"):
+        LLM(soar.compile(file.parent, tmp_path / "artifact", target=FEW), backend="cpu", speculative_config=MTP)
 
 
 def test_a_damaged_head_is_found_when_it_is_used(built, tmp_path):
@@ -256,3 +271,49 @@ def test_a_split_model_leaves_its_head_out(trained, tmp_path):
     artifact = soar.compile(trained[1], tmp_path / "artifact", target=FEW, tensor_parallel_size=2)
     with pytest.raises(SoarError, match="does not combine with a tensor_parallel_size above 1"):
         LLM(artifact, backend="cpu", speculative_config=MTP)
+
+
+@slow
+@pytest.mark.parametrize("experts", ["stacked", "apart", "fp8"])
+def test_a_head_as_published_beside_a_vision_tower(experts, tmp_path, always, monkeypatch):
+    """Published checkpoints have a head's experts in each of these forms, whichever the model's own have."""
+    text = hybrid_config("qwen3_5_moe_text", moe_intermediate_size=64, shared_expert_intermediate_size=64).to_dict()
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    oracle = WithHead.random(AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=vision))
+    folder = oracle.save(tmp_path / "model", "mtp")
+    tensors = {key: each for key, each in load_file(folder / FILE).items() if not re.match(r"mtp.*\.experts\.", key)}
+    own, prefix = oracle.head.layers[0].mtp_block.mlp.experts, "mtp.layers.0.mlp.experts"
+    if experts == "stacked":
+        tensors |= {f"{prefix}.{name}": each.data for name, each in own.named_parameters()}
+    parts = dict(zip(("gate", "up", "down"), (*own.gate_up_proj.data.chunk(2, 1), own.down_proj.data), strict=True))
+    for name, stack in parts.items() if experts != "stacked" else ():
+        for number, matrix in enumerate(stack):
+            key = f"{prefix}.{number}.{name}_proj.weight"
+            tensors[key] = matrix.clone()
+            if experts == "fp8":
+                tensors |= {key: (matrix * 64).to(torch.float8_e4m3fn), f"{key}_scale_inv": torch.full((2, 2), 1 / 64)}
+                matrix.copy_(tensors[key].float() / 64)
+    save_file(tensors, folder / FILE)
+    if experts == "fp8":
+        edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    artifact = soar.compile(folder, tmp_path / "artifact", target=FEW, fp8_activations=False, **EXACT)
+    llm = LLM(artifact, backend="cpu", speculative_config=MTP, **LIMITS)
+    guesses = record_guesses(llm, monkeypatch)
+    llm.generate(random_prompts([9]), exactly(6))
+    assert worst_error(guesses, oracle) < 2e-3
+    nodes = Artifact(artifact).mtp_head().graph().nodes()
+    assert {node.attrs["format"] for node in nodes if node.op == "dequantise"} == (
+        {"fp8"} if experts == "fp8" else set()
+    )
+
+
+@slow
+@pytest.mark.parametrize("name", QUICK)
+def test_the_tools_take_a_model_with_a_head(name, built, tmp_path):
+    def output(command, *flags):
+        return subprocess.check_output([sys.executable, "-m", "soar", command, built(name)[1], *flags], text=True)
+
+    assert "Nothing departs" in output("verify", "--tokens", "70")
+    assert "launches" in output("explain", "--target", "sm90")
+    output("compile", "-o", tmp_path / "out", "--target", "cpu", "--dump", tmp_path / "dump")
+    assert (tmp_path / "dump" / "report.html").is_file()

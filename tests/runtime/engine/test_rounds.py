@@ -10,6 +10,7 @@ from soar.runtime.cache.manager import CacheManager
 from soar.runtime.engine.sequence import Sequence
 from soar.runtime.engine.speculation.costs import StepCosts, WeightReads
 from soar.runtime.engine.speculation.draft_model import _shadow_of
+from soar.runtime.engine.speculation.lookup import Lookup
 from soar.runtime.engine.speculation.pacing import GPU_ROWS, ROUND_COST, Acceptance, Pacer
 from soar.runtime.sampling.params import SamplingParams
 from tests.support import simulation
@@ -47,7 +48,7 @@ def test_with_perfect_drafts_the_target_takes_five_tokens_a_step(method, plain_s
     assert [step.tokens for step in engine.backend.submitted] == [*plain_steps, *[5] * 40]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["draft_model", "mtp"])
 def test_each_round_is_queued_before_the_one_before_is_read(method, always):
     engine = speculating(method)
     sequences = [simulation.add(engine, [3, 4, token], 200) for token in range(3)]
@@ -69,6 +70,15 @@ def test_a_page_is_not_shared_where_an_mtp_head_saw_another_token_after_it(alway
     monkeypatch.setattr(CacheManager, "_key", lambda _, parent, own, *ends: (parent, tuple(own.tokens[slice(*ends)])))
     with pytest.raises(AssertionError):  # the simulation notices
         hits()
+
+
+def test_lookup_drafts_only_for_text_that_repeats_itself():
+    texts = [1, 2, 3, 1, 2], [1, 2, 3, 2], [1], [2_000_000, 55_296, 7, 2_000_000, 55_296]  # some ids are no characters
+    sequences, lookup = [Sequence(text, SamplingParams(), 100) for text in texts], Lookup(range(2, 4))
+    assert lookup.repeating(sequences) == [sequences[0], sequences[3]]
+    for sequence in sequences:
+        sequence.tokens.append(3)
+    assert lookup.repeating(sequences) == sequences[:2]
 
 
 def test_a_draft_models_cache_is_salted_as_the_targets_is():

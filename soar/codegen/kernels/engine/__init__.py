@@ -14,7 +14,8 @@ from soar.runtime.graph.dtypes import FP8
 from soar.targets import Target
 
 NUMBERS = ("max_length", "max_pages", "table_words", "slot_words", "max_draft")
-FLOAT_BUFFERS = ("logits", "cutoffs", "summary")
+FLOAT_BUFFERS = ("logits", "cutoffs", "summary", "shortlists")
+MOST_ADJUSTERS = 16  # programs that share a row. Each reads all the sequence's tokens.
 MASK_BLOCK = 256  # words of a mask that one program applies
 
 
@@ -32,15 +33,19 @@ def sampling_stages(vocab: int, target: Target) -> dict[str, list[Call]]:
     values |= {"chunks": chunks, "chunks_block": power_of_two(chunks)}
     mask_blocks = ceil_div(mask_words(vocab), MASK_BLOCK)
     values |= {"mask_words": mask_words(vocab), "mask_block": MASK_BLOCK, "mask_blocks": mask_blocks}
+    height = ceil_div(vocab, block)
+    part = ceil_div(height, MOST_ADJUSTERS) * block
+    values |= {"height": height, "part": part, "parts": ceil_div(vocab, part)}
     scratch = {"tally": Scratch(ROWS * vocab * 4), "summary": Scratch(ROWS * chunks * 8)}
+    scratch["shortlists"] = Scratch(ROWS * (height + 1) * block * 4)
 
     def call(template: str, names: str, programs: sympy.Expr = ROWS, warps: int = max(block // 256, 1)) -> Call:
         return named_call(template, f"step samples settings logits {names}", programs, target, warps, scratch, **values)
 
     return {
-        "adjust": [call("adjust", "tally biases bans history max_length")],
+        "adjust": [call("adjust", "tally biases bans history max_length", ROWS * values["parts"])],
         "mask": [call("mask", "mask_rows masks", ROWS * mask_blocks, warps=8)],
-        "filter": [call("find_cutoff", "cutoffs")],
+        "filter": [call("find_cutoff", "cutoffs shortlists")],
         "sample": [
             call("summarise", "cutoffs summary", ROWS * chunks, warps=4),
             call("sample", "cutoffs summary history results max_length", warps=8),
