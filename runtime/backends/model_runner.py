@@ -19,6 +19,7 @@ from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_buffer
 from soar.runtime.cache.state_spec import state_buffer
 from soar.runtime.errors import SoarError
+from soar.runtime.graph import HIDDEN
 from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.options import EngineOptions
 from soar.runtime.phases import Phases
@@ -86,6 +87,7 @@ class ModelRunner(Backend):
         arrays = rounds.borrowed_arrays(drafter.is_mtp_head, self.layout)
         names = [*shared_workspace(drafter.plan, self.plan), "guesses", "masks"]
         if drafter.is_mtp_head:
+            assert HIDDEN in names, "both plans reserve the same"
             names += [name for name in self.buffers if name.startswith("weight:")]
         sources = arrays | {name: name for name in names} | {"results": "guesses"}
         return {name: self.buffers[source] for name, source in sources.items()}
@@ -146,7 +148,7 @@ class ModelRunner(Backend):
         drafting, verifying, closing = rounds.calls(step, self.drafter)
         if step.round.needs_masks:
             self._replay(drafting, step)
-            self._drafted = self.device.mark()
+            self._drafted = self.device.mark() if drafting else lambda: None  # a worker would never wait for it
             self._replay(verifying, step)
         else:
             self._replay(drafting + verifying + closing, step)

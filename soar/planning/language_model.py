@@ -11,9 +11,11 @@ from soar.runtime.artifact.state import Step
 from soar.runtime.cache.layout import PoolLayout
 from soar.runtime.cache.spec import cache_specs
 from soar.runtime.graph import COLLECTIVES, HIDDEN, LOGIT_ROWS, LOGITS, TOKENS, Graph
+from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
 NEVER = 2**31 - 1  # a context that no sequence reaches
+TALLEST_TILE = 512  # in rows
 LEAST_ROUNDED_ROWS = 65  # with fewer, reading the weights bounds a step, so FP8 activations would gain nothing
 
 
@@ -75,6 +77,9 @@ def _harness(graph: Graph, target: Target, stages: list[Stage], helpers: dict[st
     logit_rows = target.decode_buckets[-1]
     # The second half of the logits holds them again after penalties and biases.
     buffers = {LOGITS: 2 * logit_rows * graph.outputs[LOGITS].width * 4, "cutoffs": logit_rows * 4}
+    if hidden := graph.outputs.get(HIDDEN):  # a model and its MTP head share this, whatever tiles each reads it in
+        rows = max(int(guard.stop) for stage in stages for guard in stage.guards) + TALLEST_TILE
+        buffers[HIDDEN] = rows * hidden.width * ITEM_BYTES[hidden.dtype]
     return Harness(stages, helpers, buffers, LEAST_ROUNDED_ROWS if target.fp8 and not target.deterministic else None)
 
 

@@ -42,7 +42,8 @@ class WithHead(NamedTuple):
         own = copy.copy(model)  # so that the saved config says no more of the head than a published one does
         own.config = copy.deepcopy(model.config)
         text = own.config.get_text_config()
-        text.num_mtp_layers, text.mtp_layer_types, text.mtp_mlp_layer_types = 1, ["full_attention"], ["sparse"]
+        text.num_mtp_layers, text.mtp_mlp_layer_types = 1, ["sparse"]
+        text.mtp_layer_types = getattr(text, "mtp_layer_types", None) or ["full_attention"]
         head = MtpModel(own, 1).eval().requires_grad_(False)
         layer, generator = head.layers[0], torch.Generator().manual_seed(2)
         layer.mtp_block.load_state_dict(other.get_decoder().layers[-1].state_dict())

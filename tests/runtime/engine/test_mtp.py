@@ -21,7 +21,15 @@ from soar.runtime.artifact.summary import as_text
 from soar.runtime.cache.spec import PAGE_TOKENS
 from tests.support.drafters import MTP, WithHead, record_guesses, worst_error
 from tests.support.engines import exactly, fill_pool_with_nan, is_idle, tokens
-from tests.support.families import MORE_FAMILIES, expert_config, greedy, random_prompts, tiny_config
+from tests.support.families import (
+    BOTH_KINDS,
+    EXPERT_FAMILIES,
+    MORE_FAMILIES,
+    expert_config,
+    greedy,
+    random_prompts,
+    tiny_config,
+)
 from tests.support.folders import edit_json
 from tests.support.hybrids import hybrid_config
 from tests.support.variants import FEW
@@ -36,6 +44,9 @@ MODELS = {  # each one's config, and the layout of its head
     "deepseek_v3": (lambda: expert_config("deepseek_v3"), "last layer"),
     "windows": (lambda: expert_config("gpt_oss"), "mtp"),
 }
+if "mellum" in transformers.CONFIG_MAPPING and hasattr(transformers.CONFIG_MAPPING["mellum"], "mtp_layer_types"):
+    WINDOWED = EXPERT_FAMILIES["qwen3_moe"] | BOTH_KINDS | {"num_mtp_layers": 1}  # its head has a window too
+    MODELS["mellum"] = lambda: tiny_config("mellum", **WINDOWED), "mtp"
 FILE = "model.safetensors"
 QUICK = "qwen3_5", "deepseek_v3"
 EXACT = {"disable_pass": ["narrow_draft_output"]}
@@ -314,6 +325,6 @@ def test_the_tools_take_a_model_with_a_head(name, built, tmp_path):
         return subprocess.check_output([sys.executable, "-m", "soar", command, built(name)[1], *flags], text=True)
 
     assert "Nothing departs" in output("verify", "--tokens", "70")
-    assert "launches" in output("explain", "--target", "sm90")
+    assert "launches" in output("explain", "--card", "h100")
     output("compile", "-o", tmp_path / "out", "--target", "cpu", "--dump", tmp_path / "dump")
     assert (tmp_path / "dump" / "report.html").is_file()
