@@ -325,6 +325,6 @@ def test_the_tools_take_a_model_with_a_head(name, built, tmp_path):
         return subprocess.check_output([sys.executable, "-m", "soar", command, built(name)[1], *flags], text=True)
 
     assert "Nothing departs" in output("verify", "--tokens", "70")
-    assert "launches" in output("explain", "--card", "h100")
+    assert "It fits" in output("explain", "--card", "h100")
     output("compile", "-o", tmp_path / "out", "--target", "cpu", "--dump", tmp_path / "dump")
     assert (tmp_path / "dump" / "report.html").is_file()
