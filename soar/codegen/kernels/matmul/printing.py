@@ -35,7 +35,12 @@ def template_values(hooks: Hooks, block_n: int, k_step: int, scope: Scope, width
 def _load_hook(hooks: Hooks, scope: Scope) -> dict[str, object]:
     loader = Printer(scope, [hooks.load])
     loaded = loader.text(hooks.load)
-    return {"load_lines": loader.lines, "loaded": loaded if loaded.isidentifier() else f"({loaded})"}
+    names = [line.partition(" = ")[0] for line in loader.lines]
+    return {
+        "load_lines": loader.lines,
+        "load_names": names,
+        "loaded": loaded if loaded.isidentifier() else f"({loaded})",
+    }
 
 
 def print_sections(hooks: Hooks, block_n: int, scope: Scope, width: int = 0) -> list[PrintedSection]:

@@ -88,11 +88,15 @@ class MatmulSchedule(Schedule[P, T]):
         """Returns the columns that the store hooks take at a time, if those can round to FP8."""
         return 0
 
+    def loads_early(self) -> bool:
+        """Returns whether it loads weights before it waits, and so gains by starting before a norm has run."""
+        return False
+
     def emit(self, fused: Fused, problem: P, tiles: T, target: Target) -> list[Call]:
         calls = []
         if problem.normed and tiles.norm_first:
             norm, fused = fused.apart
-            calls.append(rowwise.emit(norm, problem.rows, target))
+            calls.append(rowwise.emit(norm, problem.rows, target, releases_first=self.loads_early()))
         assert fused.core
         hooks, operands = fused.translation
         arguments = list[Value](operands)
