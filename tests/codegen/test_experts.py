@@ -22,7 +22,7 @@ from tests.support.gate import GATE, failing
 from tests.support.loads import logprobs_under_load
 from tests.support.small_graphs import assert_kernels_agree, f, turn
 from tests.support.sweeps import saved, sweep
-from tests.support.variants import GROUPED, SMALL, every_variant
+from tests.support.variants import GROUPED, PICKED_ROWS, SMALL, every_variant
 
 INTERPRETED = replace(SMALL, capability=None)
 STEPS = [(1, "even"), (2, "even"), (3, "even"), (5, "even"), (19, "one expert"), (57, "the same experts"), (61, "even")]
@@ -43,6 +43,21 @@ def test_every_variant_with_the_routing_forced(width, inner, dtype, weight_forma
     layer = ForcedLayer(width, inner, 5, 3, dtype, weight_format, biased)
     with every_variant():
         assert not failing(layer.worst_errors(INTERPRETED, (1, *GROUPED), STEPS), ROUNDING[dtype])
+
+
+@pytest.mark.parametrize(
+    ("width", "inner", "dtype", "weight_format", "biased"),
+    [
+        (72, 20, "float32", None, True),
+        slow(80, 48, "bfloat16", "fp8", False),
+        slow(64, 64, "bfloat16", "exact12", False),
+    ],
+)
+def test_a_few_rows_each_read_their_own_experts(width, inner, dtype, weight_format, biased):
+    layer = ForcedLayer(width, inner, 5, 3, dtype, weight_format, biased)
+    steps = [(PICKED_ROWS, "even"), (PICKED_ROWS - 1, "the same experts"), (1, "one expert")]
+    with every_variant():
+        assert not failing(layer.worst_errors(INTERPRETED, (PICKED_ROWS,), steps), ROUNDING[dtype])
 
 
 @pytest.mark.parametrize(

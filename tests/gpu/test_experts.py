@@ -13,7 +13,7 @@ from soar.targets import TARGETS
 from tests.support.experts import ROUNDING, ForcedLayer, check_routing, grouped_routing, plain_routing, softmax_routing
 from tests.support.fp8 import publish
 from tests.support.gate import GATE, Sweep, failing
-from tests.support.variants import GROUPED, SMALL, every_variant
+from tests.support.variants import GROUPED, PICKED_ROWS, SMALL, every_variant
 from tests.support.wide_models import LIMITS, WIDE_EXPERTS, assert_passes, sweep, wide_model
 
 pytestmark = pytest.mark.gpu
@@ -53,6 +53,14 @@ def test_every_variant_at_awkward_shapes(dtype, biased, hopper):
     with every_variant():
         errors = ForcedLayer(200, 72, 5, 3, dtype, None, biased).worst_errors(SMALL, (1, *GROUPED), steps)
     assert not failing(errors, ROUNDING[dtype])
+
+
+@pytest.mark.parametrize(("weight_format", "biased"), [(None, True), ("fp8", False), ("int4", False)])
+def test_a_few_rows_each_read_their_own_experts(weight_format, biased, hopper):
+    layer = ForcedLayer(256, 128, 11, 3, "bfloat16", weight_format, biased)
+    steps = [(rows, pattern) for rows in (PICKED_ROWS, 2) for pattern in PATTERNS]
+    with every_variant():
+        assert not failing(layer.worst_errors(SMALL, (PICKED_ROWS,), steps), ROUNDING["bfloat16"])
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ GROUPED = {
     96: GroupedTiles(16, 256, 128, stages=2, flipped=True, sorts_first=True),
     150: GroupedTiles(64, 128, 32, stages=3, tma=True, sorts_first=True),
 }
+PICKED_ROWS = 4  # of a bucket in which each row reads its own experts
 SMALL = replace(
     TARGETS["sm90"],
     sms=3,
@@ -59,7 +60,7 @@ LIMITS = {"max_num_batched_tokens": 150, "max_num_seqs": 32, "kv_cache_tokens": 
 
 
 def _choose(problem, target):
-    if problem.op == "indexed_linear" and problem.rows == 1:
+    if problem.op == "indexed_linear" and problem.rows in (1, PICKED_ROWS):
         return matvec.fit(PickTiles(16, 32), problem)
     if problem.op == "indexed_linear":
         return grouped.fit(GROUPED[problem.rows], problem, target)

@@ -10,9 +10,9 @@ import sympy
 from soar.codegen.hooks import Hooks
 from soar.codegen.kernels.describe import name_of, pointer_parameters
 from soar.codegen.kernels.indexed import sorting, sum_picks
-from soar.codegen.kernels.indexed.matvec import IndexedMatvec
 from soar.codegen.kernels.indexed.problem import IndexedProblem
 from soar.codegen.kernels.matmul import tile_rules
+from soar.codegen.kernels.matmul.matvec import Matvec
 from soar.codegen.kernels.matmul.printing import template_values
 from soar.codegen.kernels.matmul.problem import MatmulSchedule, Product
 from soar.codegen.printer import Scope
@@ -38,7 +38,7 @@ class GroupedMatmul(MatmulSchedule[IndexedProblem, GroupedTiles]):
     tiles_type = GroupedTiles
 
     def declines(self, problem: IndexedProblem, target: Target) -> str | None:
-        return None if IndexedMatvec().declines(problem, target) else "one row would waste the tensor cores"
+        return None if Matvec().declines(problem, target) else "one row would waste the tensor cores"
 
     def default(self, problem: IndexedProblem, target: Target) -> GroupedTiles:
         m = _height(problem)

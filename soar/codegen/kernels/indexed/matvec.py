@@ -1,4 +1,4 @@
-"""The schedule for one row, which reads just the matrices that the row picks."""
+"""The schedule for one row, or for so few that they seldom share an expert. Each reads the matrices that it picks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import Call, Signature, Source, render
 from soar.targets import Target
 
+MOST_ROWS = 8
+
 
 @dataclass(frozen=True)
 class PickTiles(MatvecTiles):
@@ -30,9 +32,14 @@ class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
     tiles_type = PickTiles
 
     def declines(self, problem: IndexedProblem, target: Target) -> str | None:
-        return Matvec().declines(problem, target)
+        if problem.rows > MOST_ROWS or (problem.rows > 1 and problem.indexing.ids == "constant"):
+            return "it would read a matrix again for each of many rows"
+        return Matvec().declines(replace(problem, rows=1), target)
 
-    def default(self, problem: IndexedProblem, target: Target) -> PickTiles:
+    def default(self, problem: IndexedProblem, target: Target) -> PickTiles | None:
+        """Returns tiles only for one row. Whether it suits more depends on how many experts they share."""
+        if problem.rows > 1:
+            return None
         tiles = PickTiles(**vars(Matvec().default(problem, target)))
         if target.is_interpreted:
             return replace(tiles, n=min(tiles.n, 64))
@@ -55,6 +62,8 @@ class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
             a_thread = power_of_two(problem.indexing.picks) * n * k // (32 * warps)
             if k <= max(power_of_two(problem.k), 256) and 8 <= a_thread <= 64 and problem.k <= 16 * k:
                 yield fit(PickTiles(n, k, warps), problem)
+        if problem.rows > 1 and problem.k <= 2048:  # there are programs enough for each to be one warp
+            yield from (fit(PickTiles(n, 512 // n, warps=1), problem) for n in (1, 2, 4))
 
     def emit_product(self, product: Product, problem: IndexedProblem, tiles: PickTiles, target: Target) -> list[Call]:
         summing = []
@@ -64,8 +73,10 @@ class IndexedMatvec(MatmulSchedule[IndexedProblem, PickTiles]):
         if any(map(uses_pairs, product.hooks.sections)):
             tiles = replace(tiles, n=max(tiles.n, 2))
         programs = ceil_div(problem.n, tiles.n) * (1 if _sums_picks(problem) else problem.indexing.picks)
-        source = _source(product.hooks, tiles, target.pdl)
-        return [Call(source, sympy.Integer(programs), tuple(product.arguments)), *summing]
+        many_rows = problem.rows > 1
+        source = _source(product.hooks, tiles, many_rows, target.pdl)
+        arguments = [*product.arguments, product.live_rows] if many_rows else product.arguments
+        return [Call(source, sympy.Integer(problem.rows * programs), tuple(arguments)), *summing]
 
 
 def _sums_picks(problem: IndexedProblem) -> bool:
@@ -74,12 +85,13 @@ def _sums_picks(problem: IndexedProblem) -> bool:
 
 
 @cache
-def _source(hooks: Hooks, tiles: PickTiles, pdl: bool) -> Source:
+def _source(hooks: Hooks, tiles: PickTiles, many_rows: bool, pdl: bool) -> Source:
     assert hooks.indexing
-    signature = Signature(name_of("indexed_matvec", hooks), pointer_parameters(hooks.pointers), pdl)
+    parameters = pointer_parameters(hooks.pointers) | ({"count_ptr": "*i32"} if many_rows else {})
+    signature = Signature(name_of("indexed_matvec", hooks), parameters, pdl)
     is_summed = hooks.indexing.is_summed
     values = template_values(hooks, tiles.n, tiles.k, Scope(("1", "BLOCK_OUT" if is_summed else "BLOCK_N"), None))
     if is_summed:
         values |= {"listed_rows": "picked_rows", "padded_picks": power_of_two(hooks.indexing.picks)}
     template = "indexed/summed_matvec" if is_summed else "indexed/matvec"
-    return render(template, signature, tiles.warps, tiles=tiles, streams_weights=True, **values)
+    return render(template, signature, tiles.warps, tiles=tiles, many_rows=many_rows, streams_weights=True, **values)
