@@ -45,6 +45,11 @@ class Epilogue(NamedTuple):
     loads: str  # which do not need the tile
     rest: str
 
+    @property
+    def loaded(self) -> list[str]:
+        """The variables that the loads define."""
+        return [line.partition(" = ")[0] for line in self.loads.splitlines()]
+
     def __str__(self) -> str:
         return f"{self.loads}\n{self.rest}"
 
