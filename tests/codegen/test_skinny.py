@@ -26,9 +26,8 @@ def test_a_card_that_cannot_convert_fp8():
 
 
 @pytest.mark.parametrize("rows", [4, 8])
-@pytest.mark.parametrize("weight_format", [Fp8(), Fp8(128)])
-def test_it_is_the_rule_for_fp8(weight_format, rows):
-    problem = MatmulProblem(rows, 8192, 4096, "bfloat16", True, weight_format)
+def test_it_is_the_rule_for_fp8_in_blocks(rows):
+    problem = MatmulProblem(rows, 8192, 4096, "bfloat16", True, Fp8(128))
     assert isinstance(schedules.choose(problem, TARGETS["sm90"]), SkinnyTiles)
 
 

@@ -50,20 +50,13 @@ class SkinnyMatmul(MatmulSchedule[MatmulProblem, SkinnyTiles]):
         return next((reason for reason, holds in reasons.items() if holds), None)
 
     def default(self, problem: MatmulProblem, target: Target) -> SkinnyTiles | None:
-        """Returns tiles where launches overlap.
-
-        With over four rows of a 16-bit matrix, the tiled matmul is as fast if it gives each SM about one long program.
-        """
-        if not target.has_pdl or problem.casts_x:
+        """Returns tiles where launches overlap, unless the tiled matmul would give each SM about one long program."""
+        if not target.has_pdl:
             return None
-        is_quantised = problem.weight_format.is_quantised
+        if problem.weight_format.is_quantised:
+            return _for_quantised(problem)
         if problem.n * problem.k * problem.weight_bytes <= SMALL_BYTES:
-            return fit(SkinnyTiles(8, 2048, 8 if is_quantised else 4), problem)
-        if problem.rows <= WARP_ROWS:
-            warps = 8 if problem.k > DEEP_COLUMNS else 4
-            return fit(SkinnyTiles(8, 256 * warps, warps, norm_first=is_quantised), problem)
-        if is_quantised:
-            return fit(SkinnyTiles(8, 512, norm_first=True), problem)
+            return fit(SkinnyTiles(8, 2048), problem)
         is_tiled_well = 24 * target.sms < problem.n < 120 * target.sms
         return None if is_tiled_well else fit(SkinnyTiles(8, 2048, 8, norm_first=True), problem)
 
@@ -79,6 +72,18 @@ class SkinnyMatmul(MatmulSchedule[MatmulProblem, SkinnyTiles]):
         height = max(power_of_two(problem.rows), WARP_ROWS)
         source = _source(hooks, tiles, height, _span(problem), target.pdl)
         return [Call(source, sympy.Integer(ceil_div(problem.n, tiles.n)), (*arguments, count), height)]
+
+
+def _for_quantised(problem: MatmulProblem) -> SkinnyTiles | None:
+    """Returns tiles for weights in blocks, at each of which the tiled matmul must wait for its product."""
+    if not problem.weight_format.scale_block or problem.casts_x:
+        return None
+    if problem.n * problem.k * problem.weight_bytes <= SMALL_BYTES:
+        return fit(SkinnyTiles(8, 2048, 8), problem)
+    if problem.rows > WARP_ROWS:  # x then takes twice the registers
+        return fit(SkinnyTiles(8, 512, norm_first=True), problem)
+    warps = 8 if problem.k > DEEP_COLUMNS else 4
+    return fit(SkinnyTiles(8, 256 * warps, warps, norm_first=True), problem)
 
 
 def _span(problem: MatmulProblem) -> int:
