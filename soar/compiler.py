@@ -1,6 +1,8 @@
 """`soar.compile`: from a model to an artifact."""
 
+import logging
 import os
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,6 +34,8 @@ from soar.targets import TARGETS, Target
 from soar.tuning import tuner
 
 StrPath = str | os.PathLike[str]
+
+logger = logging.getLogger("soar")
 
 
 @takes_options(CompileOptions)
@@ -89,14 +93,29 @@ def _write(
     remedy = "Give the --target that it was written for. A rebuild drops it if --kernels names an empty folder."
     check_all_match(additions.kernels, sources, remedy)
     model.write_files(folder)
-    head: model_sources.Optimised | Compiled | str | None = model.mtp_head()
-    if isinstance(head, model_sources.Optimised):
-        (folder / MTP).mkdir()
-        head.write_files(folder)
-        head = _built(_plan(head, targets, max_tokens, additions.kernels, Dump(None)), targets)
+    head = _mtp_head(folder, model, targets, max_tokens, additions.kernels)
     added = {"added_passes": additions.passes, "replaced_kernels": replaced_keys(sources)}
     options = {"disabled_passes": model.disabled, "deterministic": any(target.deterministic for target in targets)}
     write_artifact(folder, _built(planned, targets), options | added, head)
+
+
+def _mtp_head(
+    folder: Path, model: model_sources.Optimised, targets: list[Target], max_tokens: int, kernels: KernelFiles
+) -> Compiled | str | None:
+    """Compiles a model's head, if it has one. The model is whole without it, so a refusal only leaves it out."""
+    try:
+        head = model.mtp_head()
+        if not isinstance(head, model_sources.Optimised):
+            return head
+        (folder / MTP).mkdir()
+        head.write_files(folder)
+        return _built(_plan(head, targets, max_tokens, kernels, Dump(None)), targets)
+    except SoarError as error:
+        if model.is_stored:  # a rebuild may replace the only copy of the head
+            raise
+        logger.warning("The model's MTP head is left out: %s", str(error))
+        shutil.rmtree(folder / MTP, ignore_errors=True)
+        return str(error).removesuffix(".")
 
 
 def _plan(

@@ -60,6 +60,7 @@ class Optimised:
     write_files: Callable[[Path], None]  # its weights and its text files
     mtp_head: "Callable[[], Optimised | str | None]" = lambda: None  # optimises that too, or says why it cannot
     shared: frozenset[str] = frozenset()  # for an MTP head, the weights that it reads from its target
+    is_stored: bool = False  # whether it comes from an earlier artifact
 
 
 def optimise(model: str | os.PathLike[str] | nn.Module, options: CompileOptions, dump: Dump) -> Optimised:
@@ -94,27 +95,16 @@ def from_model(folder: ModelFolder, options: CompileOptions, dump: Dump) -> Opti
         info = replace(info, max_length=model.cap.length)
     write_files = partial(_write_files, info, graph, checkpoint, partial(export_text, folder))
     target = Optimised(info, graph, bool(checkpoint), sorted(set(options.disable_pass)), write_files)
-    return replace(target, mtp_head=partial(_try_mtp_head, folder, target, rounded_to, options))
-
-
-def _try_mtp_head(
-    folder: ModelFolder, target: Optimised, rounded_to: QuantisedFormat | None, options: CompileOptions
-) -> Optimised | str | None:
-    """A head that cannot be compiled is left out, since the model is whole without it."""
-    if not folder.has_mtp_head:
-        return "its tensors are in a layout that SOAR does not know" if has_unknown_head(folder.tensors) else None
-    if target.info.ranks > 1:
-        return "it does not combine with a tensor_parallel_size above 1"
-    try:
-        return _mtp_head(folder, target, rounded_to, options)
-    except SoarError as error:
-        logger.warning("The model's MTP head is left out: %s", str(error))
-        return str(error).removesuffix(".")
+    return replace(target, mtp_head=partial(_mtp_head, folder, target, rounded_to, options))
 
 
 def _mtp_head(
     folder: ModelFolder, target: Optimised, rounded_to: QuantisedFormat | None, options: CompileOptions
-) -> Optimised:
+) -> Optimised | str | None:
+    if not folder.has_mtp_head:
+        return "its tensors are in a layout that SOAR does not know" if has_unknown_head(folder.tensors) else None
+    if target.info.ranks > 1:
+        return "it does not combine with a tensor_parallel_size above 1"
     dtype = target.info.dtype
     head = MtpHead(folder.config, dtype)
     graph = captured_graph(head, dtype)
@@ -193,7 +183,7 @@ def _stored(old: Artifact, options: CompileOptions, disabled: list[str]) -> Opti
         for name in names:
             shutil.copyfile(old.checked(name), artifact / name)
 
-    return Optimised(old.model, graph, bool(weights), disabled, write_files, shared=shared)
+    return Optimised(old.model, graph, bool(weights), disabled, write_files, shared=shared, is_stored=True)
 
 
 def captured_graph(model: CausalLM, dtype: str) -> Graph:

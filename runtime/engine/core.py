@@ -173,6 +173,7 @@ class Engine:
             elif token == FAILED and sequence.had_prefix_hit:
                 self._restart(sequence, samples[index + 1 :])
             elif token == FAILED:
+                position = min(position, len(sequence.tokens))  # a round gives only a bound
                 self._fail(sequence, RuntimeError(f"The logits at position {position} are not finite."))
                 advanced[sequence] = None
             elif position < sequence.prompt_length:

@@ -74,7 +74,7 @@ def find_drafter(
         head = "every layer of the model has a sliding window, and the head needs pages that stay"
     if config and config.method == "mtp":
         if not isinstance(head, Artifact):
-            reason = head or "it was not compiled from a checkpoint that has one"
+            reason = head or "its checkpoint has none, or an earlier release compiled it"
             raise SoarError(f"Cannot draft with an MTP head of this model: {reason}. Use the method ngram.")
         return head
     if isinstance(head, Artifact):

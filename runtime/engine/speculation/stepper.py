@@ -94,18 +94,21 @@ class SpeculativeStepper(Stepper):
         rows = len(drafts.sequences) * (1 + drafts.length)
         tokens = results[:, Result.TOKEN]
         is_kept = (tokens != REJECTED) & (tokens != NO_GUESS)
-        kept_of_each = is_kept[:rows].reshape(-1, 1 + drafts.length)  # a view
-        accepted = (kept_of_each.sum(1) - 1).tolist()
-        for entry, (sequence, count) in enumerate(zip(drafts.sequences, accepted, strict=True)):
+        shape = len(drafts.sequences), 1 + drafts.length
+        kept_rows, guessed_rows = is_kept[:rows].reshape(shape), (tokens[:rows] != NO_GUESS).reshape(shape)
+        accepted, guessed = [], []
+        for entry, (kept, made) in enumerate(zip(kept_rows.sum(1).tolist(), guessed_rows.sum(1).tolist(), strict=True)):
+            sequence = drafts.sequences[entry]
             if sequence.state_index < 0:  # it has ended or restarted, and the engine expects to drop all its samples
-                kept_of_each[entry] = True
+                kept_rows[entry] = True
                 continue
-            scheduler.settle_draft(sequence, drafts.length, count)
+            accepted.append(kept - 1)
+            guessed.append(made - 1)
+            scheduler.settle_draft(sequence, drafts.length, kept - 1)
             if self.draft_model:
-                self.draft_model.settle(sequence, count)
+                self.draft_model.settle(sequence, kept - 1)
         self._pacer.record(drafts.length, accepted)
-        guessed = tokens[:rows].reshape(kept_of_each.shape)[:, 1:] != NO_GUESS
-        counts = int(guessed[:, 0].sum()), int(guessed.sum()), sum(accepted)
+        counts = sum(map(bool, guessed)), sum(guessed), sum(accepted)
         self.draft_counts = DraftCounts(*map(add, self.draft_counts, counts))
         return [sample for sample, kept in zip(samples, is_kept.tolist(), strict=True) if kept], results[is_kept]
 

@@ -52,8 +52,8 @@ def _fill_with_a_round(state: State, runner: ModelRunner, rng: np.random.Generat
     """Most histories have only two or three different tokens, so that lookups and guesses often match."""
     layout = runner.layout
     rows = min(runner.head_rows, layout.max_tokens)
-    length = rng.integers(1, min(layout.max_draft, rows - 1, layout.max_length - 3), endpoint=True)
-    drafts = rng.integers(1, min(rows // (1 + length), layout.max_seqs), endpoint=True)
+    length = int(rng.integers(1, min(layout.max_draft, rows - 1, layout.max_length - 3), endpoint=True))
+    drafts = int(rng.integers(1, min(rows // (1 + length), layout.max_seqs), endpoint=True))
     shortest = rng.integers(1, 5)
     fields = {
         Round.SEQUENCES: rng.integers(drafts, min(rows - drafts * length, layout.max_seqs), endpoint=True),

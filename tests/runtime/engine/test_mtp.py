@@ -42,7 +42,7 @@ MODELS = {  # each one's config, and the layout of its head
     "glm4_moe": (lambda: expert_config("glm4_moe"), "last layer"),
     "glm4_moe_lite": (lambda: expert_config("glm4_moe_lite"), "last layer"),
     "deepseek_v3": (lambda: expert_config("deepseek_v3"), "last layer"),
-    "windows": (lambda: expert_config("gpt_oss"), "mtp"),
+    "windows": (lambda: expert_config("gpt_oss", mtp_layer_types=["full_attention"]), "mtp"),
 }
 if "mellum" in transformers.CONFIG_MAPPING and hasattr(transformers.CONFIG_MAPPING["mellum"], "mtp_layer_types"):
     WINDOWED = EXPERT_FAMILIES["qwen3_moe"] | BOTH_KINDS | {"num_mtp_layers": 1}  # its head has a window too
@@ -204,21 +204,24 @@ def test_start_up_says_that_a_head_is_not_in_use(built, tiny, caplog):
 
 
 def test_a_model_with_no_head_is_refused(tiny):
-    with pytest.raises(SoarError, match=r"not compiled from a checkpoint that has one\. Use the method ngram"):
+    with pytest.raises(SoarError, match=r"has none, or an earlier release compiled it\. Use the method ngram"):
         LLM(tiny("llama").artifact, backend="cpu", speculative_config=MTP)
 
 
-def test_a_head_that_cannot_be_compiled_leaves_the_model_whole(built, tmp_path, caplog):
+@pytest.mark.parametrize("reason", ["The checkpoint lacks", "too large for float16"])
+def test_a_head_that_cannot_be_compiled_leaves_the_model_whole(reason, built, tmp_path, caplog):
     oracle, folder, _ = built("qwen3_5")
     oracle.model.save_pretrained(tmp_path / "model")
     tensors = load_file(folder / FILE)
-    del tensors["mtp.norm.weight"]
+    tensors["mtp.fc.weight"][0, 0] = 1e6
+    if "lacks" in reason:
+        del tensors["mtp.norm.weight"]
     save_file(tensors, tmp_path / "model" / FILE)
-    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=FEW)
-    assert "MTP head is left out: The checkpoint lacks" in caplog.text
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=FEW, dtype="float16")
+    assert re.search(f"MTP head is left out: .*{reason}", caplog.text) and not (artifact / "mtp").exists()
     rebuilt = soar.compile(artifact, tmp_path / "rebuilt", target=FEW)
     assert tokens(LLM(rebuilt, backend="cpu", **LIMITS).generate([[3]], exactly(4))) == [greedy(oracle.model, [3], 4)]
-    with pytest.raises(SoarError, match="Cannot draft with an MTP head of this model: The checkpoint lacks"):
+    with pytest.raises(SoarError, match=f"Cannot draft with an MTP head of this model: .*{reason}"):
         LLM(rebuilt, backend="cpu", speculative_config=MTP)
 
 
@@ -236,6 +239,8 @@ def test_a_damaged_head_is_found_when_it_is_used(built, tmp_path):
     file.write_bytes(file.read_bytes()[:-4] + b"oops")
     with pytest.raises(SoarError, match=r"is damaged: mtp/weights\.safetensors has checksum"):
         LLM(artifact, backend="cpu", speculative_config=MTP, **LIMITS)
+    with pytest.raises(SoarError, match="is damaged"):
+        soar.compile(artifact, artifact, target=FEW)
 
 
 @pytest.mark.parametrize("random_weights", [False, True])
@@ -275,6 +280,13 @@ def test_a_head_is_refused_where_no_layer_keeps_its_pages(tmp_path):
     artifact = soar.compile(oracle.save(tmp_path / "model", "mtp"), tmp_path / "artifact", target=FEW)
     with pytest.raises(SoarError, match="every layer of the model has a sliding window"):
         LLM(artifact, backend="cpu", speculative_config=MTP)
+
+
+@slow
+def test_a_head_is_left_out_where_the_config_does_not_say_if_it_has_a_window(tmp_path):
+    expert_config("gpt_oss", num_nextn_predict_layers=1).save_pretrained(tmp_path / "model")
+    artifact = soar.compile(tmp_path / "model", tmp_path / "artifact", target=FEW, random_weights=True)
+    assert "no mtp_layer_types" in Artifact(artifact).mtp_head()
 
 
 @slow
