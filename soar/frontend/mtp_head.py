@@ -27,9 +27,8 @@ class MtpHead(CausalLM):
     def __init__(self, config: Any, dtype: str) -> None:
         super().__init__(config, dtype)
         decoder, text = self.lm.get_decoder(), config.get_text_config(decoder=True)
-        if "sliding_attention" in (getattr(text, "layer_types", None) or ()) and not getattr(
-            text, "mtp_layer_types", None
-        ):
+        has_windows = "sliding_attention" in (getattr(text, "layer_types", None) or ())
+        if has_windows and not getattr(text, "mtp_layer_types", None):
             raise SoarError("the config has no mtp_layer_types to say whether it has a sliding window.")
         try:
             own = _one_layer_config(self.lm.config)

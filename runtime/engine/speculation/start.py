@@ -117,7 +117,8 @@ def start_speculation(
         if draft.model.is_mtp_head:
             options = _OnTargetsPages(**given, pages=backend.pages * _entries_a_page(backend.layout))
         drafter = open_drafter(backend_name, backend, draft, options, phases)
-        draft_model, max_rows = None if drafter.is_mtp_head else DraftModel(drafter), min(max_rows, drafter.head_rows)
+        draft_model = None if drafter.is_mtp_head else DraftModel(drafter)
+        max_rows = min(max_rows, drafter.head_rows)
     draft_reads = WeightReads.of(draft.graph()) if draft else WeightReads({})
     costs = StepCosts(WeightReads.of(target.graph()), draft_reads, CPU_ROWS if backend_name == "cpu" else GPU_ROWS)
     lookup = None if draft else Lookup(config.ngrams)

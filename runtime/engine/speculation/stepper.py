@@ -95,7 +95,8 @@ class SpeculativeStepper(Stepper):
         tokens = results[:, Result.TOKEN]
         is_kept = (tokens != REJECTED) & (tokens != NO_GUESS)
         shape = len(drafts.sequences), 1 + drafts.length
-        kept_rows, guessed_rows = is_kept[:rows].reshape(shape), (tokens[:rows] != NO_GUESS).reshape(shape)
+        kept_rows = is_kept[:rows].reshape(shape)  # a view
+        guessed_rows = (tokens[:rows] != NO_GUESS).reshape(shape)
         accepted, guessed = [], []
         for entry, (kept, made) in enumerate(zip(kept_rows.sum(1).tolist(), guessed_rows.sum(1).tolist(), strict=True)):
             sequence = drafts.sequences[entry]
