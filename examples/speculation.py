@@ -4,7 +4,8 @@ from soar import LLM, SamplingParams
 
 TEXT = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."
 
-# For a draft model instead: {"model": "path or hub id", "num_speculative_tokens": 4}
+# For a checkpoint with an MTP head: {"method": "mtp", "num_speculative_tokens": 3}
+# For a draft model: {"model": "path or hub id", "num_speculative_tokens": 4}
 llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", speculative_config={"method": "ngram", "num_speculative_tokens": 4})
 (result,) = llm.generate(f"Original: {TEXT}\nCopy: The", SamplingParams(temperature=0, max_tokens=17))
 print(result.outputs[0].text)
