@@ -42,6 +42,10 @@ class RandomWeight(NamedTuple):
     reach: float
     slope: float = 0.0  # if it has one, it is instead so many times its index
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -245,8 +249,7 @@ class Artifact:
 
     def weight_bytes(self) -> int:
         """Returns the bytes that a rank's weights take on a device."""
-        random = (math.prod(each.shape) * ITEM_BYTES[each.dtype] for each in self.random_weights.values())
-        return sum(random) + sum(tensor.nbytes for tensor in self.tensors().values())
+        return sum(each.nbytes for each in (self.tensors() | self.random_weights).values())
 
     def tensors(self, rank: int = 0) -> dict[str, StoredTensor]:
         """Returns the stored weights, whose checksums the caller checks as it reads them."""

@@ -12,7 +12,7 @@ from soar.runtime.backends.cpu_states import step_runs
 from soar.runtime.backends.interface import STEPS_IN_FLIGHT, Backend, StepInput, Wait, feeds_mtp_head
 from soar.runtime.cache.layout import table_array
 from soar.runtime.cache.spec import PAGE_TOKENS, pages_for
-from soar.runtime.graph import HIDDEN, LOGIT_ROWS, LOGITS, TOKENS, Node, in_order, reference
+from soar.runtime.graph import HIDDEN, LOGIT_ROWS, LOGITS, TOKENS, Node, reference
 from soar.runtime.options import EngineOptions, host_memory
 
 
@@ -49,8 +49,8 @@ class CpuBackend(Backend):
         )
         self._body = reference.Routine(body, self.cache, [source for node in head for source in node.inputs], group)
         self._head = reference.Routine(head, group=group)
-        cached = set(in_order(node for node in body if node.op == "write_kv"))
-        self._until_cached = reference.Routine([node for node in body if node in cached], self.cache, group=group)
+        cached = graph.leading_to_kv() if self.is_mtp_head else set()  # only a head has the stage `follow`
+        self._until_cached = reference.Routine([node for node in body if node in cached], self.cache)
         self._hidden: dict[Node, Tensor] = {}
         self._logits = np.empty((0, model.vocab_size), np.float32)
         if target:

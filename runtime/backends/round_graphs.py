@@ -17,13 +17,13 @@ class RoundGraphs:
 
     def replay(self, programs: list[tuple[Launcher, Program]]) -> None:
         if self._eager or not programs:
-            return run_all(self._bound(programs))
+            run_all(self._bound(programs))
+            return
         key = tuple([id(program) for _, program in programs])
         self._graphs[key] = graph = self._graphs.pop(key, None) or self._device.record(self._bound(programs))
         graph()
         if len(self._graphs) > MOST_GRAPHS:
             self._device.discard(self._graphs.pop(next(iter(self._graphs))))
-        return None
 
     def _bound(self, programs: list[tuple[Launcher, Program]]) -> list[Action]:
         for launcher, program in programs:

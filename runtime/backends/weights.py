@@ -11,7 +11,6 @@ from soar.runtime.artifact.reader import BLOCK_BYTES, Artifact, RandomWeight
 from soar.runtime.artifact.tensor_file import StoredTensor
 from soar.runtime.backends.device import Buffer, Device
 from soar.runtime.backends.engine_reference import fill_seed, random_fill
-from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.progress import progress
 
 ALIGNMENT = 256
@@ -21,8 +20,7 @@ MAX_READERS = 8
 def load_weights(device: Device, artifact: Artifact, helpers: dict[str, Any], rank: int) -> dict[str, Buffer]:
     """Returns the buffer of each of a rank's weights, once it is stored or filled with random values."""
     stored, random = artifact.tensors(rank), artifact.random_weights
-    sizes = {name: tensor.nbytes for name, tensor in stored.items()}
-    sizes |= {name: math.prod(weight.shape) * ITEM_BYTES[weight.dtype] for name, weight in random.items()}
+    sizes = {name: each.nbytes for name, each in (stored | random).items()}
     padded = [size + -size % ALIGNMENT for size in sizes.values()]
     address = device.allocate(sum(padded), zeroed=False).address
     buffers = {}

@@ -3,7 +3,7 @@
 import os
 from importlib.util import find_spec
 
-from soar.runtime.artifact.migration import has_kernels
+from soar.runtime.artifact.migration import has_kernels, require_kernels
 from soar.runtime.artifact.reader import Artifact, is_artifact
 from soar.runtime.backends import choose_backend
 from soar.runtime.disk_cache.compiled import compile_on_first_use
@@ -52,5 +52,5 @@ def _able_to_speculate(artifact: Artifact, options: LLMOptions) -> Artifact:
         return artifact
     if not all(map(find_spec, COMPILER_PACKAGES)):
         rebuild = artifact.rebuild_command("--target", target)
-        raise SoarError(f"{artifact.path} has no kernel for speculative_config. Rebuild it: {rebuild}")
+        require_kernels(plan, "accept", "speculative_config", str(artifact.path), rebuild)
     return compile_on_first_use(os.fspath(artifact.path), target=target, max_num_batched_tokens=plan.max_rows("mixed"))

@@ -4,12 +4,14 @@ An activation is a matrix with a row for each token, and only attention, `causal
 rows than their own. A graph's inputs and outputs have names, by which its caller binds them. `op_table` lists the ops.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from soar.runtime.graph.columns import Columns
+from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.runtime.graph.op_table import OPS, Op
 
 TOKENS = "T"  # the rows of the body: one for each token in the step
@@ -52,6 +54,11 @@ class Node:
         return self.shape[0] if self.is_static else self.shape[1]
 
     @property
+    def nbytes(self) -> int:
+        """The size of a static value in its own dtype."""
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
     def extras(self) -> dict[str, "Node"]:
         """The optional inputs, which come last, by the names that the attribute `extras` gives them."""
         names = self.attrs.get("extras", ())
@@ -72,6 +79,10 @@ class Graph:
 
     def inputs(self) -> dict[str, Node]:
         return {node.attrs["name"]: node for node in self.nodes() if node.op == "input"}
+
+    def leading_to_kv(self) -> set[Node]:
+        """Returns the writes to the KV pool, and all that they depend on."""
+        return set(in_order(node for node in self.nodes() if node.op == "write_kv"))
 
     def users(self) -> dict[Node, list[Node]]:
         """Returns each node's readers. An `output` node stands for the caller, so no pass can fuse an output away."""

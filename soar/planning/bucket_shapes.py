@@ -11,7 +11,7 @@ from soar.codegen.source import Call, Source, Value
 from soar.passes.analysis.fusion import Fusion
 from soar.passes.round_activations import round_activations
 from soar.runtime.artifact.plan import Argument
-from soar.runtime.graph import Graph, in_order
+from soar.runtime.graph import Graph
 
 Calls = dict[Fused, list[Call]]
 Twins = dict[Value, Value]
@@ -70,7 +70,7 @@ def bucket_shapes(graph: Graph, harness: Harness) -> list[Bucket]:
             own_graph, kernels = many if int(guard.stop) > (harness.rounds_from or 0) else few
             own = [fused for fused in kernels if fused.nodes[0].rows == stage.rows]
             if stage.only_caches:
-                needed = set(in_order(node for node in own_graph.nodes() if node.op == "write_kv"))
+                needed = own_graph.leading_to_kv()
                 own = [fused for fused in own if not needed.isdisjoint(fused.nodes)]
             buckets.append(Bucket(stage.name, guard, own_graph, own, stage.opening, stage.min_contexts.get(guard, 0)))
     return buckets

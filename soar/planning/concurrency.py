@@ -5,7 +5,6 @@ the one ahead has ended. A group's leader lets the next start only once all earl
 followers need not wait, except in one spare program, which keeps them from ending before it does.
 """
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -15,7 +14,6 @@ from soar.codegen.hooks import Fused
 from soar.codegen.source import Call, Descriptor, Source
 from soar.planning.bucket_shapes import Calls
 from soar.runtime.graph import Node
-from soar.runtime.graph.dtypes import ITEM_BYTES
 
 MOST_ROWS = 512  # beyond which any launch fills the GPU
 MOST_MATVEC_BYTES = 8 << 20  # of a follower. A larger one gains more by loading weights while it waits.
@@ -82,7 +80,7 @@ def _nodes(call: Call) -> list[Node]:
 
 def _weight_bytes(call: Call) -> int:
     matrices = (node for node in _nodes(call) if node.is_static and len(node.shape) == 2)
-    return sum(math.prod(node.shape) * ITEM_BYTES[node.dtype] for node in matrices)
+    return sum(node.nbytes for node in matrices)
 
 
 def _may_join(fused: Fused, call: Call) -> bool:

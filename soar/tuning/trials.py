@@ -1,6 +1,5 @@
 """Makes the programs that the tuner times: a few layers of the model, with one kernel's tiles changed in each."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,6 @@ from soar.planning.plan_memory import lasting_values
 from soar.planning.select_kernels import with_calls
 from soar.runtime.engine.synthetic import StepShape
 from soar.runtime.graph import Graph, Node
-from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
 BEYOND_L2_BYTES = 200 << 20  # with fewer weights than this, the cache would flatter a kernel
@@ -48,7 +46,7 @@ def first_layers(graph: Graph) -> Graph:
         unseen.discard(kinds.get(node))
         if node.op == "linear":
             matrix = node.inputs[1]
-            weight_bytes += sum(math.prod(part.shape) * ITEM_BYTES[part.dtype] for part in matrix.inputs or [matrix])
+            weight_bytes += sum(part.nbytes for part in matrix.inputs or [matrix])
         if (node.op, node.shape, any_layer(node.module)) == (last.op, last.shape, any_layer(last.module)):
             layer_end, layers, is_in_mixer = node, layers + is_in_mixer, False
             is_enough = layers >= 2 and weight_bytes >= BEYOND_L2_BYTES and not unseen

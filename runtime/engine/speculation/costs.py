@@ -1,11 +1,9 @@
 """Models the time of a step by the weights that it reads. It is never measured, so that a run repeats."""
 
-import math
 from collections import Counter
 from typing import NamedTuple
 
 from soar.runtime.graph import Graph
-from soar.runtime.graph.dtypes import ITEM_BYTES
 
 
 class WeightReads(NamedTuple):
@@ -19,7 +17,7 @@ class WeightReads(NamedTuple):
         for node in (node for node in graph.nodes() if node.op == "linear"):
             _, matrix, *routing = node.inputs
             share = routing[0].width / node.attrs["experts"] if routing else 1.0
-            nbytes[share] += sum(math.prod(part.shape) * ITEM_BYTES[part.dtype] for part in matrix.inputs or [matrix])
+            nbytes[share] += sum(part.nbytes for part in matrix.inputs or [matrix])
         return cls(dict(nbytes))
 
     def by(self, rows: int) -> float:

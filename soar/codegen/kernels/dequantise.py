@@ -1,6 +1,5 @@
 """The kernel that dequantises rows of a matrix into memory: those that a lookup names, or all before a matmul."""
 
-import math
 from functools import cache
 
 import sympy
@@ -11,7 +10,6 @@ from soar.codegen.sizes import ceil_div, power_of_two
 from soar.codegen.source import ROWS, Call, Scratch, Signature, Source, count_of_rows, pointer_type, render
 from soar.formats.base import WeightFormat
 from soar.runtime.graph import Node
-from soar.runtime.graph.dtypes import ITEM_BYTES
 from soar.targets import Target
 
 
@@ -24,7 +22,7 @@ def emit_lookup(fused: Fused, target: Target) -> Call:
 
 def emit_whole(matrix: Node, origin: tuple[str, ...], target: Target) -> tuple[Call, Scratch]:
     """Returns the launch, and the memory in which it leaves the dense matrix."""
-    dense = Scratch(sympy.Integer(math.prod(matrix.shape) * ITEM_BYTES[matrix.dtype]))
+    dense = Scratch(sympy.Integer(matrix.nbytes))
     source = _source_for(matrix, matrix.dtype, origin, False, target)
     return Call(source, sympy.Integer(matrix.width), (*matrix.inputs, dense)), dense
 

@@ -1,6 +1,5 @@
 """Works out what the runtime would allocate on a card, and what a step must read."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import count, product, starmap
@@ -15,8 +14,8 @@ from soar.runtime.cache.sizing import CacheSize
 from soar.runtime.cache.spec import PAGE_TOKENS, attention_layers, layers_in, pages_for
 from soar.runtime.cache.states import sequences_in
 from soar.runtime.errors import SoarError
-from soar.runtime.graph import Graph, Node
-from soar.runtime.graph.dtypes import FP8, ITEM_BYTES
+from soar.runtime.graph import Graph
+from soar.runtime.graph.dtypes import FP8
 from soar.runtime.options import EngineOptions
 from soar.tools.explain.cards import Card
 from soar.tools.explain.experts import routed_weights
@@ -55,7 +54,7 @@ class Sizing:
         self.slot_bytes = EngineOptions(max_num_seqs=1).cache_demand(model).slot_bytes
         users = graph.users()
         weights = {node.attrs["name"]: node for node in users if node.op == "weight"}.values()
-        self._weights = sum(_bytes(node) + -_bytes(node) % ALIGNMENT for node in weights)
+        self._weights = sum(node.nbytes + -node.nbytes % ALIGNMENT for node in weights)
         self._workspace = sum(plan.buffers.values()) + sum(4 * len(values) for _, values in plan.tables.values())
         # Of a table that it looks rows up in, a step reads next to nothing.
         readers = {
@@ -70,7 +69,7 @@ class Sizing:
     def weights_read(self, sequences: int) -> int:
         """Returns the bytes of weights that a decode step reads, if its tokens pick experts at random."""
         shares = {node: routing.share(sequences) for node, routing in self.stacks.items()}
-        return round(sum(_bytes(node) * shares.get(node, 1) for node in self._multiplied))
+        return round(sum(node.nbytes * shares.get(node, 1) for node in self._multiplied))
 
     def fixed(self, load: ServingLoad) -> dict[str, int]:
         """Returns the bytes that are set aside before the KV pool and the state slots take the rest."""
@@ -143,10 +142,6 @@ class Sizing:
         """Returns the tokens a second of all the sequences, if steps took only the time to move their bytes."""
         nbytes = self.weights_read(load.sequences) + self.kv_read(load) + self.state_moved(load)
         return load.sequences * card.bandwidth * 1e9 / nbytes
-
-
-def _bytes(weight: Node) -> int:
-    return math.prod(weight.shape) * ITEM_BYTES[weight.dtype]
 
 
 def _largest(holds: Callable[[int], bool], most: int) -> int:
