@@ -5,6 +5,7 @@
 
 It measures n-gram lookup, the model's MTP head if it has one, and any draft model. Acceptance needs real weights.
 `--rounds` is for random weights: it times a round with drafts of each length, and a reply whose drafts all miss.
+With an MTP head it goes on to rounds after a long context, in a batch, and with filters.
 """
 
 import argparse
@@ -22,9 +23,15 @@ from soar.runtime.artifact.reader import Artifact
 from soar.runtime.engine.speculation.lookup import Lookup
 from soar.runtime.engine.speculation.pacing import Pacer
 
-Start = Callable[[dict[str, Any] | None], AbstractContextManager[LLM]]  # opens the model with a speculative_config
+Start = Callable[..., AbstractContextManager[LLM]]  # opens the model with a speculative_config, and other options
 
-REPLY = 512  # tokens
+REPLY, SHORT_REPLY = 512, 48  # tokens
+OTHER_ROUNDS: dict[str, dict[str, Any]] = {
+    "after 32,000 tokens": {"context": 32_000},
+    "batch 8": {"batch": 8},
+    "top_k=20, top_p=0.95": {"temperature": 1, "top_k": 20, "top_p": 0.95},
+    "top_p=0.95 alone": {"temperature": 1, "top_p": 0.95},
+}
 CODE = """def total_price(items, tax_rate):
     total = 0
     for item in items:
@@ -83,11 +90,22 @@ def acceptance(start: Start, configs: dict[str, Any], length: int) -> None:
                     print(f"{method:12} {task:10} {temperature:11}  {name:9}  {shares}  {outcome}", flush=True)
 
 
-def step_ms(llm: LLM, tokens: int, context: int, temperature: float) -> list[float]:
-    """Returns the times from one step's tokens to the next's, at batch 1."""
-    params = SamplingParams(temperature=temperature, seed=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-    times = [time.perf_counter() for _ in llm.stream(list(range(10, 10 + context)), params)]
-    return [1e3 * (later - earlier) for earlier, later in pairwise(times)]
+def step_ms(
+    llm: LLM, tokens: int, context: int = 128, temperature: float = 0, batch: int = 1, **filters: Any
+) -> list[float]:
+    """Returns the times from one step's tokens to the next's."""
+    params = SamplingParams(
+        temperature=temperature, seed=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **filters
+    )
+    for first in range(10, 10 + batch):
+        (sequence,) = llm.engine.make_sequences(list(range(first, first + context)), params)
+        llm.engine.add(sequence)
+    times: dict[int, float] = {}  # when the last sequence reached each length
+    while llm.engine.has_work:
+        llm.engine.step()
+        if len(sequence.tokens) > context:
+            times.setdefault(len(sequence.tokens), time.perf_counter())
+    return [1e3 * (later - earlier) for earlier, later in pairwise(times.values())]
 
 
 def rounds(start: Start, configs: dict[str, Any], length: int, context: int) -> None:
@@ -104,8 +122,17 @@ def rounds(start: Start, configs: dict[str, Any], length: int, context: int) -> 
             print(f"  adaptive: {cost:+.1%}, with {counts.accepted_tokens} of {counts.draft_tokens} tokens accepted")
             for tokens in range(length + 1):
                 with drafts_of(tokens):
-                    ms = statistics.median(step_ms(llm, 48, context, temperature))
+                    ms = statistics.median(step_ms(llm, SHORT_REPLY, context, temperature))
                 print(f"  drafts of {tokens}: {ms:.2f} ms, {ms / step:.3f} plain steps", flush=True)
+
+
+def other_rounds(start: Start, config: dict[str, Any], length: int) -> None:
+    def medians(config: dict[str, Any] | None) -> list[float]:
+        with start(config, max_model_len=32_768, max_num_seqs=8) as llm, drafts_of(length):
+            return [statistics.median(step_ms(llm, SHORT_REPLY, **case)) for case in OTHER_ROUNDS.values()]
+
+    for name, step, ms in zip(OTHER_ROUNDS, medians(None), medians(config), strict=True):
+        print(f"mtp, {name}: {ms:.2f} ms, {ms / step:.3f} plain steps of {step:.2f}")
 
 
 def main() -> None:
@@ -117,9 +144,10 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=128, help="the prompt's tokens, for --rounds")
     args = parser.parse_args()
 
-    def start(config: dict[str, Any] | None) -> AbstractContextManager[LLM]:
+    def start(config: dict[str, Any] | None, **options: Any) -> AbstractContextManager[LLM]:
         config = config and config | {"num_speculative_tokens": args.tokens}
-        return closing(LLM(args.model, max_model_len=args.context + 1024, max_num_seqs=4, speculative_config=config))
+        limits = {"max_model_len": args.context + 1024, "max_num_seqs": 4}
+        return closing(LLM(args.model, speculative_config=config, **limits | options))
 
     with start(None) as llm:
         has_head = isinstance(llm.artifact.mtp_head(), Artifact)
@@ -127,6 +155,8 @@ def main() -> None:
     configs |= {"ngram": {"method": "ngram"}} | ({"draft model": {"model": args.draft}} if args.draft else {})
     if args.rounds:
         rounds(start, configs, args.tokens, args.context)
+        if has_head:
+            other_rounds(start, configs["mtp"], args.tokens)
     else:
         acceptance(start, configs, args.tokens)
 
