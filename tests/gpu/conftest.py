@@ -3,6 +3,7 @@
 import fcntl
 import gc
 import os
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -52,13 +53,15 @@ def _gpu():
 
 
 @pytest.fixture(autouse=True)
-def _kernels_built_elsewhere(request):
+def _kernels_built_elsewhere(request, tmp_path):
     gate, context = request.node.get_closest_marker("gate"), nullcontext()
     if gate and GATE_FOLDER:
         folder = Path(GATE_FOLDER, request.path.stem, request.node.name)
         context = storing(folder, gate.kwargs.get("compiles", 1)) if BUILD_FOR else taking(folder)
     with context:
         yield
+    if BUILD_FOR:  # such a test ends as skipped, so pytest would keep its gigabytes of weights
+        shutil.rmtree(tmp_path)
 
 
 @pytest.fixture(autouse=True)
