@@ -98,13 +98,13 @@ def step_ms(
         temperature=temperature, seed=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **filters
     )
     for first in range(10, 10 + batch):
-        (sequence,) = llm.engine.make_sequences(list(range(first, first + context)), params)
-        llm.engine.add(sequence)
+        (last,) = llm.engine.make_sequences(list(range(first, first + context)), params)
+        llm.engine.add(last)
     times: dict[int, float] = {}  # when the last sequence reached each length
     while llm.engine.has_work:
         llm.engine.step()
-        if len(sequence.tokens) > context:
-            times.setdefault(len(sequence.tokens), time.perf_counter())
+        if len(last.tokens) > context:
+            times.setdefault(len(last.tokens), time.perf_counter())
     return [1e3 * (later - earlier) for earlier, later in pairwise(times.values())]
 
 
@@ -127,8 +127,8 @@ def rounds(start: Start, configs: dict[str, Any], length: int, context: int) -> 
 
 
 def other_rounds(start: Start, config: dict[str, Any], length: int) -> None:
-    def medians(config: dict[str, Any] | None) -> list[float]:
-        with start(config, max_model_len=32_768, max_num_seqs=8) as llm, drafts_of(length):
+    def medians(speculative_config: dict[str, Any] | None) -> list[float]:
+        with start(speculative_config, max_model_len=32_768, max_num_seqs=8) as llm, drafts_of(length):
             return [statistics.median(step_ms(llm, SHORT_REPLY, **case)) for case in OTHER_ROUNDS.values()]
 
     for name, step, ms in zip(OTHER_ROUNDS, medians(None), medians(config), strict=True):
