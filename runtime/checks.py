@@ -107,10 +107,14 @@ def refuse_unknown(function: str, unknown: Iterable[str]) -> None:
 
 
 class Unserved(NamedTuple):
-    """A keyword of vLLM's that SOAR has no feature for. It is accepted for as long as it asks for nothing."""
+    """A keyword or a request's field that SOAR has no feature for. It is accepted while it asks for nothing."""
 
     harmless: tuple[Any, ...] = ()  # the values that change nothing, beside None
     remedy: str = "Leave it out."
+
+    def refuses(self, value: Any) -> bool:
+        """An array is never harmless, and comparing one would raise."""
+        return value is not None and not (isinstance(value, int | float | str | list | dict) and value in self.harmless)
 
 
 def refuse_unserved(function: str, given: Mapping[str, Any], known: Mapping[str, Unserved]) -> None:
@@ -119,12 +123,7 @@ def refuse_unserved(function: str, given: Mapping[str, Any], known: Mapping[str,
     if unknown := [name for name in given if name not in known]:
         faults.append(f"{function} does not take {', '.join(unknown)}. Python's help() lists its arguments.")
     for name, value in given.items():
-        if name in known and not _is_among(value, known[name].harmless):
+        if name in known and known[name].refuses(value):
             faults.append(f"{function} does not support {name}. {known[name].remedy}")
     if faults:
         raise SoarError(" ".join(faults))
-
-
-def _is_among(value: Any, harmless: tuple[Any, ...]) -> bool:
-    """An array is never harmless, and comparing one would raise."""
-    return value is None or (isinstance(value, int | str | list | dict) and value in harmless)

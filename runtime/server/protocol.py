@@ -7,14 +7,14 @@ from pydantic import BaseModel, BeforeValidator, Field, Strict, ValidationError
 
 from soar.runtime.artifact.state import MAX_LOGPROBS
 from soar.runtime.chat.tools import Toolbox
-from soar.runtime.checks import check_number
+from soar.runtime.checks import Unserved, check_number
 from soar.runtime.errors import SoarError
 from soar.runtime.sampling.params import SamplingParams
 from soar.runtime.sampling.structured_outputs import KINDS, StructuredOutputsParams
 from soar.runtime.server.bodies import read_object
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.options import MAX_MESSAGES, MAX_NAME_LENGTH, MAX_STOP_LENGTH, MAX_STOP_STRINGS
-from soar.runtime.server.unsupported import REMEDIES, UNSUPPORTED, UNSUPPORTED_ELSEWHERE
+from soar.runtime.server.unsupported import UNSUPPORTED, UNSUPPORTED_ELSEWHERE, refuse_unsupported
 from soar.runtime.text.tokenisation import AS_MANY_AS_FIT, Tokenisation
 
 # Without fail_fast, a long list of the wrong type would make an error for each item.
@@ -51,13 +51,9 @@ class ApiRequest(BaseModel):
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
-        given = {key: value for key, value in fields.items() if value is not None}
-        for name, harmless in cls.unsupported.items():
-            if name in given and given[name] not in harmless:
-                remedy = REMEDIES.get(name, "Leave it out.")
-                raise ApiError(400, f"SOAR does not support {name}. {remedy}", name, "unsupported_parameter")
+        refuse_unsupported(fields, cls.unsupported)
         try:
-            return cls.model_validate(given)
+            return cls.model_validate({key: value for key, value in fields.items() if value is not None})
         except ValidationError as error:
             raise _first_fault(cls, error) from None
 
@@ -181,9 +177,9 @@ class CompletionRequest(GenerationRequest):
     """The body of /v1/completions."""
 
     unsupported: ClassVar = UNSUPPORTED | {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "include_reasoning": (True,),
+        "tools": Unserved(([],)),
+        "tool_choice": Unserved(("none", "auto")),
+        "include_reasoning": Unserved((True,)),
     }
 
     prompt: str | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] = Field(examples=["A compiler is"])
@@ -259,7 +255,7 @@ class TemplatedRequest(ApiRequest):
 class ChatRequest(TemplatedRequest, GenerationRequest):
     """The body of /v1/chat/completions."""
 
-    unsupported: ClassVar = UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
+    unsupported: ClassVar = UNSUPPORTED | {"echo": Unserved((False,)), "add_special_tokens": Unserved((False,))}
 
     messages: GivenMessages
     logprobs: bool = False

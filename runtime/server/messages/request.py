@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field
 
 from soar.runtime.chat.rendering import THINKING_SWITCHES
+from soar.runtime.checks import Unserved
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.messages.conversation import Conversation
 from soar.runtime.server.messages.reply import MessagesReply
@@ -29,15 +30,15 @@ class CountTokensRequest(TranslatedRequest):
     """The body of /v1/messages/count_tokens."""
 
     unsupported: ClassVar = UNSUPPORTED_ELSEWHERE | {
-        "compaction": (),
-        "container": (),
-        "mcp_servers": ([],),
-        "resumption": ({"type": "disabled"},),
+        "compaction": Unserved(),
+        "container": Unserved(),
+        "mcp_servers": Unserved(([],)),
+        "resumption": Unserved(({"type": "disabled"},)),
         # A chat's extensions, for which this API has fields of its own or no use
-        "thinking_token_budget": (-1,),
-        "include_reasoning": (True,),
-        "structured_outputs": ({},),
-        "ignore_eos": (False,),
+        "thinking_token_budget": Unserved((-1,)),
+        "include_reasoning": Unserved((True,)),
+        "structured_outputs": Unserved(({},)),
+        "ignore_eos": Unserved((False,)),
     }
 
     messages: GivenMessages

@@ -1,10 +1,11 @@
 """The body of /v1/responses, and the chat that it stands for."""
 
 from functools import cached_property, partial
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field
 
+from soar.runtime.checks import Unserved
 from soar.runtime.sampling.structured_outputs import KINDS
 from soar.runtime.server.errors import ApiError
 from soar.runtime.server.options import MAX_MESSAGES
@@ -19,16 +20,8 @@ Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
 ]
 
-STORED = ("previous_response_id", "conversation", "prompt")  # each names what a server has kept
+STORED = Unserved((), "It stores nothing, so send the whole conversation as input.")  # names what a server has kept
 LOGPROBS = "message.output_text.logprobs"
-# Like `UNSUPPORTED`, for the fields of an object.
-UNSUPPORTED_WITHIN: dict[tuple[str, str], tuple[Any, ...]] = {
-    ("text", "verbosity"): ("medium",),
-    ("reasoning", "context"): ("auto",),
-    ("reasoning", "mode"): ("standard",),
-    ("reasoning", "experimental"): ({},),
-    ("prompt_cache_options", "prewarm"): (False,),
-}
 
 
 class ReasoningOptions(BaseModel):
@@ -43,21 +36,29 @@ class ResponsesRequest(TranslatedRequest, GenerationRequest):
     """The body of /v1/responses. The fields that it inherits mean what they do in a chat."""
 
     unsupported: ClassVar = UNSUPPORTED | {
-        "background": (False,),
-        "context_management": ([],),
-        "truncation": ("disabled",),
-        "top_logprobs": (0,),
-        "previous_input_messages": ([],),
-        "enable_response_messages": (False,),
+        "previous_response_id": STORED,
+        "conversation": STORED,
+        "prompt": STORED,
+        "text.verbosity": Unserved(("medium",)),
+        "reasoning.context": Unserved(("auto",)),
+        "reasoning.mode": Unserved(("standard",)),
+        "reasoning.experimental": Unserved(({},)),
+        "prompt_cache_options.prewarm": Unserved((False,)),
+        "background": Unserved((False,)),
+        "context_management": Unserved(([],)),
+        "truncation": Unserved(("disabled",)),
+        "top_logprobs": Unserved((0,)),
+        "previous_input_messages": Unserved(([],)),
+        "enable_response_messages": Unserved((False,)),
         # This API has its own ways to say these.
-        "reasoning_effort": (),
-        "continue_final_message": (False,),
-        "add_generation_prompt": (True,),
+        "reasoning_effort": Unserved(),
+        "continue_final_message": Unserved((False,)),
+        "add_generation_prompt": Unserved((True,)),
         # A response has no place for what these add to a chat's.
-        "n": (1,),
-        "logprobs": (False,),
-        "prompt_logprobs": (),
-        "return_token_ids": (False,),
+        "n": Unserved((1,)),
+        "logprobs": Unserved((False,)),
+        "prompt_logprobs": Unserved(),
+        "return_token_ids": Unserved((False,)),
     }
 
     input: str | Objects = Field(examples=["What is a compiler?", [{"role": "user", "content": "What is a compiler?"}]])
@@ -74,16 +75,6 @@ class ResponsesRequest(TranslatedRequest, GenerationRequest):
     metadata: Metadata = Field({}, description="The response repeats it.")
     include_reasoning: bool = True
     chat_template_kwargs: dict[str, Any] = Field({}, examples=[{"enable_thinking": False}])
-
-    @classmethod
-    def from_fields(cls, fields: dict[str, Any]) -> Self:
-        for name in STORED:
-            if fields.get(name) is not None:
-                raise _refusal(name, "It stores nothing, so send the whole conversation as input.")
-        for (outer, inner), harmless in UNSUPPORTED_WITHIN.items():
-            if isinstance(options := fields.get(outer), dict) and options.get(inner) not in (None, *harmless):
-                raise _refusal(f"{outer}.{inner}", "Leave it out.")
-        return super().from_fields(fields)
 
     def model_post_init(self, context: Any) -> None:
         if LOGPROBS in self.include:
@@ -148,7 +139,3 @@ class ResponsesRequest(TranslatedRequest, GenerationRequest):
                 return {"type": "json_schema", "json_schema": given}
         example = '{"type": "json_schema", "name": "...", "schema": {...}}'
         raise ApiError(400, f"text.format must have the type text or json_object, or be {example}.", "text.format")
-
-
-def _refusal(name: str, remedy: str) -> ApiError:
-    return ApiError(400, f"SOAR does not support {name}. {remedy}", name, "unsupported_parameter")

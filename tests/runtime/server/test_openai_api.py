@@ -309,6 +309,7 @@ def test_every_field_of_openais_is_honoured_or_refused_or_changes_no_reply():
         ({"priority": -1}, "does not support priority"),
         ({"repetition_detection": {"max_pattern_size": 3}}, "does not support repetition_detection"),
         ({"verbosity": "low"}, "does not support verbosity"),
+        ({"verbosity": "low", "priority": 1, "best_of": 1.0}, "- SOAR does not support priority.*support verbosity"),
         ({"max_tokens": 1.5}, "max_tokens"),
         ({"cache_salt": ""}, "cache_salt"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no chat template that shows tools"),
